@@ -1,0 +1,58 @@
+"""Sapwood shows what is inside a PyTorch training run and keeps the run alive.
+
+Names are imported on first use, so that `sapwood --help` does not wait for torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sapwood import data, run, space, tree
+    from sapwood.guard import Core, Finding, Guard, NonFiniteError
+    from sapwood.program import Program, trace
+    from sapwood.run import AverageMeter, AverageMeterGroup, Checkpoints, set_seed
+    from sapwood.tree import Stats, show, stats, to_device
+
+__version__ = "0.1.0"
+__all__ = [
+    "AverageMeter",
+    "AverageMeterGroup",
+    "Checkpoints",
+    "Core",
+    "Finding",
+    "Guard",
+    "NonFiniteError",
+    "Program",
+    "Stats",
+    "data",
+    "run",
+    "set_seed",
+    "show",
+    "space",
+    "stats",
+    "to_device",
+    "trace",
+    "tree",
+]
+
+_EXPORTS = {
+    "data": (),
+    "guard": ("Core", "Finding", "Guard", "NonFiniteError"),
+    "program": ("Program", "trace"),
+    "run": ("AverageMeter", "AverageMeterGroup", "Checkpoints", "set_seed"),
+    "space": (),
+    "tree": ("Stats", "show", "stats", "to_device"),
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
+
+    def __getattr__(name: str) -> object:
+        for package, names in _EXPORTS.items():
+            if name == package or name in names:
+                module = importlib.import_module(f"sapwood.{package}")
+                globals()[name] = module if name == package else getattr(module, name)
+                return globals()[name]
+        raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *globals()})

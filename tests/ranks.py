@@ -1,0 +1,46 @@
+"""Run a function on real gloo ranks."""
+
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def _main(rank, world_size, folder, fn, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group(
+            "gloo", f"file://{folder}/rendezvous", datetime.timedelta(seconds=90), world_size=world_size, rank=rank
+        )
+        outcome = True, fn(rank, *args)
+        dist.barrier()
+        dist.destroy_process_group()
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def on_ranks(fn, *args, world_size=2, timeout=240):
+    """What the module-level `fn(rank, *args)` returns on each rank. A failure or a hang fails the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        spawn = multiprocessing.get_context("spawn")
+        ranks = [spawn.Process(target=_main, args=(r, world_size, folder, fn, args)) for r in range(world_size)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        for process in ranks:
+            process.join(max(0, deadline - time.monotonic()))
+            process.kill()
+        files = [Path(folder, str(r)) for r in range(world_size)]
+        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (False, "hung or crashed") for f in files]
+    failures = [f"rank {r}: {value}" for r, (ok, value) in enumerate(outcomes) if not ok]
+    assert not failures, "\n".join(failures)
+    return [value for _, value in outcomes]
