@@ -1,0 +1,109 @@
+"""Applying a function to the leaves of a tree."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from sapwood.tree.nodes import ATOMS, open_node
+from sapwood.tree.paths import Path, where
+from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, rebuild, sorted_keys
+
+
+def leaves(tree: Any) -> list[Any]:
+    """The leaves of `tree`. A plain dict's come in sorted key order, and `None` is no leaf.
+
+    >>> leaves({"b": 1, "a": [2, None]})
+    [2, 1]
+    """
+    return flatten(tree)[0]
+
+
+def items(tree: Any) -> list[tuple[Path, Any]]:
+    """Each leaf with its path, in the order of `leaves`.
+
+    >>> items({"b": 1, "a": [2, None]})
+    [(('a', 0), 2), (('b',), 1)]
+    """
+    found, spec = flatten(tree)
+    return list(zip(spec.paths(), found, strict=True))
+
+
+def map(fn: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf | None = None) -> Any:
+    """A tree like `tree` that holds `fn(leaf, *others)`, where `others` are what `rest` hold at the same path.
+
+    >>> map(lambda a, b: a + b, {"x": 1, "y": [2]}, {"y": [20], "x": 10})
+    {'x': 11, 'y': [22]}
+    """
+    if is_leaf is None and not rest:
+        return map_once(fn, tree)
+    found, spec = flatten(tree, is_leaf=is_leaf)
+    others = [spec.align(other, ("tree 0", f"tree {number}")) for number, other in enumerate(rest, 1)]
+    return spec.unflatten(call_each(fn, spec, found, *others))
+
+
+def map_tensors(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """As `map`, for the tensors of `tree` only. Its other leaves pass through.
+
+    >>> map_tensors(torch.neg, {"x": torch.tensor(1), "id": "cat"})
+    {'x': tensor(-1), 'id': 'cat'}
+    """
+    return map(lambda leaf, *others: fn(leaf, *others) if isinstance(leaf, torch.Tensor) else leaf, tree, *rest)
+
+
+def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[Any]:
+    """`fn` on each row of `columns`, which hold a value for each leaf of `spec`. An error gets the leaf's path."""
+    results = []
+    try:
+        for arguments in zip(*columns, strict=True):
+            results.append(fn(*arguments))
+    except Exception as error:
+        _note(error, spec.paths()[len(results)])
+        raise
+    return results
+
+
+def map_once(fn: Callable[[Any], Any], tree: Any, closed: type | tuple[type, ...] = ()) -> Any:
+    """`map` for one tree, in one pass and so twice as fast. Containers of the `closed` classes go to `fn` whole."""
+    try:
+        return _map(fn, tree, (), closed)
+    except TooDeep as error:
+        raise error.explain(tree) from None
+
+
+def _map(fn: Callable[[Any], Any], tree: Any, path: Path, closed: type | tuple[type, ...]) -> Any:
+    cls = type(tree)
+    node = None
+    keys: Any
+    if cls is dict or cls is defaultdict:
+        result, keys = tree.copy(), sorted_keys(tree)
+    elif cls is list or cls is tuple:
+        result, keys = list(tree), range(len(tree))
+    elif not isinstance(tree, closed) and (node := open_node(tree)):
+        result, keys = list(node.children), range(len(node.children))
+    else:
+        try:
+            return fn(tree)
+        except Exception as error:
+            _note(error, path)
+            raise
+    if len(path) >= MAX_DEPTH:
+        raise TooDeep(path)
+    for key in keys:
+        child = result[key]
+        if type(child) not in ATOMS:
+            result[key] = _map(fn, child, (*path, key if node is None else node.keys[key]), closed)
+            continue
+        try:
+            result[key] = fn(child)
+        except Exception as error:
+            _note(error, (*path, key if node is None else node.keys[key]))
+            raise
+    if node is not None:
+        return rebuild(cls, path, node.build, node.keys, result)
+    return tuple(result) if cls is tuple else result
+
+
+def _note(error: Exception, path: Path) -> None:
+    error.add_note(f"raised for the leaf at {where(path)}")

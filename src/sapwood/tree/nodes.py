@@ -1,0 +1,105 @@
+"""One level of a tree: is this a container, what are its keys and children, and how is one like it built?"""
+
+import dataclasses
+import enum
+import functools
+import sys
+from collections import UserList, deque
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sapwood import _torch
+from sapwood.tree import containers
+from sapwood.tree.containers import Node, Opener
+
+ATOMS = frozenset(
+    {torch.Tensor, torch.nn.Parameter, torch.Size, np.ndarray, bool, int, float, complex, str, bytes, object}
+    | set(np.sctypeDict.values())
+)
+"""Common types of leaf, which need no look-up."""
+
+_ALWAYS_LEAVES = (torch.Tensor, torch.nn.Module, np.ndarray, str, bytes, enum.Enum)
+
+
+def open_node(tree: Any, namespace: str = "") -> Node | None:
+    """The keys and children of `tree` in its own order, or None if it is a leaf. `None` is a node with no children.
+
+    >>> node = open_node({"b": 1, "a": 2})
+    >>> node.keys, node.children, node.build(node.keys, [10, 20])
+    (('b', 'a'), (1, 2), {'b': 10, 'a': 20})
+    """
+    cls = type(tree)
+    if cls in ATOMS:
+        return None
+    # The registries are asked each time, as a class can be registered after we first meet it.
+    opener = containers.BUILT_IN.get(cls) or _from_optree(cls, namespace) or _from_torch(cls) or _by_ancestry(cls)
+    return opener(tree) if opener else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_ancestry(cls: type) -> Opener | None:
+    if issubclass(cls, _ALWAYS_LEAVES):
+        return None
+    for base, opener in (
+        (tuple, containers.tuple_opener),
+        (dict, containers.dict_opener),
+        (list | deque | UserList, containers.list_opener),
+        (Mapping, containers.mapping_opener),
+    ):
+        if issubclass(cls, base):
+            return opener(cls)
+    if dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace):
+        return containers.record_opener(cls)
+    return None
+
+
+def _from_optree(cls: type, namespace: str) -> Opener | None:
+    optree = sys.modules.get("optree")  # nothing is registered with a library that nobody has imported
+    entry = optree and optree.register_pytree_node.get(cls, namespace=namespace)
+    if not entry or entry.type is not cls:  # optree answers for every namedtuple with one entry
+        return None
+
+    def opener(tree: Any) -> Node:
+        found, context, *keys = entry.flatten_func(tree)
+        children = tuple(found)
+        build = functools.partial(_build_with_optree, cls, namespace, context)
+        return Node(tuple(keys[0]) if keys and keys[0] is not None else range(len(children)), children, build)
+
+    return opener
+
+
+def _build_with_optree(cls: type, namespace: str, context: Any, keys: Any, children: Any) -> Any:
+    entry = sys.modules["optree"].register_pytree_node.get(cls, namespace=namespace)
+    return entry.unflatten_func(context, tuple(children))
+
+
+def _from_torch(cls: type) -> Opener | None:
+    functions = _torch.pytree_node(cls)
+    if functions is None or issubclass(cls, torch.nn.Module) or _is_model_output(cls):
+        return None
+    flatten, _, keys_of = functions
+
+    def opener(tree: Any) -> Node:
+        children, context = flatten(tree)
+        keys = getattr(cls, "__match_args__", None) if issubclass(cls, tuple) else None
+        keys = keys if keys and len(keys) == len(children) else keys_of(tree)
+        build = functools.partial(_build_with_torch, cls, context)
+        return Node(range(len(children)) if keys is None else tuple(keys), tuple(children), build)
+
+    return opener
+
+
+def _build_with_torch(cls: type, context: Any, keys: Any, children: Any) -> Any:
+    functions = _torch.pytree_node(cls)
+    if functions is None:
+        raise TypeError(f"{cls.__name__} is no longer registered with torch; register it again")
+    return functions[1](list(children), context)
+
+
+def _is_model_output(cls: type) -> bool:
+    """Hugging Face registers these, but rebuilds them through `__post_init__`, which unpacks a first field."""
+    return issubclass(cls, dict) and dataclasses.is_dataclass(cls)
