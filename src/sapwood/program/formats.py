@@ -1,0 +1,72 @@
+"""Tell a file's format from its first bytes, and hand it to its reader."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sapwood._files import PathLike, open_binary
+from sapwood.program import saved
+from sapwood.program.onnx_model import read_onnx
+from sapwood.program.paddle_desc import read_program_desc
+from sapwood.program.paddle_pir import is_pir, read_pir
+from sapwood.program.record import Program
+from sapwood.tree.text import printable
+
+MIB = 2**20
+EXPECTED = "expected an ONNX model, a Paddle program or a program saved by Sapwood"
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    read: Callable[[bytes], Program]
+    max_bytes: int
+
+
+def load(path: PathLike) -> Program:
+    where = printable(os.fspath(path))
+    with open_binary(path) as file:
+        try:
+            found = _recognise(file.read(4096))
+            size = file.seek(0, os.SEEK_END)
+            if size > found.max_bytes:
+                limit = found.max_bytes // MIB
+                raise ValueError(
+                    f"its size, {size / MIB:,.0f} MiB, is past the limit of {limit:,} MiB for {found.name}"
+                )
+            file.seek(0)
+            return found.read(file.read())
+        except ValueError as error:
+            raise ValueError(f"{where}: {printable(str(error), 400)}") from None
+        except ImportError as error:
+            needs = f"reading {found.name} needs the formats extra ({error}): pip install 'sapwood[formats]'"
+            raise ImportError(f"{where}: {needs}") from None
+
+
+def _recognise(head: bytes) -> Format:
+    # A ProgramDesc starts with a newline, and its second byte may be a brace; its third is never a quote.
+    if re.match(r'\s*\{\s*("|\}|$)', head.decode(json.detect_encoding(head), errors="replace")):
+        return Format("JSON", _read_json, 256 * MIB)
+    if re.match(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08", head):  # the first block, its length, and its index
+        return Format("a Paddle ProgramDesc", read_program_desc, 256 * MIB)
+    if head.startswith(b"\x08"):  # the IR version
+        return Format("an ONNX model", read_onnx, 2048 * MIB)
+    if not head:
+        raise ValueError(f"{EXPECTED}, found an empty file")
+    if head.startswith((b"PK\x03\x04", b"\x80")):
+        raise ValueError(
+            f"{EXPECTED}, found a zip archive or a pickle, such as a checkpoint; "
+            "for a torch model, use sapwood.trace or Program.from_torch and save the result"
+        )
+    raise ValueError(f"{EXPECTED}, found a file that starts with {head[:16]!r}")
+
+
+def _read_json(content: bytes) -> Program:
+    document = saved.parse_json(content)
+    if saved.is_saved(document):
+        return saved.read(document)
+    if is_pir(document):
+        return read_pir(document)
+    raise ValueError(f"{EXPECTED}, found JSON of another kind")

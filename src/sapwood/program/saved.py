@@ -1,0 +1,106 @@
+"""Sapwood's own file format: the record as versioned, strict JSON."""
+
+import dataclasses
+import functools
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+from sapwood.program.record import MAX_NESTING, Block, Operator, Program, Variable, attribute
+from sapwood.tree.text import printable
+
+if TYPE_CHECKING:
+    import pydantic
+
+FORMAT = "sapwood.program"
+VERSION = 1
+
+
+def write(program: Program) -> str:
+    document = {"format": FORMAT, "version": VERSION, "source": program.source, "blocks": program.blocks}
+    return json.dumps(document, default=_fields, allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(f"its JSON is nested deeper than the limit of {MAX_NESTING} levels of blocks") from None
+    except ValueError as error:
+        raise ValueError(f"its JSON is truncated or damaged ({error})") from None
+
+
+def is_saved(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def read(document: Any) -> Program:
+    import pydantic
+
+    if not is_saved(document):
+        raise ValueError(f'expected a saved program, which is a JSON object with "format": "{FORMAT}"')
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(
+            f"the saved program is damaged: expected a version number, found {printable(repr(version), 40)}"
+        )
+    if version > VERSION:
+        raise ValueError(
+            f"the program has format version {version}, newer than the {VERSION} known here; upgrade Sapwood"
+        )
+    try:
+        blocks = _validator().validate_python(document.get("blocks"))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = printable(".".join(map(str, ("blocks", *first["loc"]))), 120)
+        raise ValueError(f"the saved program is damaged at {where}: {first['msg']}") from None
+    for block in blocks:
+        for operator in block.operators:
+            operator.attributes.update({name: attribute(_decode(v)) for name, v in operator.attributes.items()})
+    return Program(blocks, str(document.get("source", Program.source)))
+
+
+@functools.cache
+def _validator() -> "pydantic.TypeAdapter[tuple[Block, ...]]":
+    import pydantic
+
+    return pydantic.TypeAdapter(tuple[Block, ...])
+
+
+@functools.cache
+def _defaults(cls: type) -> dict[str, Any]:
+    return {f.name: f.default if f.default_factory is dataclasses.MISSING else {} for f in dataclasses.fields(cls)}
+
+
+def _fields(record: Block | Variable | Operator) -> dict[str, Any]:
+    """The fields that differ from their defaults."""
+    fields = {
+        name: value for name, usual in _defaults(record.__class__).items() if (value := getattr(record, name)) != usual
+    }
+    if "attributes" in fields:
+        fields["attributes"] = {name: _encode(value) for name, value in fields["attributes"].items()}
+    return fields
+
+
+def _encode(value: Any) -> Any:
+    """Spell out the numbers that JSON lacks."""
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, complex):
+        return {"complex": repr(value)}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    return value
+
+
+def _decode(value: Any, depth: int = 0) -> Any:
+    match value:
+        case list() if depth <= MAX_NESTING:  # `attribute` refuses the rest
+            return [_decode(item, depth + 1) for item in value]
+        case {"float": str(text)}:
+            return float(text)
+        case {"complex": str(text)}:
+            return complex(text)
+        case dict():
+            return "<unknown attribute>"
+    return value
