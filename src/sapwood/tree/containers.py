@@ -67,7 +67,7 @@ def _blank(cls: type, state: State, *args: Any) -> Any:
 
 def tuple_opener(cls: type) -> Opener:
     """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
-    fields = getattr(cls, "_fields", None) or (getattr(cls, "n_sequence_fields", None) and cls.__match_args__)  # type: ignore
+    fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
     stateless = None if cls.__dictoffset__ else partial(_build_tuple, cls, {})
 
     def opener(tree: Any) -> Node:
@@ -157,11 +157,8 @@ def mapping_opener(cls: type) -> Opener:
         state = _state(tree)
         stores = [name for name, value in state.items() if value is not tree and _holds(value, keys, children)]
         if stores and (keys or len(stores) == 1):
-            store = state.pop(stores[0])
-            opener = BUILT_IN.get(type(store)) or (dict_opener if isinstance(store, dict) else mapping_opener)(
-                type(store)
-            )
-            return Node(keys, children, partial(_build_wrapper, cls, state, stores[0], opener(store).build))
+            build_store = _mapping_builder(state.pop(stores[0]))
+            return Node(keys, children, partial(_build_wrapper, cls, state, stores[0], build_store))
         if dataclasses.is_dataclass(cls):
             return record_opener(cls)(tree)
         if keys and all(key in state and state[key] is child for key, child in zip(keys, children, strict=True)):
@@ -177,6 +174,12 @@ def _holds(store: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
         and len(store) == len(keys)
         and all(key in store and store[key] is child for key, child in zip(keys, children, strict=True))
     )
+
+
+def _mapping_builder(store: Any) -> Build:
+    if type(store) is dict:
+        return build_dict
+    return (dict_opener if isinstance(store, dict) else mapping_opener)(type(store))(store).build
 
 
 def _build_wrapper(
@@ -214,6 +217,11 @@ def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequen
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(tree, key, child)
     return tree
+
+
+def with_attribute(record: Any, name: str, value: Any) -> Any:
+    """A shallow copy of `record` whose attribute `name` is `value`."""
+    return _blank(type(record), {**_state(record), name: value})
 
 
 def build_dict(keys: Sequence[Any], children: Sequence[Any]) -> dict[Any, Any]:

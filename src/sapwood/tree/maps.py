@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from sapwood.tree.nodes import ATOMS, open_node
-from sapwood.tree.paths import Path, where
-from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, rebuild, sorted_keys
+from sapwood.tree.paths import Path, rebuild, where
+from sapwood.tree.text import printable
+from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, sorted_keys
+
+T = TypeVar("T")
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -50,6 +54,30 @@ def map_tensors(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     {'x': tensor(-1), 'id': 'cat'}
     """
     return map(lambda leaf, *others: fn(leaf, *others) if isinstance(leaf, torch.Tensor) else leaf, tree, *rest)
+
+
+def unique(fn: Callable[[Any], T], tree: Any, *, is_leaf: IsLeaf | None = None, check: bool = True) -> T:
+    """The one value that `fn` gives for every leaf. With `check=False`, only the first leaf is asked.
+
+    >>> unique(len, {"x": torch.zeros(4, 3), "y": torch.zeros(4)})
+    4
+    """
+    found, spec = flatten(tree, is_leaf=is_leaf)
+    if not found:
+        raise ValueError("expected a tree with at least one leaf, found none")
+    values: list[T] = call_each(fn, spec, found if check else found[:1])
+    for index, value in enumerate(values[1:], 1):
+        if not _same(values[0], value):
+            paths = spec.paths()
+            first, other = (f"{where(paths[i])} gives {printable(repr(values[i]), 80)}" for i in (0, index))
+            raise ValueError(f"expected one value from all leaves, but {first} and {other}")
+    return values[0]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
+        return a is b or (np.shape(a) == np.shape(b) and bool((a == b).all()))
+    return a is b or bool(a == b)
 
 
 def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from sapwood import _torch
-from sapwood.tree import containers
+from sapwood.tree import containers, tensordicts
 from sapwood.tree.containers import Node, Opener
 
 ATOMS = frozenset(
@@ -44,6 +44,8 @@ def open_node(tree: Any, namespace: str = "") -> Node | None:
 def _by_ancestry(cls: type) -> Opener | None:
     if issubclass(cls, _ALWAYS_LEAVES):
         return None
+    if tensordicts.is_tensordict(cls):
+        return tensordicts.open_tensordict
     for base, opener in (
         (tuple, containers.tuple_opener),
         (dict, containers.dict_opener),
@@ -79,14 +81,13 @@ def _build_with_optree(cls: type, namespace: str, context: Any, keys: Any, child
 
 def _from_torch(cls: type) -> Opener | None:
     functions = _torch.pytree_node(cls)
-    if functions is None or issubclass(cls, torch.nn.Module) or _is_model_output(cls):
+    if functions is None or _overrules_torch(cls):
         return None
     flatten, _, keys_of = functions
 
     def opener(tree: Any) -> Node:
         children, context = flatten(tree)
-        keys = getattr(cls, "__match_args__", None) if issubclass(cls, tuple) else None
-        keys = keys if keys and len(keys) == len(children) else keys_of(tree)
+        keys = keys_of(tree)
         build = functools.partial(_build_with_torch, cls, context)
         return Node(range(len(children)) if keys is None else tuple(keys), tuple(children), build)
 
@@ -100,6 +101,13 @@ def _build_with_torch(cls: type, context: Any, keys: Any, children: Any) -> Any:
     return functions[1](list(children), context)
 
 
-def _is_model_output(cls: type) -> bool:
-    """Hugging Face registers these, but rebuilds them through `__post_init__`, which unpacks a first field."""
-    return issubclass(cls, dict) and dataclasses.is_dataclass(cls)
+def _overrules_torch(cls: type) -> bool:
+    """Whether `cls` is better served by its ancestry than by what a library has registered for it with torch.
+
+    Hugging Face rebuilds a ModelOutput through `__post_init__`, which unpacks a first field that is no tensor.
+    tensordict hides the entries that are no tensors, and rebuilds a TensorDict that holds a None as None.
+    torch gives no names to the fields of its own results, such as `values` and `indices`.
+    """
+    is_model_output = issubclass(cls, dict) and dataclasses.is_dataclass(cls)
+    is_named_result = hasattr(cls, "n_sequence_fields")
+    return is_model_output or is_named_result or tensordicts.is_tensordict(cls) or issubclass(cls, torch.nn.Module)

@@ -4,12 +4,11 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import NoneType
 from typing import Any, NamedTuple
 
 from sapwood.tree.containers import Build, build_dict, build_list, build_tuple
 from sapwood.tree.nodes import ATOMS, open_node
-from sapwood.tree.paths import Path, listed, where
+from sapwood.tree.paths import Path, kind, listed, rebuild, where
 
 MAX_DEPTH = 256
 """The most containers that may lie one inside another."""
@@ -153,13 +152,6 @@ def _unflatten(branch: Branch, leaves: Iterator[Any]) -> Any:
     return rebuild(branch.cls, branch.path, branch.build, keys, children)
 
 
-def rebuild(cls: type, path: Path, build: Build, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    try:
-        return build(keys, children)
-    except Exception as error:
-        raise TypeError(f"cannot rebuild the {cls.__name__} at {where(path)}: {error}") from error
-
-
 def _paths(branch: Branch, found: list[Path]) -> list[Path]:
     for key, below in zip(branch.keys, branch.branches, strict=True):
         if below is None:
@@ -201,11 +193,6 @@ def _children_like(branch: Branch, other: Any, namespace: str, names: tuple[str,
 
 def _with_keys(keys: Sequence[Any]) -> str:
     return f"the key{'s' * (len(keys) > 1)} {listed(keys)}" if keys else "no such key"
-
-
-def kind(cls: type) -> str:
-    """A type, for an error message."""
-    return "None" if cls is NoneType else f"{'an' if cls.__name__[0] in 'AEIOaeio' else 'a'} {cls.__name__}"
 
 
 def mismatch(path: Path, names: tuple[str, str], facts: tuple[str, str]) -> ValueError:

@@ -1,0 +1,105 @@
+"""Moments, order statistics and histograms of finite real values that come in chunks."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapwood.tree.values import CHUNK, Chunk
+
+_SAMPLE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Finite:
+    """`count` values from `low` to `high`: those that each call of `chunks` gives, and `zeros` zeros."""
+
+    chunks: Callable[[], Iterable[Chunk]]
+    count: int
+    zeros: int
+    low: float
+    high: float
+
+
+def moments(values: Finite) -> tuple[float, float]:
+    """The mean, and the standard deviation with Bessel's correction, in float64.
+
+    Values are shifted towards zero, in their own type, so that 2**60 + 1 is told from 2**60. Extreme ones are
+    scaled by a power of two, so that their squares neither overflow nor vanish.
+    """
+    shift = min(max(0, values.low), values.high)
+    reach = max(values.high - shift, shift - values.low)
+    scale = 2.0**-600 if reach > 1e100 else 2.0**600 if reach < 1e-100 else 1.0
+    count, mean, squares = values.zeros, 0.0, 0.0
+    for chunk in values.chunks():
+        if shift and chunk.dtype.kind != "f":
+            wide = (chunk - chunk.dtype.type(shift)).astype(np.float64)
+        else:
+            wide = np.subtract(chunk, shift, dtype=np.float64) if shift else chunk.astype(np.float64)
+        if scale != 1.0:
+            wide *= scale
+        centre = float(wide.sum()) / wide.size
+        wide -= centre
+        # Chan's rule for the moments of a union.
+        share, gap = wide.size / (count + wide.size), centre - mean
+        squares += float(np.einsum("i,i->", wide, wide)) + gap * gap * count * share
+        mean += gap * share
+        count += wide.size
+    return shift + mean / scale, math.sqrt(squares / (count - 1)) / scale if count > 1 else math.nan
+
+
+def lower_median(values: Finite) -> float:
+    if not values.count:
+        return math.nan
+    rank = (values.count - 1) // 2
+    if values.zeros:
+        negative = sum(int(np.count_nonzero(chunk < 0)) for chunk in values.chunks())
+        if rank >= negative + values.zeros:
+            rank -= values.zeros
+        elif rank >= negative:
+            return type(values.low)(0)
+    stored = values.count - values.zeros
+    found = _select_near(values, rank, stored) if stored > CHUNK else None
+    return _select(list(values.chunks()), rank) if found is None else found
+
+
+def _select(chunks: list[Chunk], rank: int) -> float:
+    joined = np.concatenate(chunks)
+    joined.partition(rank)
+    value: float = joined[rank].item()
+    return value
+
+
+def _select_near(values: Finite, rank: int, stored: int) -> float | None:
+    """The value of `rank`, sought between two bounds from a random sample (Floyd and Rivest). None if they miss it."""
+    random = np.random.default_rng(0)
+    draws = (chunk[random.integers(chunk.size, size=-(-chunk.size * _SAMPLE // stored))] for chunk in values.chunks())
+    sample = np.sort(np.concatenate(list(draws)))
+    centre, margin = rank * sample.size // stored, 2 * math.isqrt(sample.size)  # four standard errors
+    low, high = sample[max(0, centre - margin)], sample[min(sample.size - 1, centre + margin)]
+    # Values equal to a bound are counted, not kept: half of a tensor can be zeros.
+    under_low = up_to_low = under_high = up_to_high = 0
+    between = []
+    for chunk in values.chunks():
+        over, under = chunk > low, chunk < high
+        under_low += int(np.count_nonzero(chunk < low))
+        up_to_low += chunk.size - int(np.count_nonzero(over))
+        under_high += int(np.count_nonzero(under))
+        up_to_high += int(np.count_nonzero(chunk <= high))
+        between.append(chunk.compress(over & under))
+    if not under_low <= rank < up_to_high:
+        return None
+    if up_to_low <= rank < under_high:
+        return _select(between, rank - up_to_low)
+    bound: float = (low if rank < up_to_low else high).item()
+    return bound
+
+
+def histogram(values: Finite, bins: int) -> list[int]:
+    """How many values fall in each of `bins` equal parts of their range."""
+    edges = [values.low * (1 - step / bins) + values.high * (step / bins) for step in range(1, bins)]
+    under = np.array([values.zeros * (edge > 0) for edge in edges])
+    for chunk in values.chunks():
+        under += [np.count_nonzero(chunk < edge) for edge in edges]
+    return [int(count) for count in np.diff([0, *under, values.count])]

@@ -1,0 +1,142 @@
+"""The table that `show` prints, as text in cells."""
+
+import math
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from sapwood.tree.paths import Path, dotted
+from sapwood.tree.reductions import Finite, histogram
+from sapwood.tree.summary import Scan, describe, scan
+from sapwood.tree.text import printable
+from sapwood.tree.values import Values, values_of
+from sapwood.tree.walk import flatten
+
+COLUMNS = ("path", "dtype", "shape", "device", "range", "mean", "std", "histogram")
+BARS = " ▁▂▃▄▅▆▇█"
+HEAD, TAIL = 40, 10
+"""Of a longer tree only so many first and last leaves are shown, and every leaf that is not finite."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The first few of COLUMNS, a `note` in place of the rest, and `flags` for what is not finite."""
+
+    cells: tuple[str, ...]
+    note: str = ""
+    flags: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    label: str
+    totals: str
+    rows: list[Row]
+    is_one_leaf: bool
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """`values` and `found` are None for a leaf that has no numbers to read."""
+
+    path: Path
+    content: Any
+    values: Values | None = None
+    found: Scan | None = None
+
+    @property
+    def flags(self) -> str:
+        counts = (self.found.nan, self.found.posinf, self.found.neginf) if self.found else (0, 0, 0)
+        return ", ".join(f"{n:,} {name}" for n, name in zip(counts, ("NaN", "+Inf", "-Inf"), strict=True) if n)
+
+
+def tabulate(tree: Any, label: str) -> Table:
+    leaves = [_read(path, content) for path, content in _contents(tree)]
+    rows, hidden = [], 0
+    for index, leaf in enumerate(leaves):
+        if HEAD <= index < len(leaves) - TAIL and not leaf.flags:
+            hidden += 1
+            continue
+        if hidden:
+            rows.append(Row((), f"... {_count(hidden, 'more leaf', 'more leaves')}"))
+            hidden = 0
+        rows.append(_row(leaf))
+    numel = sum(leaf.values.numel for leaf in leaves if leaf.values)
+    totals = [_count(len(leaves), "leaf", "leaves"), _count(numel, "value", "values")]
+    if flagged := sum(1 for leaf in leaves if leaf.flags):
+        totals.append(f"{_count(flagged, 'leaf', 'leaves')} not finite")
+    return Table(label, ", ".join(totals), rows, is_one_leaf=len(leaves) == 1 and not leaves[0].path)
+
+
+def _contents(tree: Any) -> Iterator[tuple[Path, Any]]:
+    """The leaves in the tree's own order. A module stands for its parameters and buffers."""
+    leaves, spec = flatten(tree, none_is_leaf=True, sort=False)
+    for path, leaf in zip(spec.paths(), leaves, strict=True):
+        if not isinstance(leaf, torch.nn.Module):
+            yield path, leaf
+            continue
+        for prefix, module in leaf.named_modules():
+            for name, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
+                yield (*path, name), tensor
+
+
+def _read(path: Path, content: Any) -> _Leaf:
+    odd_number = isinstance(content, float | complex) and not np.isfinite(content)
+    if not (odd_number or isinstance(content, torch.Tensor | np.ndarray | np.generic)):
+        return _Leaf(path, content)
+    values = None
+    try:
+        values = values_of(content)
+        return _Leaf(path, content, values, scan(values))
+    except (RuntimeError, TypeError):  # a display must not crash the program that it shows
+        return _Leaf(path, content, values)
+
+
+def _row(leaf: _Leaf) -> Row:
+    path, values = printable(dotted(leaf.path), 120), leaf.values
+    if values is None or not isinstance(leaf.content, torch.Tensor | np.ndarray):
+        return Row((path,), _brief(leaf.content), leaf.flags)
+    shape = ", ".join("*" if size == -1 else str(size) for size in values.shape)
+    cells = (path, str(values.dtype).removeprefix("torch."), f"[{shape}]", str(values.device))
+    if leaf.found is None:
+        return Row(cells, "values cannot be read")
+    if not leaf.found.finite.count:
+        return Row(cells, "no finite values" if leaf.flags else "no values", leaf.flags)
+    found = describe(values, leaf.found, median=False)
+    if found.numel == 1:
+        return Row(cells, _number(found.mean if isinstance(found.mean, complex) else found.min, 6))
+    digits = next((n for n in range(3, 18) if _number(found.min, n) != _number(found.max, n)), 3)
+    span = f"[{_number(found.min, digits)}, {_number(found.max, digits)}]"
+    std = "" if math.isnan(found.std) else _number(found.std)
+    return Row((*cells, span, _number(found.mean, digits), std, _bars(leaf.found.finite)), flags=leaf.flags)
+
+
+def _brief(content: Any) -> str:
+    if isinstance(content, np.ndarray):
+        return printable(f"array of {content.dtype} {list(content.shape)}", 60)
+    short = reprlib.Repr()  # it also survives a `__repr__` that raises
+    short.maxstring = short.maxother = 60
+    try:
+        return printable(short.repr(content), 80)
+    except ValueError:  # an int with more digits than Python will print
+        return type(content).__name__
+
+
+def _number(value: complex, digits: int = 3) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def _bars(values: Finite) -> str:
+    """A bin with any value in it gets a mark, so that outliers show."""
+    if values.low == values.high:
+        return ""
+    counts = histogram(values, 8)
+    return "".join(BARS[math.ceil(count / max(counts) * (len(BARS) - 1))] for count in counts)

@@ -1,0 +1,117 @@
+"""Moving the tensors of a tree, reading them out, and lining up their shapes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils.rnn import PackedSequence
+
+from sapwood.tree.maps import map_once
+from sapwood.tree.paths import kind, replace
+
+T = TypeVar("T")
+Array = TypeVar("Array", torch.Tensor, NDArray[Any])
+Shaped = Sequence[int] | torch.Tensor | NDArray[Any]
+
+
+def to_device(
+    tree: T,
+    device: torch.device | str | int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    non_blocking: bool = False,
+) -> T:
+    """`tree` with its tensors on `device`, and the floating ones in `dtype`. All other leaves pass through.
+
+    >>> to_device({"x": torch.ones(1), "y": torch.tensor([3]), "id": "cat"}, "cpu", dtype=torch.float16)
+    {'x': tensor([1.], dtype=torch.float16), 'y': tensor([3]), 'id': 'cat'}
+    """
+    if isinstance(device, torch.dtype):
+        raise TypeError(f"expected a device, found {device}; write dtype={device}")
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"expected a dtype such as torch.float16, found {dtype!r}")
+    target = None if device is None else torch.device(device)
+    moved: dict[int, torch.Tensor] = {}
+    originals = []  # a container may make its children as it is read, and a freed tensor's id is used again
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return _move_packed(leaf, move) if isinstance(leaf, PackedSequence) else leaf
+        cast_to = dtype if dtype is not None and leaf.is_floating_point() else None
+        if cast_to is None and leaf.device == target:
+            return leaf
+        result = moved.get(id(leaf))
+        if result is None:
+            result = moved[id(leaf)] = leaf.to(target, cast_to, non_blocking)
+            originals.append(leaf)
+        return result
+
+    return cast(T, map_once(move, tree, closed=PackedSequence))
+
+
+def _move_packed(packed: PackedSequence, move: Callable[[Any], Any]) -> Any:
+    """torch reads `batch_sizes` on the CPU, wherever the data is."""
+    for field in ("data", "sorted_indices", "unsorted_indices"):
+        packed = replace(packed, move(getattr(packed, field)), field)
+    return packed
+
+
+def to_list(tree: Any) -> Any:
+    """`tree` with its tensors and arrays as plain Python numbers, in nested lists.
+
+    >>> to_list({"loss": torch.tensor(0.5, requires_grad=True), "ids": np.arange(2)})
+    {'loss': 0.5, 'ids': [0, 1]}
+    """
+    return map_once(_plain, tree)
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.tolist()
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if leaf.is_nested:
+        return [row.tolist() for row in leaf.unbind()]
+    return (leaf.dequantize() if leaf.is_quantized else leaf.detach().to_dense()).tolist()
+
+
+def unsqueeze_right(tensor: Array, shape_or_tensor: Shaped) -> Array:
+    """A view of `tensor` with trailing dimensions of size one, up to the rank of the target.
+
+    >>> unsqueeze_right(torch.ones(2), (2, 3, 4)).shape
+    torch.Size([2, 1, 1])
+    """
+    if not isinstance(tensor, torch.Tensor | np.ndarray | np.generic):
+        raise TypeError(f"expected a tensor or a NumPy array, found {kind(type(tensor))}")
+    shape = _shape(shape_or_tensor)
+    if tensor.ndim > len(shape):
+        raise ValueError(
+            f"cannot line up shape {tuple(tensor.shape)} with {shape}: "
+            f"expected at most {len(shape)} dimensions, found {tensor.ndim}"
+        )
+    return tensor[(..., *[None] * (len(shape) - tensor.ndim))]
+
+
+def expand_right(tensor: Array, shape_or_tensor: Shaped) -> Array:
+    """A view of `tensor` with the target's shape, broadcast with the leading dimensions lined up.
+
+    >>> expand_right(torch.ones(2, 1), (2, 3, 4)).shape
+    torch.Size([2, 3, 4])
+    """
+    lined_up, shape = unsqueeze_right(tensor, shape_or_tensor), _shape(shape_or_tensor)
+    for dim, (size, wanted) in enumerate(zip(lined_up.shape, shape, strict=True)):
+        if size != wanted and size != 1:
+            raise ValueError(
+                f"cannot expand shape {tuple(tensor.shape)} to {shape}: "
+                f"expected size {wanted} or 1 in dimension {dim}, found {size}"
+            )
+    return lined_up.expand(shape) if isinstance(lined_up, torch.Tensor) else np.broadcast_to(lined_up, shape)
+
+
+def _shape(target: Any) -> tuple[int, ...]:
+    shape = getattr(target, "shape", target)
+    if not isinstance(shape, Sequence) or not all(hasattr(size, "__index__") for size in shape):
+        raise TypeError(f"expected a shape or a tensor as the target, found {target!r}")
+    return tuple(shape)
