@@ -1,0 +1,1 @@
+"""Runs: checkpoints, meters, logs and seeds."""

@@ -1,0 +1,112 @@
+"""Containers of users' classes, built again from a file without importing or calling anything that it names."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import sys
+from collections import OrderedDict, UserList, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from sapwood._torch import pytree_node
+from sapwood.tree.containers import _blank
+
+FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
+"""What a stored defaultdict may call for a missing key."""
+
+_CONTAINERS = (tuple, list, deque, UserList, Mapping, SimpleNamespace, argparse.Namespace)
+
+
+class Fields(dict[Any, Any]):
+    """Stands in for a dataclass or mapping whose class is not imported: a dict whose items are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"no field is named {name!r}, only {', '.join(map(repr, self))}") from None
+
+
+def class_name(cls: type) -> str:
+    module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__  # a script, as its workers know it
+    return f"{module}:{cls.__qualname__}"
+
+
+def imported_class(name: str) -> type | None:
+    """The class of that name, if its module is already imported."""
+    module, _, qualified = name.partition(":")
+    found: object = sys.modules.get(module)
+    if found is None:
+        return None
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # not getattr on the name: a lazy module would import
+    if isinstance(found, type) and class_name(found) == name:
+        return found
+    # It was made inside a function, or is bound to another name. Of several such classes, take the newest.
+    alike = [cls for cls in _subclasses(object, set()) if type.__getattribute__(cls, "__qualname__") == qualified]
+    return next((cls for cls in reversed(alike) if class_name(cls) == name), None)
+
+
+def _subclasses(base: type, seen: set[int]) -> Iterator[type]:
+    direct: list[type] = type.__subclasses__(base)
+    for cls in direct:
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            yield cls
+            yield from _subclasses(cls, seen)
+
+
+def rebuild(cls: type | None, parts: dict[str, Any]) -> Any:
+    """The container that `parts` describe: a `cls` if that can be had safely, or else a plain one like it."""
+    if cls is not None and _is_container(cls) and _fits(cls, parts):
+        with contextlib.suppress(TypeError):  # a class written in C, whose state is out of reach
+            return _instance(cls, parts)
+    keys, values = parts["keys"], parts["values"]
+    if parts["family"] == "tuple":
+        if not keys:
+            return tuple(values)
+        name = parts["class"].replace(":", ".").rpartition(".")[2]
+        return collections.namedtuple(name if name.isidentifier() else "Fields", keys, rename=True)(*values)
+    return list(values) if keys is None else Fields(zip(keys, values, strict=True))
+
+
+def family(cls: type) -> str:
+    """Which built-in holds the items of a `cls`; "object" if they are in its attributes."""
+    return next((base.__name__ for base in (tuple, list, deque, dict) if issubclass(cls, base)), "object")
+
+
+def _is_container(cls: type) -> bool:
+    if issubclass(cls, nn.Module) or hasattr(cls, "__del__"):  # a finaliser would act on what the file says
+        return False
+    optree = sys.modules.get("optree")
+    registered = pytree_node(cls) or (optree and optree.register_pytree_node.get(cls))
+    return issubclass(cls, _CONTAINERS) or dataclasses.is_dataclass(cls) or bool(registered)
+
+
+def _fits(cls: type, parts: dict[str, Any]) -> bool:
+    same_fields = not issubclass(cls, tuple) or list(getattr(cls, "_fields", ())) in ([], parts["keys"])
+    return same_fields and family(cls) == parts["family"]
+
+
+def _instance(cls: type, parts: dict[str, Any]) -> Any:
+    values, attributes = parts["values"], parts["attributes"]
+    if issubclass(cls, tuple):
+        return _blank(cls, attributes, values)
+    container = _blank(cls, attributes or {})
+    if isinstance(container, list):
+        list.extend(container, values)
+    elif isinstance(container, deque):
+        deque.__init__(container, values, parts["maxlen"])
+    elif isinstance(container, dict):
+        if isinstance(container, defaultdict):
+            defaultdict.__init__(container, FACTORIES.get(parts["factory"]))
+        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+        for key, value in zip(parts["keys"], values, strict=True):
+            base.__setitem__(container, key, value)
+        if attributes is None:  # its `__init__` said `self.__dict__ = self`
+            object.__setattr__(container, "__dict__", container)
+    return container
