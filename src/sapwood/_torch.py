@@ -1,10 +1,20 @@
 """Every use of a private torch name. `tests/test_torch.py` checks what is assumed of each."""
 
-from collections.abc import Callable, Iterable
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
-from torch import nn
-from torch.utils import _pytree
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.utils import _python_dispatch, _pytree
+
+# Containers
 
 Flatten = Callable[[Any], tuple[list[Any], Any]]
 Unflatten = Callable[[Iterable[Any], Any], Any]
@@ -25,6 +35,172 @@ def pytree_node(cls: type) -> tuple[Flatten, Unflatten, Callable[[Any], list[Any
     return node.flatten_fn, node.unflatten_fn, keys
 
 
+# Modules
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a `torch.compile` wrapper; None for any other module."""
     return module._modules.get("_orig_mod")
+
+
+def members(module: nn.Module) -> tuple[Mapping[str, nn.Module | None], dict[str, Any], dict[str, Any]]:
+    """A module's own tables of children, parameters and buffers: several times faster than `parameters()`."""
+    return module._modules, module._parameters, module._buffers
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """A number that grows with each declared in-place write."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def coo_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse COO tensor, coalesced or not."""
+    return tensor._values()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. It does not import them, which takes a second."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass that holds its data in other tensors."""
+    return _python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
+def norms(tensors: list[Tensor]) -> Iterable[Tensor]:
+    """The L2 norm of each tensor. On an accelerator it is one kernel for all."""
+    return torch._foreach_norm(tensors)
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """The values of dense tensors in one vector, without a Python call for each."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+# Operators
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+Operator = torch._ops.OpOverload
+
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an operator declares. `written` names the arguments that it writes, BatchNorm's statistics included."""
+
+    namespace: str
+    name: str
+    arguments: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+    out: tuple[str, ...] = ()
+    is_view: bool = False
+    returns_tensors: bool = True
+
+
+@functools.cache
+def schema(operator: Any) -> Schema:
+    if not isinstance(operator, Operator):  # `cond` and its kin have none
+        return Schema(operator.namespace, operator.name())
+    declared = operator._schema
+    name = declared.name.partition("::")[2]
+    updates_statistics = "batch_norm" in name and "backward" not in name
+    written = [a for a in declared.arguments if a.is_write or (updates_statistics and a.name in _UNDECLARED_WRITES)]
+    return Schema(
+        operator.namespace,
+        name,
+        arguments=tuple(a.name for a in declared.arguments),
+        written=tuple(a.name for a in written),
+        out=tuple(a.name for a in written if a.kwarg_only),
+        is_view=operator.is_view or torch.Tag.inplace_view in operator.tags,
+        returns_tensors=all("Tensor" in str(result.type) for result in declared.returns),
+    )
+
+
+def is_dispatched(operator: Any) -> bool:
+    """Whether this is a tensor operator, and not a TorchScript built-in such as `aten.save`."""
+    return isinstance(operator, Operator) and torch._C._dispatch_has_kernel(operator.name())
+
+
+def is_faking() -> bool:
+    """Whether operators run on fake tensors now, as they do while DTensor works out a sharding."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """A block that no dispatch mode sees."""
+    return _python_dispatch._disable_current_modes()
+
+
+# Autograd
+
+CUSTOM_BACKWARD_CODES = (BackwardCFunction.apply.__code__, BackwardCFunction.apply_boxed.__code__)
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def running_node() -> Node | None:
+    """The autograd node that this thread is running."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def node_number(node: Node) -> int:
+    """A node's place in the order in which its thread made nodes."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """The number that this thread's next node will get. An operator's own node is made before it is dispatched."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def saved_input(node: Node) -> Tensor | None:
+    """The first argument of a node's forward call, if the node kept it and reading it has no side effect."""
+    saved = getattr(node, "_raw_saved_self", None)
+    return node._saved_self if saved is not None and saved.unpack_hook is None else None  # type: ignore[attr-defined]
+
+
+def is_compile_wrapper(code: CodeType) -> bool:
+    """Whether `code` is that of the function that `torch.compile` returns."""
+    return code.co_name == "compile_wrapper"
+
+
+# Mixed precision and sharding
+
+
+def forget_overflow(scaler: torch.amp.GradScaler, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    """Clear what a step that was cut short leaves of `unscale_` and `scaler.step`."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+    for optimizer in optimizers:
+        for name in ("grad_scale", "found_inf"):
+            vars(optimizer).pop(name, None)
+
+
+def fsdp_parameters(modules: Iterable[nn.Module]) -> list[Any]:
+    """FSDP2's records of the parameters that `modules` shard."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded: list[Any] = [m for m in modules if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+    return [p for m in sharded for group in m._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
+
+
+def unreduced_gradients(record: Any) -> list[Tensor]:
+    """The gradients that FSDP2 holds for one parameter while it accumulates without reducing them."""
+    held = record.unsharded_accumulated_grad, getattr(getattr(record, "_unsharded_param", None), "grad", None)
+    return [gradient for gradient in held if gradient is not None]
+
+
+def drop_unreduced_gradients(record: Any) -> None:
+    record.unsharded_accumulated_grad = None
+    if hasattr(record, "_unsharded_param"):
+        record._unsharded_param.grad = None
