@@ -27,7 +27,8 @@ _KINDS = {
     31: "sparse_csr",
 }
 _VALUE_FIELDS = """
-    int float string ints floats strings boolean booleans block long blocks longs float64s var vars float64 scalar scalars
+    int float string ints floats strings boolean booleans block long blocks longs float64s
+    var vars float64 scalar scalars
 """
 _FIELD_OF_TYPE = dict(enumerate(_VALUE_FIELDS.split()))
 _BACKWARD, _OPTIMIZER, _LR_SCHEDULE = 1, 2, 16  # bits of `op_role`

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from sapwood.program.paddle_desc import phase_of_role
-from sapwood.program.record import UNKNOWN, Block, Operator, Phase, Program, Role, Variable, attribute, check_nesting
+from sapwood.program.record import (
+    UNKNOWN,
+    Block,
+    Operator,
+    Phase,
+    Program,
+    Role,
+    Slots,
+    Variable,
+    attribute,
+    check_nesting,
+)
 from sapwood.program.stacks import scope_module, source_line
 
 T = TypeVar("T")
@@ -21,7 +32,10 @@ _KINDS = {
 _DTYPES = {
     **{f"{short}{bits}": f"{long}{bits}" for short, long in [("i", "int"), ("ui", "uint")] for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{"bool": "bool", "bf16": "bfloat16", "c64": "complex64", "c128": "complex128"},
+    "bool": "bool",
+    "bf16": "bfloat16",
+    "c64": "complex64",
+    "c128": "complex128",
 }
 _PLAIN_ATTRIBUTES = {"bool", "i32", "i64", "f32", "f64", "str", "index", "tensorname", "intarray", "dtype", "layout"}
 _PLACES = {0: "undefined", 1: "cpu", 2: "gpu", 3: "pinned", 4: "xpu", 9: "custom"}
@@ -31,7 +45,7 @@ _OPTIMIZER_NAMES = """
 """
 _OPTIMIZERS = {f"pd_op.{name}" for name in _OPTIMIZER_NAMES.split()}
 _FILLS = {"pd_op.full", "pd_op.full_like", "pd_op.full_int_array", "builtin.combine"}
-_LEFT_UNNAMED = 0  # the id of an operand that was not given
+_NOT_GIVEN = 0  # as the id of an operand
 
 
 @dataclass
@@ -86,12 +100,14 @@ def _operator(op: Any, reading: _Reading, variables: list[Variable], block: int,
     type_ = _DIALECTS.get(dialect, dialect) + dot + name
     attributes = _attributes(_get(op, "A", list, []))
     operands = [_get(operand, "%", int) for operand in _get(op, "I", list, [])]
-    inputs = {str(slot): (reading.names.get(id, f"%{id}"),) for slot, id in enumerate(operands) if id != _LEFT_UNNAMED}
+    inputs: Slots = {
+        str(slot): (reading.names.get(id, f"%{id}"),) for slot, id in enumerate(operands) if id != _NOT_GIVEN
+    }
     bodies = _regions(op, reading, block, depth + 1)
 
     persistable = _attributes(_get(op, "OA", list, [])).get("persistable")
     named = attributes.get("name") if type_ in ("pd_op.data", "pd_op.feed", "pd_op.fetch") else None
-    outputs = {}
+    outputs: Slots = {}
     for slot, result in enumerate(_get(op, "O", list, [])):
         if _get(_get(result, "TT", dict), "#", str) == "NULL":
             continue

@@ -4,11 +4,11 @@ Sources and renderings import this module, so the methods of `Program` import th
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from sapwood._files import PathLike, atomic_write
+from sapwood.program.view import Patterns, View, compiled
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,6 @@ UNKNOWN = "unknown"
 Phase = Literal["forward", "backward", "optimizer"]
 Role = Literal["input", "parameter", "buffer", "gradient", "state", "constant"]
 Slots = dict[str, tuple[str, ...]]
-Patterns = str | Iterable[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,9 +136,9 @@ class Program:
         self, *, highlight: Patterns = (), depth: int | None = None, backward: bool = False, block: int | None = None
     ) -> str:
         """The drawing in Graphviz's DOT language. The options are those of `draw`."""
-        from sapwood.program.drawing import View, to_dot
+        from sapwood.program.drawing import to_dot
 
-        return to_dot(self, View(highlight, depth, backward, block))
+        return to_dot(self, View(compiled(highlight), depth, backward, block))
 
     def draw(
         self,
@@ -155,9 +154,9 @@ class Program:
         `highlight` holds regular expressions, searched in operator types, variable names and module names.
         `depth` folds each module that many levels down into one box; without it, a large program folds by itself.
         """
-        from sapwood.program.drawing import View, draw
+        from sapwood.program.drawing import draw
 
-        draw(self, path, View(highlight, depth, backward, block))
+        draw(self, path, View(compiled(highlight), depth, backward, block))
 
     def _repr_svg_(self) -> str | None:
         from sapwood.program.drawing import notebook_svg

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 FORMAT = "sapwood.program"
 VERSION = 1
 
+_DEFAULTS = {
+    cls: {f.name: f.default if f.default_factory is dataclasses.MISSING else {} for f in dataclasses.fields(cls)}
+    for cls in (Block, Variable, Operator)
+}
+
 
 def write(program: Program) -> str:
     document = {"format": FORMAT, "version": VERSION, "source": program.source, "blocks": program.blocks}
@@ -67,15 +72,10 @@ def _validator() -> "pydantic.TypeAdapter[tuple[Block, ...]]":
     return pydantic.TypeAdapter(tuple[Block, ...])
 
 
-@functools.cache
-def _defaults(cls: type) -> dict[str, Any]:
-    return {f.name: f.default if f.default_factory is dataclasses.MISSING else {} for f in dataclasses.fields(cls)}
-
-
 def _fields(record: Block | Variable | Operator) -> dict[str, Any]:
     """The fields that differ from their defaults."""
     fields = {
-        name: value for name, usual in _defaults(record.__class__).items() if (value := getattr(record, name)) != usual
+        name: value for name, usual in _DEFAULTS[type(record)].items() if (value := getattr(record, name)) != usual
     }
     if "attributes" in fields:
         fields["attributes"] = {name: _encode(value) for name, value in fields["attributes"].items()}
