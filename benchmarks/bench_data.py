@@ -1,0 +1,83 @@
+"""Reading a manifest: beside csv.DictReader with pydantic, and at ten times the rows."""
+
+import csv
+import random
+import tempfile
+import tracemalloc
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from benchmarks.harness import Row, compare
+from sapwood.data import read_csv
+
+ROWS = 200_000
+PEER = "csv.DictReader + pydantic TypeAdapter"
+
+
+@dataclass
+class Clip:
+    label: str
+    video_id: str
+    start: float
+    frames: int
+    split: str
+    is_cc: bool
+
+
+def manifest(path: Path, count: int) -> Path:
+    rng = random.Random(0)
+    with path.open("w") as file:
+        file.write("label,video_id,start,frames,split,is_cc\n")
+        for _ in range(count):
+            file.write(
+                f"action {rng.randrange(400)},{rng.getrandbits(44):011x},{rng.uniform(0, 600):.3f},"
+                f"{rng.randrange(3000)},{rng.choice(['train', 'val'])},{rng.getrandbits(1)}\n"
+            )
+    return path
+
+
+def peak_bytes(path: Path) -> int:
+    tracemalloc.start()
+    read_csv(path, Clip)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def rows() -> Iterator[Row]:
+    adapter = TypeAdapter(list[Clip])
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = manifest(Path(folder, "small.csv"), ROWS), manifest(Path(folder, "large.csv"), 10 * ROWS)
+
+        def ours() -> list[Clip]:
+            return read_csv(small, Clip)
+
+        def theirs() -> list[Clip]:
+            with small.open(newline="") as file:
+                return adapter.validate_python(csv.DictReader(file))
+
+        assert ours() == theirs()
+        yield compare("read_csv, 200,000 rows of six columns", ours, PEER, theirs, limit=0.75, pairs=12)
+
+        # The ten results are kept, so that both sides ask the system for as much memory.
+        growth = compare(
+            "read_csv, 2 million rows: time",
+            lambda: read_csv(large, Clip),
+            "200,000 rows, ten times",
+            lambda: [ours() for _ in range(10)],
+            limit=1.25,
+            pairs=4,
+        )
+        yield replace(growth, interval=None)  # too few pairs for one
+
+        peak = peak_bytes(large)
+        yield Row(
+            "read_csv, 2 million rows: peak memory",
+            "ten times that of 200,000 rows",
+            peak / (10 * peak_bytes(small)),
+            limit=1.1,
+            note=f"{peak / (10 * ROWS):.0f} bytes a row",
+        )

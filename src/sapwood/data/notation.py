@@ -1,0 +1,117 @@
+"""Numbers and dates as they are written locally. One cell may have two readings; its column settles which."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from sapwood.data.errors import CastError, quoted
+
+POINT, COMMA, DAY_FIRST, MONTH_FIRST = "a decimal point", "a decimal comma", "the day first", "the month first"
+
+Readings = dict[str, str]
+"""For each convention under which a cell is valid, its plain spelling."""
+
+# Groups of three; or of two and then three, as in India.
+_NUMBER = (
+    r"([-+]?)(\d*+|[1-9]\d{0,2}(?:[%s '\u2019\xa0\u202f\u2009]\d{3})++|[1-9]\d?(?:[%s]\d\d(?!\d))++[%s]\d{3})"
+    r"(?:[%s](\d++))?([eE][-+]?\d+)?"
+)
+_NUMBERS = {POINT: _NUMBER % (",", ",", ",", "."), COMMA: _NUMBER % (".", ".", ".", ",")}
+_DATE = (
+    r"(?i)(\d{1,4}|[a-z]{3,9})(?:[-/]|\.? ?(?<![^. ]))(\d\d?|[a-z]{3,9})(?:[-/]|[.,]? ?(?<![^., ]))(\d{1,4})"
+    r"(?:,?[ T](\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?(?:([ap])m)?(Z|[-+]\d\d:?\d\d)?)?"
+)
+_MONTHS = "january february march april may june july august september october november december"
+
+
+@dataclass
+class Notation:
+    """What is known of how one column is written."""
+
+    readings: Callable[[str], Readings]
+    default: str | None = None  # the convention of a cell that nothing settles
+    evidence: dict[str, tuple[int, str]] = field(default_factory=dict)  # a convention's first sure line and cell
+
+    def observe(self, lines: Iterable[int], cells: Iterable[str]) -> None:
+        for line, cell in zip(lines, cells, strict=True):
+            if len(readings := self.readings(cell)) == 1:
+                self.evidence.setdefault(next(iter(readings)), (line, cell))
+
+    def plain(self, cell: str) -> str:
+        """`cell` as `cast` reads it. What is in no known notation is left for `cast` to refuse."""
+        readings = self.readings(cell)
+        if not readings:
+            return cell
+        if self.evidence:
+            convention, (line, example) = next(iter(self.evidence.items()))
+            if convention not in readings:
+                raise CastError(
+                    f"{quoted(cell)} has {next(iter(readings))}, but {quoted(example)} on line {line} has "
+                    f"{convention}; write the whole column one way"
+                )
+            return readings[convention]
+        first, *others = spellings = list(dict.fromkeys(readings.values()))
+        if not others:
+            return first
+        if self.default and readings[self.default] == cell.strip():
+            return readings[self.default]
+        raise CastError(
+            f"{quoted(cell)} is ambiguous: it may be {' or '.join(spellings)}, and nothing in the column settles it; "
+            "write it as one of these, or use field(parse=...)"
+        )
+
+
+def notation_of(kind: Any) -> Notation | None:
+    """A notation with nothing observed yet, if values of this type have any."""
+    if kind in (int, float, Decimal, Fraction, timedelta):
+        return Notation(_number_readings, default=POINT)
+    return Notation(_date_readings) if kind in (date, datetime) else None
+
+
+def _number_readings(cell: str) -> Readings:
+    cell = cell.strip().replace("\u2212", "-")
+    if cell.isdigit():
+        return {POINT: cell, COMMA: cell}
+    readings = {}
+    for convention, pattern in _NUMBERS.items():
+        if (match := re.fullmatch(pattern, cell)) and (match[2] or match[3]):
+            sign, whole, decimals, exponent = match.groups("")
+            digits = whole if whole.isdigit() else re.sub(r"\D", "", whole)
+            if not exponent or digits == whole:
+                readings[convention] = f"{sign}{digits}{decimals and '.'}{decimals}{exponent}"
+    return readings
+
+
+def _date_readings(cell: str) -> Readings:
+    if not (match := re.fullmatch(_DATE, cell.strip())):
+        return {}
+    a, b, c, hour, minutes, half, zone = match.groups("")
+    if a.isdigit() and len(a) == 4:
+        orders = dict.fromkeys((DAY_FIRST, MONTH_FIRST), (a, b, c))
+    elif len(c) != 4:  # with a year of two digits, neither the order nor the century is known
+        return {}
+    elif a.isdigit() and b.isdigit():
+        orders = {DAY_FIRST: (c, b, a), MONTH_FIRST: (c, a, b)}
+    else:
+        orders = dict.fromkeys((DAY_FIRST, MONTH_FIRST), (c, b, a) if a.isdigit() else (c, a, b))
+    if half:
+        if not 1 <= int(hour) <= 12:
+            return {}
+        hour = str(int(hour) % 12 + (12 if half in "pP" else 0))
+    clock = f" {hour:0>2}{minutes}{zone}" if hour else ""
+    readings = {}
+    for convention, (year, month, day) in orders.items():
+        with contextlib.suppress(ValueError):
+            readings[convention] = f"{date(int(year), _month(month), int(day))}{clock}"
+    return readings
+
+
+def _month(text: str) -> int:
+    if text.isdigit():
+        return int(text)
+    return 1 + [name.startswith(text.lower()) for name in _MONTHS.split()].index(True)

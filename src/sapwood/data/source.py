@@ -1,0 +1,102 @@
+"""From a path to lines of text: compression and encoding."""
+
+import codecs
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sapwood._files import PathLike, open_binary
+from sapwood.data.errors import manifest_error
+
+EXPANSION_RULE = "a compressed manifest may expand to 64 MiB or 100 times its size, whichever is more"
+
+_BOMS = {  # the mark of UTF-32 begins with that of UTF-16
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1\x15": "a Parquet file",
+    b"BZh91AY": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file's content, which is known to decode, and can be gone through any number of times."""
+
+    path: PathLike
+    data: bytes
+    encoding: str
+
+    def lines(self, skip: int = 0) -> Iterator[str]:
+        text = io.TextIOWrapper(io.BytesIO(self.data), self.encoding, newline="")
+        first = text.readline().lstrip("\ufeff")
+        return itertools.islice(itertools.chain([first], text), skip, None)
+
+
+def load(path: PathLike, encoding: str | None) -> Source:
+    with open_binary(path) as file:
+        data = file.read()
+    if data.startswith(b"\x1f\x8b"):
+        data = _gunzip(path, data)
+    for start, what in _OTHER_FORMATS.items():
+        if data.startswith(start):
+            raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
+    encoding = encoding or _encoding_of(data)
+    try:
+        data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise manifest_error(
+            path,
+            f"byte 0x{error.object[error.start]:02x} is not valid {encoding}; "
+            "mend the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
+            line=1 + line_breaks(data[: error.start].decode(encoding, "replace")),
+        ) from None
+    return Source(path, data, encoding)
+
+
+def expansion_limit(compressed_size: int) -> int:
+    return max(64 * 2**20, 100 * compressed_size)
+
+
+def line_breaks(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")
+
+
+def _gunzip(path: PathLike, data: bytes) -> bytes:
+    expanded = io.BytesIO()
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while expanded.write(file.read(2**20)):
+                if expanded.tell() > expansion_limit(len(data)):
+                    raise manifest_error(path, f"over the limit: {EXPANSION_RULE}; if you trust it, unpack it first")
+    except (OSError, EOFError, zlib.error) as error:
+        raise manifest_error(path, f"the gzip data is damaged or cut off ({error})") from None
+    return expanded.getvalue()
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _BOMS.items():
+        if data.startswith(mark):
+            return encoding
+    if re.match(rb"(?:[^\0]\0){2}", data):
+        return "utf-16-le"
+    if re.match(rb"(?:\0[^\0]){2}", data):
+        return "utf-16-be"
+    # Nearly any bytes decode as Windows-1252. A file with some UTF-8 in it, or with whole words outside ASCII, is
+    # damaged or in another code page, and had better fail as UTF-8.
+    if data.isascii() or not data.decode("utf-8", "ignore").isascii() or re.search(rb"[\xc0-\xff]{4}", data):
+        return "utf-8"
+    return "cp1252"

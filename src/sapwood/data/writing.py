@@ -1,0 +1,103 @@
+"""Typed rows as a CSV file."""
+
+import contextlib
+import dataclasses
+import gzip
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from sapwood._files import PathLike, atomic_write
+from sapwood.data.errors import CastError, described, manifest_error, quoted
+from sapwood.data.escaping import escape
+from sapwood.data.fields import Field, fields_of, same
+from sapwood.data.reading import row_builder
+from sapwood.data.source import EXPANSION_RULE, expansion_limit
+from sapwood.data.spelling import spell
+from sapwood.data.splitting import CELL_LIMIT
+
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # with `;` and tab, at which some spreadsheets split a line
+
+
+def write_csv(
+    path: PathLike, rows: Iterable[Any], *, row_type: type | None = None, spreadsheet_safe: bool = True
+) -> None:
+    """Write instances of one dataclass so that `read_csv` gives them back equal, or else leave `path` as it was.
+
+    `row_type` is needed only if there may be no rows. With `spreadsheet_safe`, text that a spreadsheet would run as
+    a formula gets an apostrophe in front, which `read_csv` takes off. A name that ends in `.tsv` is written with
+    tabs, and one that ends in `.gz` is compressed.
+    """
+    if isinstance(rows, Mapping):
+        raise TypeError("expected rows, found a dict; pass its values()")
+    rows = iter(rows)
+    first = list(itertools.islice(rows, 1))
+    if row_type is None and not first:
+        raise ValueError("there are no rows to take the column names from; pass row_type=")
+    row_type = row_type or type(first[0])
+    name = os.fspath(path).lower()
+    fields = _columns(row_type)
+    # A header of one name shows no delimiter, and is read as having commas.
+    delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") and len(fields) > 1 else ","
+    lines = _lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe)
+    with atomic_write(path) as file:
+        with gzip.GzipFile("", "wb", 6, file, mtime=0) if name.endswith(".gz") else contextlib.nullcontext(file) as out:
+            size = 0
+            while block := b"".join(itertools.islice(lines, 256)):
+                out.write(block)
+                size += len(block)
+        if size > expansion_limit(file.tell()):
+            raise manifest_error(path, f"would not read back: {EXPANSION_RULE}; write it without .gz")
+
+
+def _columns(row_type: type) -> list[Field]:
+    fields = fields_of(row_type)
+    if lost := [field.name for field in fields if field.required and not field.stored]:
+        raise TypeError(f"{row_type.__name__} does not keep its InitVar {lost[0]}, so its rows would not read back")
+    if not (stored := [field for field in fields if field.stored]):
+        raise TypeError(f"{row_type.__name__} has no fields to write")
+    return stored
+
+
+def _lines(
+    path: PathLike, rows: Iterable[Any], row_type: type[Any], fields: Sequence[Field], delimiter: str, formulas: bool
+) -> Iterator[bytes]:
+    yield (delimiter.join(field.name for field in fields) + "\n").encode()
+    # Only code of the class's own can make a row differ from the values that it is given.
+    has_code = hasattr(row_type, "__post_init__") or len(fields) < len(dataclasses.fields(row_type))
+    build = row_builder(row_type, fields)
+    for number, row in enumerate(rows, 1):
+        if type(row) is not row_type:
+            raise TypeError(f"row {number}: expected {row_type.__name__}, found {type(row).__name__}")
+        values = [getattr(row, field.name) for field in fields]
+        cells = []
+        for field, value in zip(fields, values, strict=True):
+            try:
+                cells.append(_cell(spell(field, value), formulas))
+            except ValueError as error:
+                raise manifest_error(path, f"row {number}, column {quoted(field.name)}: {described(error)}") from None
+        if has_code and not same(rebuilt := build(*values), row):
+            cause = f"row {number} would read back as {quoted(repr(rebuilt))}, since its constructor changes it"
+            raise manifest_error(path, cause)
+        yield (delimiter.join(cells if any(cells) else _all_missing(fields)) + "\n").encode()
+
+
+def _cell(text: str | None, formulas: bool) -> str:
+    if text is None:
+        return ""
+    text = escape(text, formulas)
+    if len(text) > CELL_LIMIT:
+        raise CastError(f"{quoted(text)} is over the limit of {CELL_LIMIT:,} characters in a cell")
+    if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
+        raise CastError(f"{quoted(text)} holds a lone surrogate, which UTF-8 cannot store")
+    if not text or text != text.strip() or _NEEDS_QUOTES.search(text):
+        return '"' + text.replace('"', '""') + '"'
+    return text
+
+
+def _all_missing(fields: Sequence[Field]) -> list[str]:
+    """The cells of a row of Nones, which must not pass for a blank line."""
+    cells = ["NA" if not field.parse and field.cast("NA") is None else "" for field in fields]
+    return cells if any(cells) else [*cells, '""']

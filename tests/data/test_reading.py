@@ -1,0 +1,329 @@
+import csv
+import dataclasses
+import gzip
+import io
+import pickle
+from dataclasses import dataclass, make_dataclass
+from datetime import date, datetime, timedelta
+
+import fsspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sapwood.data import DataclassFieldCaster, ManifestError, field, read_csv
+
+
+@dataclass(frozen=True)
+class Clip:
+    video_id: str
+    label: str
+    start: float
+    frames: int | None
+    is_cc: bool = False
+
+
+CLIPS = [
+    Clip("-4gq", "café au lait", 1.5, 12, True),
+    Clip("007", 'say "hi",twice', 0.25, None),
+    Clip("#3", "NA", 1234.0, 7),
+]
+TABLE = [
+    ["video_id", "label", "start", "frames", "is_cc"],
+    ["-4gq", "café au lait", "1.5", "12", "1"],
+    ["007", 'say "hi",twice', "0.25", "", "0"],
+    ["#3", "NA", "1234", "7", "0"],
+]
+
+
+def saved(table=TABLE, **options):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **options}).writerows(table)
+    return text.getvalue()
+
+
+def row_of(**types):
+    return make_dataclass("Row", types.items())
+
+
+CLEAN, BODY = saved(), saved(TABLE[1:])
+PAIR, TEXTS = row_of(name=str, size=int), row_of(a=str, b=str)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, row_type=Clip, **options):
+        path = tmp_path / "clips.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_csv(path, row_type, **options)
+
+    return read
+
+
+def tuples(rows):
+    return list(map(dataclasses.astuple, rows))
+
+
+def either_way(table):
+    """Ways to save a table, with or without its header."""
+    clean = saved(table)
+    return {
+        **{name: clean.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
+        **{f"delimiter {d!r}": saved(table, delimiter=d) for d in ",;\t| "},
+        **{f"padded {d!r}": saved(table, delimiter=d).replace(d, d + " ").replace('", tw', '",tw') for d in ",;\t|"},
+        "gzip": gzip.compress(clean.encode("utf-16")),
+        "crlf": saved(table, lineterminator="\r\n"),
+        "cr": saved(table, lineterminator="\r"),
+        "no last newline": clean.strip(),
+        "quote all": saved(table, quoting=csv.QUOTE_ALL),
+        "sep line": "sep=:\n" + saved(table, delimiter=":"),
+        "decimal commas": saved(table, delimiter=";").replace(".", ","),
+        "blank rows": "\n" + clean.replace("\n", '\n\n,,,,\n  \n,\n"","","","",""\n'),
+        "comments": "# made by hand, in 2020\n#\n" + clean,
+        "NA": clean.replace(",,", ",NA,"),
+        "trailing delimiter": clean.replace("\n", ",\n"),
+    }
+
+
+WITH_HEADER = either_way(TABLE) | {
+    "title": 'Clips: label and start,,,,\n,,,,\n"Exported\n\nlabel,2020\n' + CLEAN,
+    "group names": "ids,ids,time,time,rights\n" + CLEAN,
+    "comment header": "# about\n# " + CLEAN,
+    "comment header and spaces": "# " + saved(delimiter=" "),
+    "header after its comment": "# video_id,label,start,frames,is_cc\n" + CLEAN,
+    "titles as words": ' Video ID ,LABEL, Start,frames ,"is\nCC"\n' + BODY,
+    "reversed": saved([row[::-1] for row in TABLE]),
+    "pandas index": saved([[index or "", *row] for index, row in enumerate(TABLE)]),
+    "numbered": saved([[index or "#", *row] for index, row in enumerate(TABLE)]),
+    "extra columns": saved([[*row, "x", "y"] for row in TABLE]),
+    "only the header trails": CLEAN.replace("\n", ",\n", 1),
+    "only the rows trail": saved(TABLE[:1]) + BODY.replace("\n", ",\n"),
+    "only the rows are padded": saved(TABLE[:1]) + either_way(TABLE[1:])["padded ','"],
+    "aligned": "".join(" | ".join(cell.ljust(16) for cell in row) + "\n" for row in TABLE),
+}
+
+
+@pytest.mark.parametrize("name", WITH_HEADER)
+def test_ordinary_files_read_like_a_clean_one(read, name):
+    assert read(WITH_HEADER[name]) == CLIPS
+
+
+@pytest.mark.parametrize("name", either_way(TABLE))
+def test_so_do_those_without_a_header(read, name):
+    assert read(either_way(TABLE[1:])[name], header=False) == CLIPS
+
+
+@pytest.mark.parametrize(
+    ("content", "row_type", "header", "expected"),
+    [
+        ("a,b\n x , y \nz,w\n", TEXTS, True, [(" x ", " y "), ("z", "w")]),
+        ("a,b\na,b\n#,'\n", TEXTS, True, [("a", "b"), ("#", "'")]),
+        ("a   b\n  x  y \nz w\n", TEXTS, True, [("x", "y"), ("z", "w")]),
+        ("a\nx y;z\n", row_of(a=str), True, [("x y;z",)]),
+        ("x y;z\n", row_of(a=str), False, [("x y;z",)]),
+        ("#1,2\n", PAIR, False, [("#1", 2)]),
+        ("a;b,2\n", PAIR, False, [("a;b", 2)]),
+        ("a,b;2\n", PAIR, False, [("a,b", 2)]),
+        ("a;1,5\nb;2,5\n", row_of(a=str, b=float), False, [("a", 1.5), ("b", 2.5)]),
+        ("x,y\tz\n", TEXTS, False, [("x,y", "z")]),
+        ("v,run,1.5,2\n", Clip, False, [("v", "run", 1.5, 2, False)]),
+        ("X,x\n1,2\n", row_of(x=int, X=int), True, [(2, 1)]),
+        ('a,b\n,1\n"",2\n', row_of(a=str | None, b=int), True, [(None, 1), ("", 2)]),
+        ('"a","b"\n"","1"\n', row_of(a=str | None, b=int), True, [(None, 1)]),
+        ("name,size\n", PAIR, True, []),
+    ],
+)
+def test_corners(read, content, row_type, header, expected):
+    assert tuples(read(content, row_type, header=header)) == expected
+
+
+@given(
+    st.lists(st.tuples(st.integers(), st.text('ab,;|\t "\r\n#é', max_size=6), st.text('a," \n')), max_size=5),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+)
+def test_what_the_csv_module_writes(rows, delimiter, quoting):
+    fsspec.filesystem("memory").pipe("oracle.csv", saved(["nab", *rows], delimiter=delimiter, quoting=quoting).encode())
+    assert tuples(read_csv("memory://oracle.csv", row_of(n=int, a=str, b=str))) == rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "expected"),
+    [
+        (float, ["1,234", "0,5"], [1.234, 0.5]),
+        (float, ["1,234", "0.5"], [1234, 0.5]),
+        (float, ["1.234", "1.234,5", "1\xa0234,5", "\u22121,5E+03"], [1234, 1234.5, 1234.5, -1500]),
+        (float, ["1.234"], [1.234]),
+        (float | None, ["NA", "", "0,125"], [None, None, 0.125]),
+        (int, ["1,234", "1,234,567", "12,34,567"], [1234, 1234567, 1234567]),
+        (int, ["45.000", "1.234.567"], [45000, 1234567]),
+        (int, ["1 234", "6,0"], [1234, 6]),
+        (date, ["03/04/2020", "13/4/2020"], [date(2020, 4, 3), date(2020, 4, 13)]),
+        (date, ["03/04/2020", "4/13/2020"], [date(2020, 3, 4), date(2020, 4, 13)]),
+        (date, ["2020/4/4", "4 Apr 2020", "April 4, 2020", "04-apr-2020", "4.4.2020"], [date(2020, 4, 4)] * 5),
+        (
+            datetime,
+            ["4/13/2020 12:05 AM", "4/1/2020 1:00:00 PM"],
+            [datetime(2020, 4, 13, 0, 5), datetime(2020, 4, 1, 13)],
+        ),
+        (timedelta, ["00:00:01,50", "1,5"], [timedelta(seconds=1.5)] * 2),
+    ],
+)
+@pytest.mark.parametrize("gap", [0, 600])
+def test_a_column_settles_its_notation_however_far_down(read, kind, cells, expected, gap):
+    cells, expected = cells[:1] * gap + cells, expected[:1] * gap + expected
+    rows = read("id;x\n" + "".join(f"a;{cell}\n" for cell in cells), row_of(id=str, x=kind))
+    assert [row.x for row in rows] == expected
+
+
+NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
+
+
+@pytest.mark.parametrize(
+    ("content", "row_type", "message"),
+    [
+        ('x,y\n1,2\n"1,234",3\n', NUMBERS, "line 3, column 'x': '1,234' is ambiguous: it may be 1234 or 1.234, and"),
+        ("x;y\n1.234;0,5\n", NUMBERS, "line 2, column 'x': '1.234' is ambiguous"),
+        ("name;size\na;45.000\n", PAIR, "line 2, column 'size': '45.000' is ambiguous"),
+        ("x;y\n1,5;1\n2.5;1\n", NUMBERS, "line 3, column 'x': '2.5' has a decimal point, but '1,5' on line 2 has a"),
+        (
+            "day\n03/04/2020\n",
+            DATES,
+            "line 2, column 'day': '03/04/2020' is ambiguous: it may be 2020-04-03 or 2020-03-04",
+        ),
+        ("day\n13/04/2020\n04/13/2020\n", DATES, "line 3, column 'day': '04/13/2020' has the month first, but"),
+        ("day\n13/04/20\n", DATES, "line 2, column 'day': expected a date such as 2020-04-03, found '13/04/20'"),
+        ("x,y\n1,1e999\n", NUMBERS, "line 2, column 'y': expected a number, found '1e999'"),
+        ("x,y\n1,bad\nworse,1\n2\n", NUMBERS, "line 2, column 'y': expected a number, found 'bad'"),
+        ('name,size\n"a\r\nb\nc",1\n\nd,3.9\n', PAIR, "line 6, column 'size': expected an integer, found '3.9'"),
+        (
+            "name,size\n" + '"a\nb",1\n' * 600 + "c,\x1b[0m\n",
+            PAIR,
+            "line 1202, column 'size': expected an integer, found '\\x1b[0m'",
+        ),
+        ("name,size\na,\n", PAIR, "found an empty value; fill it in, or add `| None` to the field's type"),
+        (
+            "name,size\na,1\nname,size\n",
+            PAIR,
+            "line 3, column 'size': expected an integer, found 'size'; this line looks like a header",
+        ),
+        ("name,size\na,1\nb\n", PAIR, "line 3, column 'size': the row is too short: expected 2 cells, found 1 in 'b'"),
+        (
+            "name,size\na,1\nb,c,2\n",
+            PAIR,
+            "line 3: the row is too long: expected 2 cells, found 3 in 'b,c,2'; put quotes",
+        ),
+        ("a,b\nx,y\nhello,world,\n", TEXTS, "line 3: the row is too long"),
+        ('a,b\nx,y\nz,"open\nw,v\n', TEXTS, "line 3: unclosed quote in 'z,\"open'"),
+        ('a,b\nz,"open\nw,"v"\n', TEXTS, "line 2: unclosed quote, or text after a closing quote"),
+        ('a,"b\nx,y\n', TEXTS, "line 1: unclosed quote"),
+        ("a,b, A\n1,2,3\n", TEXTS, "line 1, column 'A': the name is repeated in the header, in columns 1 and 3"),
+        ("a,b,x,x\n1,2,3,4\n", TEXTS, "line 1, column 'x': the name is repeated"),
+        ("name,length\na,1\n", PAIR, "line 1: expected a header with 'size', found 'name', 'length'; rename"),
+        ("a,1\n", PAIR, "line 1: expected a header with 'name', 'size', found 'a', '1'; with none, pass header=False"),
+        ("a,1\nname,size\nz,2\n", PAIR, "line 1: found a row of data above the header on line 2"),
+        *[(content, PAIR, ": the file is empty") for content in ("", "\ufeff", "\n,\n", "sep=;\n")],
+        ("a,b\né,x\n".encode() + b"\xe9,y\n", TEXTS, "line 3: byte 0xe9 is not valid utf-8; mend the line, or pass"),
+        ("a,b\nШилд,x\n".encode("cp1251"), TEXTS, "line 2: byte 0xd8 is not valid utf-8"),
+        (b"PK\x03\x04\x14\x00", TEXTS, "the file is a zip archive or an Excel workbook"),
+        (gzip.compress(b"a,b\nx,y\n")[:-5], TEXTS, "the gzip data is damaged or cut off"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_broken_or_ambiguous(read, tmp_path, content, row_type, message):
+    with pytest.raises(ManifestError) as caught:
+        read(content, row_type)
+    text = str(pickle.loads(pickle.dumps(caught.value)))
+    assert text.startswith(str(tmp_path / "clips.csv"))
+    assert message in text
+    assert text.isprintable() and len(text) < len(str(tmp_path)) + 220
+
+
+@pytest.mark.parametrize(
+    ("content", "row_type", "message"),
+    [
+        ("a,b;c\n", TEXTS, "line 1: the delimiter is ambiguous: ',' or ';'; pass delimiter="),
+        ("a,1,2\n", PAIR, "line 1: the row is too long"),
+        ("a\nb,1\nc,2\n", PAIR, "line 1, column 'size': the row is too short"),
+        ("#a,x\nb,1\n", PAIR, "line 1, column 'size': expected an integer"),
+        ("name,size\nb,1\n", PAIR, "this line looks like a header"),
+    ],
+)
+def test_broken_without_a_header(read, content, row_type, message):
+    with pytest.raises(ManifestError, match=message):
+        read(content, row_type, header=False)
+
+
+def test_a_given_delimiter_and_encoding(read):
+    assert tuples(read("Я:b,c\n".encode("cp1251"), TEXTS, header=False, delimiter=":", encoding="cp1251")) == [
+        ("Я", "b,c")
+    ]
+    assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == CLIPS
+
+
+def test_limits(read):
+    before = csv.field_size_limit()
+    assert read(f'a,b\nx,"{"y" * 10**6}"\n', TEXTS)[0].b == "y" * 10**6
+    assert csv.field_size_limit() == before
+    with pytest.raises(ManifestError, match="line 2: a cell is over the limit of 16,777,216 characters"):
+        read("a,b\nx," + "y" * (2**24 + 1), TEXTS)
+    with pytest.raises(ManifestError, match="may expand to 64 MiB or 100 times its size"):
+        read(gzip.compress(b"\n" * 2**20) * 500, TEXTS)
+
+
+def test_keys(read):
+    content = "name,size\na,1\n\nb,2\na,3\n"
+    by_size = read(content, PAIR, key="size")
+    assert type(by_size) is dict and list(by_size) == [1, 2, 3]
+    groups = read(content, PAIR, key="name", many=True)
+    assert type(groups) is dict and groups == {"a": [PAIR("a", 1), PAIR("a", 3)], "b": [PAIR("b", 2)]}
+    assert list(read(content, PAIR, key=("name", "size"))) == [("a", 1), ("b", 2), ("a", 3)]
+    with pytest.raises(
+        ManifestError, match="line 5, column 'name': duplicate key 'a', first seen on line 2; pass many"
+    ):
+        read(content, PAIR, key="name")
+
+
+@pytest.mark.parametrize("base", [object, DataclassFieldCaster])
+def test_any_dataclass_and_a_parser_runs_once_a_row(read, base):
+    calls = []
+
+    @dataclass(kw_only=True)
+    class Row(base):
+        name: str = field(parse=lambda text: calls.append(text) or text + ".mp4")
+        tags: list[int] = dataclasses.field(default_factory=list)
+        sizes: list[int]
+        score: float = 0.0
+
+    a, b = read("sizes,name,score\n[1],a,0.5\n[1],b,1\n", Row)
+    assert (a.name, a.tags, a.sizes, a.score) == ("a.mp4", [], [1], 0.5)
+    assert type(a.name) is str and a.sizes is not b.sizes
+    assert calls == ["a", "b"]
+
+
+def test_a_row_that_its_class_refuses(read):
+    @dataclass
+    class Span:
+        start: int
+        end: int
+
+        def __post_init__(self):
+            if self.end < self.start:
+                raise ValueError("ends before it starts")
+
+    with pytest.raises(ManifestError, match="line 3: Span refused the row with ValueError: ends before it starts"):
+        read("start,end\n1,2\n4,3\n", Span)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"row_type": dict}, "expected a class decorated with @dataclass, found dict"),
+        ({"row_type": PAIR, "key": "id"}, r"key must name a field of Row \(name, size\), found 'id'"),
+        ({"many": True}, "pass key= too"),
+        ({"delimiter": "\\t"}, "delimiter must be one character"),
+    ],
+)
+def test_mistakes(read, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        read(CLEAN, **options)
