@@ -1,5 +1,6 @@
 """Trees against optree, accelerate and torch, on one thread."""
 
+from collections import namedtuple
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,6 +12,7 @@ from optree.integrations.torch import tree_ravel
 import sapwood as sw
 from benchmarks.harness import Row, compare
 
+Record = namedtuple("Record", "state action reward done")
 SHAPES = [(4, 4), (4,), (2, 3, 3), (8,), ()]
 
 
@@ -41,15 +43,19 @@ def rows() -> Iterator[Row]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     tree = layers(SHAPES)
-    ours, theirs = partial(sw.tree.map, identity, tree), partial(optree.tree_map, identity, tree)
-    yield compare("`map`, 1,000 leaves", ours, "`optree.tree_map`", theirs, limit=1.3, repeat=10)
+    records = [Record(*torch.randn(4, 2)) for _ in range(250)]
+    for case, mapped in (("dicts and lists", tree), ("250 namedtuples", records)):
+        ours, theirs = partial(sw.tree.map, identity, mapped), partial(optree.tree_map, identity, mapped)
+        yield compare(f"`map`, 1,000 leaves, {case}", ours, "`optree.tree_map`", theirs, limit=1.3, repeat=10)
 
     for device, case in (("cpu", "already there"), ("meta", "CPU to meta")):
         ours, theirs = partial(sw.to_device, tree, device), partial(send_to_device, tree, device)
         work = f"`to_device`, 1,000 leaves, {case}"
         yield compare(work, ours, "accelerate's `send_to_device`", theirs, limit=0.75, repeat=3)
 
-    for case, small in (("ranks 0 to 3", tree), ("all matrices", layers([(4, 4), (2, 3), (3, 5), (8, 2), (1, 7)]))):
+    matrices = [(4, 4), (2, 3), (3, 5), (8, 2), (1, 7)]
+    cases = {"one shape": layers([(4, 4)] * 5), "ranks 0 to 3": tree, "matrices of five shapes": layers(matrices)}
+    for case, small in cases.items():
         ours, theirs = partial(round_trip, sw.tree.ravel, small), partial(round_trip, tree_ravel, small)
         yield compare(
             f"`ravel` then `unravel`, 1,000 small leaves, {case}", ours, "optree", theirs, limit=0.67, repeat=2

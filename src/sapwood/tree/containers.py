@@ -43,7 +43,7 @@ def _allocator(cls: type) -> Callable[..., Any]:
 
 def _state(tree: Any, without: Any = ()) -> State:
     """The attributes of `tree`, less those in `without` and cached properties, which would go stale."""
-    cls = type(tree)
+    cls: type = type(tree)
     found = dict(vars(tree)) if cls.__dictoffset__ else {}
     for name in _slots(cls):
         with contextlib.suppress(AttributeError):
@@ -68,14 +68,18 @@ def _blank(cls: type, state: State, *args: Any) -> Any:
 def tuple_opener(cls: type) -> Opener:
     """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
     fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
-    stateless = None if cls.__dictoffset__ else partial(_build_tuple, cls, {})
+    stateless = None if cls.__dictoffset__ else partial(_build_plain_tuple, _allocator(cls), cls)
 
     def opener(tree: Any) -> Node:
-        children = tuple(tuple.__iter__(tree))
+        children = tuple.__getitem__(tree, slice(None))
         keys = fields if fields and len(fields) == len(children) else range(len(children))
         return Node(keys, children, stateless or partial(_build_tuple, cls, _state(tree)))
 
     return opener
+
+
+def _build_plain_tuple(new: Callable[..., Any], cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    return new(cls, children)
 
 
 def _build_tuple(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:

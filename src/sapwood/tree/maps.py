@@ -1,13 +1,13 @@
 """Applying a function to the leaves of a tree."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from sapwood.tree.nodes import ATOMS, open_node
+from sapwood.tree.nodes import opener_of
 from sapwood.tree.paths import Path, rebuild, where
 from sapwood.tree.text import printable
 from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, sorted_keys
@@ -94,40 +94,51 @@ def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[A
 
 def map_once(fn: Callable[[Any], Any], tree: Any, closed: type | tuple[type, ...] = ()) -> Any:
     """`map` for one tree, in one pass and so twice as fast. Containers of the `closed` classes go to `fn` whole."""
+    openers = _Openers(closed)
+    if openers[type(tree)] is None:
+        return call_each(fn, Spec(None, 1, ""), [tree])[0]
     try:
-        return _map(fn, tree, (), closed)
+        return _map(fn, tree, (), openers)
     except TooDeep as error:
         raise error.explain(tree) from None
 
 
-def _map(fn: Callable[[Any], Any], tree: Any, path: Path, closed: type | tuple[type, ...]) -> Any:
-    cls = type(tree)
+class _Openers(dict[type, Any]):
+    """`opener_of` each class that one walk has met."""
+
+    def __init__(self, closed: type | tuple[type, ...]) -> None:
+        self.closed = closed
+
+    def __missing__(self, cls: type) -> Any:
+        return self.setdefault(cls, None if issubclass(cls, self.closed) else opener_of(cls))
+
+
+def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers) -> Any:
+    """The commonest containers are copied and written over; any other is opened into a list, and rebuilt."""
+    cls = type(container)
     node = None
-    keys: Any
+    places: Any
     if cls is dict or cls is defaultdict:
-        result, keys = tree.copy(), sorted_keys(tree)
+        result, places = container.copy(), sorted_keys(container)
     elif cls is list or cls is tuple:
-        result, keys = list(tree), range(len(tree))
-    elif not isinstance(tree, closed) and (node := open_node(tree)):
-        result, keys = list(node.children), range(len(node.children))
+        result, places = list(container), range(len(container))
+    elif cls is OrderedDict and not vars(container):
+        result, places = container.copy(), container
     else:
-        try:
-            return fn(tree)
-        except Exception as error:
-            _note(error, path)
-            raise
-    if len(path) >= MAX_DEPTH:
+        node = openers[cls](container)
+        result, places = list(node.children), range(len(node.children))
+    if len(path) >= MAX_DEPTH and places:
         raise TooDeep(path)
-    for key in keys:
-        child = result[key]
-        if type(child) not in ATOMS:
-            result[key] = _map(fn, child, (*path, key if node is None else node.keys[key]), closed)
-            continue
-        try:
-            result[key] = fn(child)
-        except Exception as error:
-            _note(error, (*path, key if node is None else node.keys[key]))
-            raise
+    for place in places:
+        child = result[place]
+        if openers[type(child)] is None:
+            try:
+                result[place] = fn(child)
+            except Exception as error:
+                _note(error, (*path, place if node is None else node.keys[place]))
+                raise
+        elif child is not None:
+            result[place] = _map(fn, child, (*path, place if node is None else node.keys[place]), openers)
     if node is not None:
         return rebuild(cls, path, node.build, node.keys, result)
     return tuple(result) if cls is tuple else result

@@ -32,12 +32,15 @@ def open_node(tree: Any, namespace: str = "") -> Node | None:
     >>> node.keys, node.children, node.build(node.keys, [10, 20])
     (('b', 'a'), (1, 2), {'b': 10, 'a': 20})
     """
-    cls = type(tree)
+    opener = opener_of(type(tree), namespace)
+    return opener(tree) if opener else None
+
+
+def opener_of(cls: type, namespace: str = "") -> Opener | None:
+    """What opens the instances of `cls`; None if they are leaves. Ask anew for each tree: classes get registered."""
     if cls in ATOMS:
         return None
-    # The registries are asked each time, as a class can be registered after we first meet it.
-    opener = containers.BUILT_IN.get(cls) or _from_optree(cls, namespace) or _from_torch(cls) or _by_ancestry(cls)
-    return opener(tree) if opener else None
+    return containers.BUILT_IN.get(cls) or _from_optree(cls, namespace) or _from_torch(cls) or _by_ancestry(cls)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -88,7 +88,7 @@ def _position(tree: Any, node: Node, key: Any) -> int | None:
 
 
 def _is_model_output(tree: Any) -> bool:
-    return isinstance(tree, dict) and hasattr(tree, "to_tuple")
+    return isinstance(tree, dict) and hasattr(type(tree), "to_tuple")
 
 
 def _child(tree: Any, key: Any, path: Path) -> Any:
@@ -98,7 +98,8 @@ def _child(tree: Any, key: Any, path: Path) -> Any:
     node = open_node(tree)
     if node is not None and (position := _position(tree, node, key)) is not None:
         return node.children[position]
-    if isinstance(key, str):
+    # A mapping's `__getattr__` may answer to any name, or add it as a key.
+    if isinstance(key, str) and not (isinstance(tree, Mapping) and inspect.getattr_static(tree, key, tree) is tree):
         with contextlib.suppress(AttributeError):
             attribute = getattr(tree, key)
             if node is None or not inspect.isroutine(attribute):  # a dict without the key "values" has such a method

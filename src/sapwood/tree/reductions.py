@@ -8,7 +8,7 @@ import numpy as np
 
 from sapwood.tree.values import CHUNK, Chunk
 
-_SAMPLE = 1 << 15
+_SAMPLE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,16 @@ def moments(values: Finite) -> tuple[float, float]:
         wide -= centre
         # Chan's rule for the moments of a union.
         share, gap = wide.size / (count + wide.size), centre - mean
-        squares += float(np.einsum("i,i->", wide, wide)) + gap * gap * count * share
+        squares += _sum_of_squares(wide) + gap * gap * count * share
         mean += gap * share
         count += wide.size
     return shift + mean / scale, math.sqrt(squares / (count - 1)) / scale if count > 1 else math.nan
+
+
+def _sum_of_squares(chunk: Chunk) -> float:
+    """By dot products, each too short for BLAS to wake its threads."""
+    pieces = (chunk[start : start + 8192] for start in range(0, chunk.size, 8192))
+    return float(sum(piece.dot(piece) for piece in pieces))
 
 
 def lower_median(values: Finite) -> float:
@@ -54,7 +60,7 @@ def lower_median(values: Finite) -> float:
         return math.nan
     rank = (values.count - 1) // 2
     if values.zeros:
-        negative = sum(int(np.count_nonzero(chunk < 0)) for chunk in values.chunks())
+        negative = _count(values, np.less, 0)
         if rank >= negative + values.zeros:
             rank -= values.zeros
         elif rank >= negative:
@@ -77,23 +83,24 @@ def _select_near(values: Finite, rank: int, stored: int) -> float | None:
     draws = (chunk[random.integers(chunk.size, size=-(-chunk.size * _SAMPLE // stored))] for chunk in values.chunks())
     sample = np.sort(np.concatenate(list(draws)))
     centre, margin = rank * sample.size // stored, 2 * math.isqrt(sample.size)  # four standard errors
-    low, high = sample[max(0, centre - margin)], sample[min(sample.size - 1, centre + margin)]
+    low: float
+    high: float
+    low, high = sample[max(0, centre - margin)].item(), sample[min(sample.size - 1, centre + margin)].item()
     # Values equal to a bound are counted, not kept: half of a tensor can be zeros.
-    under_low = up_to_low = under_high = up_to_high = 0
-    between = []
+    up_to_low, between = 0, []
     for chunk in values.chunks():
-        over, under = chunk > low, chunk < high
-        under_low += int(np.count_nonzero(chunk < low))
+        over = chunk > low
         up_to_low += chunk.size - int(np.count_nonzero(over))
-        under_high += int(np.count_nonzero(under))
-        up_to_high += int(np.count_nonzero(chunk <= high))
-        between.append(chunk.compress(over & under))
-    if not under_low <= rank < up_to_high:
-        return None
-    if up_to_low <= rank < under_high:
+        between.append(chunk.compress(over & (chunk < high)))
+    if rank < up_to_low:
+        return low if _count(values, np.less, low) <= rank else None
+    if rank < up_to_low + sum(map(len, between)):
         return _select(between, rank - up_to_low)
-    bound: float = (low if rank < up_to_low else high).item()
-    return bound
+    return high if rank < _count(values, np.less_equal, high) else None
+
+
+def _count(values: Finite, compare: np.ufunc, bound: float) -> int:
+    return sum(int(np.count_nonzero(compare(chunk, bound))) for chunk in values.chunks())
 
 
 def histogram(values: Finite, bins: int) -> list[int]:

@@ -109,10 +109,12 @@ def _row(leaf: _Leaf) -> Row:
     found = describe(values, leaf.found, median=False)
     if found.numel == 1:
         return Row(cells, _number(found.mean if isinstance(found.mean, complex) else found.min, 6))
-    digits = next((n for n in range(3, 18) if _number(found.min, n) != _number(found.max, n)), 3)
+    # Enough digits to tell the ends of the range apart, and one more to place the mean between them.
+    digits = next((n for n in range(3, 18) if f"{found.min:.{n}g}" != f"{found.max:.{n}g}"), 3)
     span = f"[{_number(found.min, digits)}, {_number(found.max, digits)}]"
+    mean = _number(found.mean, digits + 1 if digits > 3 else digits)
     std = "" if math.isnan(found.std) else _number(found.std)
-    return Row((*cells, span, _number(found.mean, digits), std, _bars(leaf.found.finite)), flags=leaf.flags)
+    return Row((*cells, span, mean, std, _bars(leaf.found.finite)), flags=leaf.flags)
 
 
 def _brief(content: Any) -> str:

@@ -33,6 +33,7 @@ def to_device(
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"expected a dtype such as torch.float16, found {dtype!r}")
     target = None if device is None else torch.device(device)
+    to_cpu = target is not None and target.type == "cpu"
     moved: dict[int, torch.Tensor] = {}
     originals = []  # a container may make its children as it is read, and a freed tensor's id is used again
 
@@ -40,13 +41,13 @@ def to_device(
         if not isinstance(leaf, torch.Tensor):
             return _move_packed(leaf, move) if isinstance(leaf, PackedSequence) else leaf
         cast_to = dtype if dtype is not None and leaf.is_floating_point() else None
-        if cast_to is None and leaf.device == target:
+        if to_cpu and cast_to is None and leaf.is_cpu:
             return leaf
-        result = moved.get(id(leaf))
-        if result is None:
-            result = moved[id(leaf)] = leaf.to(target, cast_to, non_blocking)
+        key = id(leaf)
+        if key not in moved:
+            moved[key] = leaf.to(target, cast_to, non_blocking)
             originals.append(leaf)
-        return result
+        return moved[key]
 
     return cast(T, map_once(move, tree, closed=PackedSequence))
 
@@ -85,13 +86,13 @@ def unsqueeze_right(tensor: Array, shape_or_tensor: Shaped) -> Array:
     """
     if not isinstance(tensor, torch.Tensor | np.ndarray | np.generic):
         raise TypeError(f"expected a tensor or a NumPy array, found {kind(type(tensor))}")
-    shape = _shape(shape_or_tensor)
+    shape: tuple[int, ...] = _shape(shape_or_tensor)
     if tensor.ndim > len(shape):
         raise ValueError(
             f"cannot line up shape {tuple(tensor.shape)} with {shape}: "
             f"expected at most {len(shape)} dimensions, found {tensor.ndim}"
         )
-    return tensor[(..., *[None] * (len(shape) - tensor.ndim))]
+    return cast(Array, cast(Any, tensor)[(..., *[None] * (len(shape) - tensor.ndim))])
 
 
 def expand_right(tensor: Array, shape_or_tensor: Shaped) -> Array:

@@ -11,10 +11,8 @@ from numpy.typing import NDArray
 
 Chunk = NDArray[Any]
 
-CHUNK = 1 << 16
-"""Values in a chunk. One in float64, with its temporaries, stays in the processor's cache."""
-
-_TRANSFER = 1 << 22  # values fetched from an accelerator at a time
+CHUNK = 1 << 17
+"""The most values in a chunk: few enough to stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,9 @@ class Values:
     def chunks(self) -> Iterator[Chunk]:
         """Every stored value once, in no set order. No chunk is empty, and none may be written to."""
         for part in self.parts:
-            remote = isinstance(part, torch.Tensor) and not part.is_cpu
-            for block in _blocks(_in_memory_order(part), _TRANSFER if remote else CHUNK):
-                for piece in _blocks(block.cpu() if remote else block, CHUNK):
-                    if (chunk := _to_numpy(piece)).size:
-                        yield chunk
+            for block in _blocks(_in_memory_order(part)):
+                if (chunk := _to_numpy(block)).size:
+                    yield chunk
 
 
 def values_of(tensor: Any) -> Values:
@@ -74,7 +70,10 @@ def _of_tensor(tensor: torch.Tensor) -> Values:
         part = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     else:
         part = tensor
-    return Values(shape, dtype, device, numel, (part,), numel - part.numel())
+    zeros = numel - part.numel()
+    if part.is_cpu and part.dtype in (torch.float32, torch.float64) and type(part) is torch.Tensor:
+        return Values(shape, dtype, device, numel, (_as_array(part),), zeros)  # an array is quicker to slice
+    return Values(shape, dtype, device, numel, (part,), zeros)
 
 
 def _in_memory_order(part: Any) -> Any:
@@ -85,16 +84,21 @@ def _in_memory_order(part: Any) -> Any:
     return part.permute(order) if isinstance(part, torch.Tensor) else part.transpose(order)
 
 
-def _blocks(part: Any, limit: int) -> Iterator[Any]:
-    """Views of at most `limit` values that cover `part`."""
+def _blocks(part: Any) -> Iterator[Any]:
+    """Views of at most CHUNK values that cover `part`."""
     size = math.prod(part.shape)
-    if size <= limit:
+    if size <= CHUNK:
         yield part
-    elif rows := limit // (size // len(part)):
+    elif rows := CHUNK // (size // len(part)):
         yield from (part[start : start + rows] for start in range(0, len(part), rows))
     else:
         for index in range(len(part)):
-            yield from _blocks(part[index], limit)
+            yield from _blocks(part[index])
+
+
+def _as_array(tensor: torch.Tensor) -> Chunk:
+    """Unlike `tensor.numpy()`, this works inside `torch.func.grad`."""
+    return np.from_dlpack(torch.func.debug_unwrap(tensor.cpu().resolve_conj().resolve_neg()))
 
 
 def _to_numpy(piece: Any) -> Chunk:
@@ -105,8 +109,8 @@ def _to_numpy(piece: Any) -> Chunk:
                 piece = piece.to(torch.complex128)
             elif piece.is_floating_point() and piece.itemsize < 4:
                 piece = piece.float()
-            piece = piece.numpy(force=True)
-        except (RuntimeError, TypeError) as error:
+            piece = _as_array(piece)
+        except (BufferError, RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise TypeError(f"cannot read the values of this {piece.dtype} tensor: {reason}") from error
     kind = piece.dtype.kind

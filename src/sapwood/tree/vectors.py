@@ -5,7 +5,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -35,13 +35,10 @@ def ravel(
     leaves, spec = _tensors(tree, is_leaf, none_is_leaf, namespace)
     dtypes = [leaf.dtype for leaf in leaves]
     mixed = len(set(dtypes)) > 1
-    if mixed:
-        leaves = _promoted(leaves, spec)
     try:
         shapes = [leaf.shape for leaf in leaves]
-        flat = _join(
-            [leaf if len(shape) == 1 else leaf.ravel() for leaf, shape in zip(leaves, shapes, strict=True)], out
-        )
+        promoted = _promoted(leaves, spec) if mixed else leaves
+        flat = _join(promoted, shapes) if out is None else _fill(out, promoted)
     except RuntimeError as error:
         raise _blame(leaves, spec) or error from None
     return flat, _Unravel(spec, shapes, dtypes if mixed else None, flat.dtype)
@@ -66,11 +63,23 @@ class _Unravel:
             raise ValueError(
                 f"unravel expected dtype {self.dtype}, as the tree has several dtypes to restore, found {flat.dtype}"
             )
-        pieces = zip(flat.split_with_sizes(sizes), self.shapes, strict=True)
-        leaves = [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
+        leaves = _split(flat, self.shapes, sizes)
         if self.dtypes is not None:
             leaves = [_restored(leaf, dtype) for leaf, dtype in zip(leaves, self.dtypes, strict=True)]
         return self.spec.unflatten(leaves)
+
+
+def _alike(shapes: list[torch.Size]) -> bool:
+    """Whether there is just one shape. Then one call of torch does for all leaves."""
+    return bool(shapes) and shapes[0] == shapes[-1] and shapes.count(shapes[0]) == len(shapes)
+
+
+def _split(flat: torch.Tensor, shapes: list[torch.Size], sizes: list[int]) -> list[torch.Tensor]:
+    if _alike(shapes):
+        return list(flat.view(len(shapes), *shapes[0]).unbind())
+    pieces = zip(flat.split_with_sizes(sizes), shapes, strict=True)
+    # torch reads sizes as separate arguments in a third of the time that it takes for a torch.Size.
+    return [piece if len(shape) == 1 else piece.view(*shape or [()]) for piece, shape in pieces]
 
 
 def _restored(leaf: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -127,9 +136,19 @@ def _changed_integer(leaf: torch.Tensor, dtype: torch.dtype) -> int | None:
     return int(torch.func.debug_unwrap(leaf)[changed][0])
 
 
-def _join(pieces: list[torch.Tensor], out: torch.Tensor | None) -> torch.Tensor:
-    if out is None:
-        return torch.cat(pieces) if pieces else torch.zeros(0)
+def _join(leaves: list[torch.Tensor], shapes: list[torch.Size]) -> torch.Tensor:
+    if _alike(shapes):
+        return torch.stack(leaves).ravel()
+    if not leaves:
+        return torch.zeros(0)
+    try:
+        return cast(torch.Tensor, torch.ops.aten.flatten_dense_tensors(leaves))  # the line below, but looping in C++
+    except RuntimeError:  # it has no rule for vmap
+        return torch.cat([leaf.ravel() for leaf in leaves])
+
+
+def _fill(out: torch.Tensor, leaves: list[torch.Tensor]) -> torch.Tensor:
+    pieces = [leaf.ravel() for leaf in leaves]
     if not isinstance(out, torch.Tensor):
         raise ValueError(f"expected a tensor as `out`, found {kind(type(out))}")
     first = pieces[0] if pieces else out

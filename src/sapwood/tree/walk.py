@@ -121,7 +121,7 @@ def _flatten(
     else:
         leaves.append(tree)
         return None
-    if len(path) >= MAX_DEPTH:
+    if len(path) >= MAX_DEPTH and keys:
         raise TooDeep(path)
     own_keys = None
     if sort and (cls is dict or cls is defaultdict) and len(keys) > 1:
