@@ -2,6 +2,7 @@ import os
 import pickle
 import random
 import sys
+import warnings
 import zipfile
 
 import fsspec
@@ -96,12 +97,22 @@ def test_no_code_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_torchscript_is_refused(tmp_path):
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated
+        torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "script.pt")
+    assert "TorchScript program" in refusal(tmp_path / "script.pt")
+
+
 def test_small_files_that_stand_for_huge_trees(tmp_path):
     wide = [1] * 1000
     for _ in range(4):
         wide = [wide] * 1000
     torch.save(wide, tmp_path / "wide.pt")
     assert "limit of 1,000,000 containers and leaves" in refusal(tmp_path / "wide.pt")
+    cycle = []
+    cycle.append(cycle)
+    torch.save(cycle, tmp_path / "cycle.pt")
+    assert "it has a cycle" in refusal(tmp_path / "cycle.pt")
     torch.save(torch.ones(1).expand(10**15), tmp_path / "long.pt")
     assert "unpacks to 4,000,000,000,000,000 bytes" in refusal(tmp_path / "long.pt")
 

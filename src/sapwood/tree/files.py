@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -14,7 +15,7 @@ import torch
 from sapwood import _files
 from sapwood.tree.nodes import open_node
 from sapwood.tree.text import printable
-from sapwood.tree.walk import flatten
+from sapwood.tree.walk import MAX_DEPTH
 
 MAX_PARTS = 1_000_000
 """The most containers and leaves that a file may hold."""
@@ -63,7 +64,7 @@ def _format(head: bytes) -> tuple[str, Reader] | None:
         first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         if first.endswith(b".npy"):
             return ".npz", _read_npz
-        return (".pt", _read_pt) if re.fullmatch(rb"[^/]*/data\.pkl", first) else None
+        return (".pt", _read_pt) if re.fullmatch(rb"[^/]*/(data\.pkl|data/\d+)", first) else None
     if head.startswith(b"PK\x05\x06"):  # an archive of nothing
         return ".npz", _read_npz
     if head.startswith(b"\x80") and _TORCH_MAGIC in head[:32]:
@@ -129,18 +130,23 @@ def _read_safetensors(file: BinaryIO, local_path: str | None, limit: int) -> dic
 
 def _check_size(tree: Any, limit: int) -> None:
     """A small file can name one list, or one value of a tensor, any number of times."""
-    pending, parts, size = [tree], 1, 0
-    while pending:
-        part = pending.pop()
-        if node := open_node(part):
-            parts += len(node.children)
-            if parts > MAX_PARTS:
-                raise ValueError(f"it has a cycle, or more than the limit of {MAX_PARTS:,} containers and leaves")
-            pending += node.children
-        elif isinstance(part, torch.Tensor) and part.layout is torch.strided and not part.is_meta:
-            size += part.numel() * part.itemsize
+    level, parts, size = [(tree, 1)], 1, 0
+    for _ in range(MAX_DEPTH + 1):
+        below, times = {}, Counter[int]()
+        for part, repeats in level:
+            if node := open_node(part):
+                parts += repeats * len(node.children)
+                for child in node.children:
+                    below[id(child)] = child
+                    times[id(child)] += repeats
+            elif isinstance(part, torch.Tensor) and part.layout is torch.strided and not part.is_meta:
+                size += repeats * part.numel() * part.itemsize
+        if parts > MAX_PARTS:
+            raise ValueError(f"it has more than the limit of {MAX_PARTS:,} containers and leaves")
+        level = [(child, times[key]) for key, child in below.items()]
+    if level:
+        raise ValueError(f"it has a cycle, or is nested deeper than the limit of {MAX_DEPTH} levels")
     _check_growth(size, limit)
-    flatten(tree)  # refuses a nesting past the walker's limit
 
 
 def _check_growth(size: int, limit: int) -> None:

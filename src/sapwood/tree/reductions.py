@@ -8,7 +8,7 @@ import numpy as np
 
 from sapwood.tree.values import CHUNK, Chunk
 
-_SAMPLE = 1 << 14
+_SAMPLE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _select_near(values: Finite, rank: int, stored: int) -> float | None:
     random = np.random.default_rng(0)
     draws = (chunk[random.integers(chunk.size, size=-(-chunk.size * _SAMPLE // stored))] for chunk in values.chunks())
     sample = np.sort(np.concatenate(list(draws)))
-    centre, margin = rank * sample.size // stored, 2 * math.isqrt(sample.size)  # four standard errors
+    centre, margin = rank * sample.size // stored, 3 * math.isqrt(sample.size) // 2  # three standard errors
     low: float
     high: float
     low, high = sample[max(0, centre - margin)].item(), sample[min(sample.size - 1, centre + margin)].item()
