@@ -48,6 +48,11 @@ def members(module: nn.Module) -> tuple[Mapping[str, nn.Module | None], dict[str
     return module._modules, module._parameters, module._buffers
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of a module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
 # Tensors
 
 
@@ -104,7 +109,7 @@ class Schema:
     written: tuple[str, ...] = ()
     out: tuple[str, ...] = ()
     is_view: bool = False
-    returns_tensors: bool = True
+    gives_tensors: bool = True
 
 
 @functools.cache
@@ -122,7 +127,7 @@ def schema(operator: Any) -> Schema:
         written=tuple(a.name for a in written),
         out=tuple(a.name for a in written if a.kwarg_only),
         is_view=operator.is_view or torch.Tag.inplace_view in operator.tags,
-        returns_tensors=all("Tensor" in str(result.type) for result in declared.returns),
+        gives_tensors=bool(written) or any("Tensor" in str(result.type) for result in declared.returns),
     )
 
 

@@ -1,1 +1,7 @@
+"""The guard: catches a NaN or Inf, names its origin, keeps the weights and leaves a core."""
 
+from sapwood.guard.core import Core
+from sapwood.guard.finding import Finding, NonFiniteError
+from sapwood.guard.guard import Guard
+
+__all__ = ["Core", "Finding", "Guard", "NonFiniteError"]

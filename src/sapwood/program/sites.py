@@ -104,6 +104,11 @@ def role(code: CodeType) -> Role:
     return _ROLES_IN_TORCH.get(file, Role.LIBRARY)
 
 
+def is_users(code: CodeType) -> bool:
+    """Whether `code` is outside torch, Sapwood and the standard library."""
+    return role(code) in (Role.USER, Role.FORWARD)
+
+
 class Locator:
     """Finds the site of each operator of one run. It needs no hook: the stack says which module is running.
 
@@ -215,7 +220,7 @@ class Locator:
         return frame is not None and frame.f_code is _torch.MODULE_CALL_CODE
 
     def _user(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and role(frame.f_code) not in (Role.USER, Role.FORWARD):
+        while frame is not None and not is_users(frame.f_code):
             frame = frame.f_back
         return frame
 

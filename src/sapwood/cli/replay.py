@@ -1,0 +1,30 @@
+"""Run a core's origin again on its recorded inputs."""
+
+import argparse
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("core", help="the path of a core")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from sapwood import Core, show, tree
+    from sapwood.guard import check
+    from sapwood.tree.text import printable
+
+    core = Core.load(args.core)
+    try:
+        outputs = core.rerun_op()
+    except RuntimeError as error:  # a kernel that only an accelerator has, say
+        raise ValueError(f"{args.core}: {core.operator} does not run here: {error}") from error
+    print(*(printable(str(line)) for line in (core.finding.origin, *core.finding.source)), sep="\n", end="\n\n")
+    show(core.origin_inputs, f"the inputs of {core.operator}")
+    show(outputs, "its outputs")
+    found = check.find([leaf for leaf in tree.leaves(outputs) if isinstance(leaf, torch.Tensor)])
+    if any(found):
+        print(f"\nReproduced: it made {'NaN' if any(f.nan for f in found) else 'Inf'} again.")
+    else:
+        print("\nNot reproduced: on this machine's CPU its outputs are finite.")
+    return 0

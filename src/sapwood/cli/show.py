@@ -1,0 +1,45 @@
+"""Print a core, a checkpoint, a program, a model file or a file of tensors."""
+
+import argparse
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a path or an fsspec URL; its content tells what it is")
+    parser.add_argument("--backward", action="store_true", help="list a program's backward and optimizer operators too")
+
+
+def run(args: argparse.Namespace) -> int:
+    from sapwood import Program, _files, show
+    from sapwood.run import stored, summary
+    from sapwood.tree import files
+
+    fs, name = _files.resolve(args.file)
+    kind = "checkpoint" if fs.isdir(name) else stored.kind_of(args.file)
+    if kind == "core":
+        _show_core(args.file, args.backward)
+    elif kind is not None:
+        print(summary.summarise(args.file))
+    else:
+        with _files.open_binary(args.file) as file:
+            head = file.read(4096)
+        if files.holds_tensors(head):
+            show(files.load_tensors(args.file), args.file)
+        else:
+            print(Program.load(args.file).listing(backward=args.backward))
+    return 0
+
+
+def _show_core(path: str, backward: bool) -> None:
+    from sapwood import Core, show
+    from sapwood.tree.text import printable
+
+    core = Core.load(path)
+    print(core.finding, end="\n\n")
+    if core.args or core.kwargs:
+        lone = len(core.args) == 1 and not core.kwargs
+        show(core.args[0] if lone else dict(enumerate(core.args)) | core.kwargs, "the step's inputs")
+    if core.operator is not None:
+        show(core.origin_inputs, f"the inputs of {core.operator}")
+    print(printable(", ".join(f"{name} {version}" for name, version in core.versions.items())))
+    if backward:
+        print(f"\n{core.program.listing(backward=True)}")

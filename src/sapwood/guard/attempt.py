@@ -1,0 +1,220 @@
+"""One run of a step, live or replayed, with its gradients read before each update and its outcome after."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from sapwood import _ranks, _torch, tree
+from sapwood.guard import check, damage
+from sapwood.guard.damage import Damage, Wounds
+from sapwood.guard.moment import Moment
+from sapwood.guard.subject import Census, Subject, parameters_of
+from sapwood.run.mismatch import is_torchs_own
+
+_LARGE = 1e12
+"""Below this, no gradient or weight overflows the state of one of torch's optimizers, unless that is in float16."""
+
+
+class Stop(BaseException):
+    """Ends a step before its update. It is no Exception, so that the step's own handlers let it through."""
+
+
+@dataclass(eq=False)
+class Attempt:
+    """A context around one run of a step. After `finish`, `wounds` holds this rank's damage.
+
+    Where ranks share the step each verdict is agreed, so `failed`, `overflowed` and `damaged` are the same on all.
+    """
+
+    subject: Subject
+    census: Census
+    entry: Moment
+    watched: bool = False
+    thorough: bool = False
+    """Read the optimizers' state, however small the gradients were."""
+    unwind: bool = True
+    """Raise `Stop` at bad gradients. Otherwise they are dropped, and the update runs on none."""
+    stop_at: int | None = None
+    """End the run before this update, counted from 1, whatever the gradients are."""
+    undo: Callable[[], None] | None = None
+    """Leave each update out, calling this to take back whatever it did all the same."""
+
+    def __post_init__(self) -> None:
+        self.wounds: Wounds = {}
+        self.failed = self.damaged = self.stopped = self.overflowed = False
+        self.updates = 0
+        """How often an optimizer has been about to update."""
+        self.updated: dict[Optimizer, list[Tensor]] = {}
+        """The optimizers that went ahead, and the parameters that had gradients then."""
+        self.shared = self.subject.is_shared
+        self._handles: list[RemovableHandle] = []
+        self._hidden: list[tuple[Tensor, Tensor]] = []
+        self._read: dict[Optimizer, _Reading] = {}
+        self._found = [_Reading(p) for p in self.census.unowned if p.grad is not None]
+
+    def __enter__(self) -> Self:
+        for optimizer in self.subject.optimizers:
+            self._handles.append(optimizer.register_step_pre_hook(functools.partial(_uncompiled(), self)))
+            if self.undo is not None:
+                self._handles.append(optimizer.register_step_post_hook(self._after_update))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        while self._handles:
+            self._handles.pop().remove()
+        return isinstance(error, Stop) and error.args[0] is self
+
+    def stop(self, wounds: Wounds) -> None:
+        """Keep bad gradients, this rank's or another's, from the optimizer."""
+        self.wounds = wounds | self.wounds
+        self.stopped = True
+        if self.unwind:
+            raise Stop(self)
+        self.subject.drop_gradients()
+
+    def agree(self, *flags: bool) -> list[bool]:
+        """Each flag, raised if any rank raised it."""
+        return list(map(bool, _ranks.total(list(map(float, flags))))) if self.shared else list(flags)
+
+    def finish(self, result: Any, *, low_scale: bool = False) -> None:
+        """Read what the step left behind. With a scaler, bad gradients are an overflow, unless at a `low_scale`."""
+        scaler = None if low_scale else self.subject.scaler
+        if not self.stopped and (wounds := self.read_gradients(self._unread_gradients())):
+            self.wounds |= wounds
+            self.overflowed = True
+        if scaler is None:
+            self.overflowed = False
+        elif self.entry.scaler and len(self.updated) < len(self.subject.optimizers):
+            self.overflowed |= scaler.get_scale() < self.entry.scaler["scale"]
+        self._read_outcome(result)
+        harmful = self.stopped or any(d.kind != "gradient" or not self.overflowed for d in self.wounds)
+        if self.overflowed and not any(d.kind == "gradient" for d in self.wounds):
+            self.wounds[Damage("gradient", "", nan=False)] = None
+        damaged = any(d.in_weights for d in self.wounds)
+        self.failed, self.overflowed, self.damaged = self.agree(harmful, self.overflowed, damaged)
+
+    def _read_outcome(self, result: Any) -> None:
+        leaves = [result] if isinstance(result, Tensor) else tree.leaves(result)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        buffers = self.census.buffers()
+        # A hit that lasts, such as a mask, must not make each step read the parameters twice.
+        weights = check.size(self.census.parameters)
+        if not math.isfinite(check.size(tensors)) or any(map(damage.is_non_finite_number, leaves)):
+            self.wounds |= damage.in_result(result)
+        if buffers and not math.isfinite(check.size(buffers)):
+            self.wounds |= damage.in_buffers(self.subject, self.entry)
+        if not math.isfinite(weights):
+            self.wounds |= damage.in_parameters(self.subject)
+        if self.updated and (self.thorough or not weights < _LARGE):
+            self.wounds |= damage.in_optimizer_state(self.subject)
+
+    def _unread_gradients(self) -> list[Tensor]:
+        """The gradients that no update was shown. One that was there before, and is no optimizer's, is not ours."""
+        untouched = {id(reading.parameter) for reading in self._found if reading.is_current()}
+        parameters = [p for p in self.census.unowned if id(p) not in untouched]
+        for optimizer in self.subject.optimizers:
+            if not (optimizer in self._read and self._read[optimizer].is_current()):
+                parameters += parameters_of(optimizer)
+        unreduced = damage.unreduced_gradients(self.census.modules) if self.shared and not self.updated else []
+        return damage.gradients_of(parameters) + unreduced
+
+    def read_gradients(self, gradients: list[Tensor]) -> Wounds:
+        if not gradients or math.isfinite(check.size(gradients)):
+            return {}
+        return damage.in_gradients(self.subject, gradients)
+
+    def before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+
+        def inspect() -> None:
+            with _torch.unwatched() if self.watched else contextlib.nullcontext():
+                self._judge(optimizer)
+
+        if not callable(closure):
+            return inspect()
+
+        def inspected() -> Any:  # the gradients do not exist until the closure has run
+            loss = closure()
+            inspect()
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": inspected}
+        return (args[0], inspected, *args[2:]), kwargs
+
+    def _judge(self, optimizer: Optimizer) -> None:
+        if self.stopped:  # the step caught `Stop`, or it was not raised
+            return self.stop({})
+        found_inf = getattr(optimizer, "found_inf", None)
+        if found_inf is not None and bool(found_inf):  # a scaler tells a fused optimizer to do nothing
+            self.overflowed = True
+            self._read[optimizer] = _Reading(None)
+            return None
+        self.updates += 1
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+        gradients = damage.gradients_of(parameters)
+        size = check.size(gradients, bound=_keeps_state(optimizer))
+        wounds = {} if math.isfinite(size) else damage.in_gradients(self.subject, gradients)
+        # DDP's all-reduce gives every rank the same gradients, so only the first update asks the others.
+        alone = self.updates > 1 and self.shared and self.subject.is_replicated
+        if wounds if alone else self.agree(bool(wounds))[0]:
+            return self.stop(wounds)
+        if self.updates == self.stop_at:
+            raise Stop(self)
+        self.thorough |= not size < _LARGE or not _is_predictable(optimizer, gradients)
+        self._read[optimizer] = _Reading(parameters[-1] if parameters else None)
+        if parameters:
+            self.updated[optimizer] = parameters
+        if self.undo is not None and is_torchs_own(optimizer):  # these pass over a parameter with no gradient
+            self._hidden = list(zip(parameters, gradients, strict=True))
+            for parameter in parameters:
+                parameter.grad = None
+        return None
+
+    def _after_update(self, *_: object) -> None:
+        assert self.undo is not None
+        with _torch.unwatched():
+            self.undo()
+        while self._hidden:
+            parameter, parameter.grad = self._hidden.pop()
+
+
+class _Reading:
+    """Tells whether a parameter's gradient is still the one that it had."""
+
+    def __init__(self, parameter: Tensor | None) -> None:
+        self.parameter = parameter
+        gradient = None if parameter is None else parameter.grad
+        self._seen = None if gradient is None else (weakref.ref(gradient), _torch.version(gradient))
+
+    def is_current(self) -> bool:
+        if self.parameter is None or self._seen is None:
+            return True
+        gradient = self.parameter.grad
+        return gradient is not None and self._seen[0]() is gradient and self._seen[1] == _torch.version(gradient)
+
+
+def _is_predictable(optimizer: Optimizer, gradients: list[Tensor]) -> bool:
+    """Whether the optimizer's state can overflow only through large gradients or weights."""
+    known = is_torchs_own(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
+    return known and not any(gradient.dtype is torch.float16 for gradient in gradients)
+
+
+def _keeps_state(optimizer: Optimizer) -> bool:
+    return type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in optimizer.param_groups)
+
+
+@functools.cache
+def _uncompiled() -> Callable[..., Any]:
+    """The hook, hidden from `torch.compile` when the optimizer's step is compiled. Made late: it imports Dynamo."""
+    hook: Callable[..., Any] = torch.compiler.disable(Attempt.before_update)
+    return hook

@@ -1,0 +1,181 @@
+"""A core: one file with everything that a failed step needs to fail again."""
+
+import dataclasses
+import os
+import pathlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sapwood import _torch, tree
+from sapwood._files import PathLike
+from sapwood.guard.attribution import same_random_state, substituted
+from sapwood.guard.finding import Finding
+from sapwood.guard.moment import Arguments, put_back
+from sapwood.guard.subject import Subject, parameters_of
+from sapwood.program.record import Program
+from sapwood.program.sites import Site
+from sapwood.program.watch import Call
+from sapwood.run import encoding, rng, shards, stored
+from sapwood.run import state as states
+from sapwood.tree.paths import dotted
+from sapwood.tree.text import printable
+from sapwood.tree.walk import flatten
+
+KIND = "core"
+VERSION = 1
+
+_NOT_STORED = "<not stored: {}>"
+_READS_FILES = {"from_file"}
+
+
+@dataclass(frozen=True, repr=False)
+class Core:
+    """A failed step, read from its file onto the CPU. Reading runs no code and needs none of the user's.
+
+    `program` is the traced step, empty if there was no trace, and `way` has the positions of its operators from the
+    origin to the damage. `sources` has the lines around the finding's, by file and number.
+    """
+
+    path: str
+    finding: Finding
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    program: Program
+    way: tuple[int, ...]
+    sources: dict[str, dict[int, str]]
+    versions: dict[str, str]
+    _content: dict[str, Any] = field(compare=False)
+
+    @staticmethod
+    def load(path: PathLike) -> "Core":
+        """Read a core. A foreign, damaged or newer file is a ValueError."""
+        name = os.fspath(path)
+        content = stored.read(path, KIND, VERSION)
+        try:
+            content = encoding.decode(content)
+            known = {f.name for f in dataclasses.fields(Finding)}
+            finding = Finding(**{k: v for k, v in content["finding"].items() if k in known}, core_path=location(name))
+            program = Program.from_json(content["program"])
+            parts = tuple(content["way"]), content["sources"], content["versions"], content
+            return Core(name, finding, tuple(content["args"]), dict(content["kwargs"]), program, *parts)
+        except (KeyError, TypeError, AttributeError, IndexError) as error:
+            raise ValueError(f"{printable(name)} is damaged: a core's part is missing or wrong ({error!r})") from error
+
+    def __repr__(self) -> str:
+        return f"<Core {self.path}: {self.finding.headline}>"
+
+    @property
+    def operator(self) -> str | None:
+        """The operator that made the value, as torch names it: `aten.div.Tensor` in the backward of sqrt."""
+        return (self._content["origin"] or {}).get("operator")
+
+    @property
+    def origin_inputs(self) -> dict[str, Any]:
+        """That operator's arguments by name, as they were before it ran."""
+        return dict((self._content["origin"] or {}).get("named", {}))
+
+    def restore(
+        self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] | None = None
+    ) -> None:
+        """Load the weights, buffers, optimizer state and random state with which the step failed."""
+        self.restore_into(Subject.of(model, optimizer))
+
+    def restore_into(self, subject: Subject) -> None:
+        content = self._content
+        objects = stateful_objects(subject)
+        for noun, given in (("model", subject.models), ("optimizer", subject.optimizers)):
+            count = sum(name.startswith(f"{noun} ") for name in content["states"])
+            if given and len(given) != count:
+                raise ValueError(f"{printable(self.path)} holds {count} {noun}(s), and {len(given)} were given")
+        objects = {name: value for name, value in objects.items() if name in content["states"]}
+        states.restore(objects, shards.put_back({n: content["states"][n] for n in objects}, objects, None, ()))
+        for prefix, module in subject.named_modules():
+            module.training = content["training"].get(prefix, module.training)
+            for name, saved in content["carried"].get(prefix, {}).items():
+                device = next(iter(tree.leaves(getattr(module, name, None))), None)
+                device = getattr(device, "device", None) or next(module.parameters(), torch.empty(0)).device
+                setattr(module, name, tree.map_tensors(lambda t, to=device: t.detach().to(to, copy=True), saved))
+        for optimizer, loose in zip(subject.optimizers, content["loose"], strict=False):
+            for index, saved in loose.items():
+                put_back(parameters_of(optimizer)[index], saved)
+        rng.restore(content["random"])
+
+    def rerun_op(self) -> Any:
+        """Run the origin alone, on copies of its recorded inputs, and return its outputs.
+
+        What it writes in place and does not return, such as BatchNorm's statistics, comes after them.
+        """
+        if self.operator is None:
+            raise ValueError(
+                f"{printable(self.path)} has no operator to run again, since no operator computed the bad value; "
+                "replay the whole step with guard.replay(core, step)"
+            )
+        operator = _pure_operator(self.operator, self.path)
+        origin = self._content["origin"]
+        args, kwargs = substituted((origin["args"], origin["kwargs"]), lambda tensor: tensor.detach().clone())
+        kwargs = {name: "cpu" if isinstance(value, torch.device) else value for name, value in kwargs.items()}
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), same_random_state(operator, kwargs):
+            result = operator(*args, **kwargs)
+        returned = tree.leaves(result)
+        written = Call(0, operator, _torch.schema(operator), args, kwargs, Site("", "")).written()
+        unreturned = [tensor for tensor in written if not any(tensor is other for other in returned)]
+        return (*returned, *unreturned) if unreturned else result
+
+    def arguments_for(self, subject: Subject) -> Arguments:
+        """The step's arguments on their own devices, with the objects of `subject` where such were passed."""
+        live = {stand_in(name): value for name, value in stateful_objects(subject).items()}
+        leaves, spec = flatten((self.args, self.kwargs), sort=False)
+        for index, path in enumerate(spec.paths()):
+            leaf = leaves[index]
+            if isinstance(leaf, Tensor) and torch.accelerator.is_available():
+                leaves[index] = leaf.to(self._content["devices"].get(dotted(path), "cpu"))
+            elif isinstance(leaf, str) and leaf in self._content["stand_ins"]:
+                if leaf not in live:
+                    raise ValueError(
+                        f"{printable(self.path)} lacks the argument {printable(dotted(path[1:]))}, which is {leaf}; "
+                        "call core.restore(model, optimizer), then the step itself with that argument filled in"
+                    )
+                leaves[index] = live[leaf]
+        arguments: Arguments = spec.unflatten(leaves)
+        return arguments
+
+    def setting(self, name: str) -> Any:
+        """How the step ran: `gradients` that it began with, whether it `overflowed`, its optimizers' `defaults`."""
+        return self._content[name]
+
+
+def stateful_objects(subject: Subject) -> dict[str, Any]:
+    """All that has a state, by the names that it has in a core."""
+    objects: dict[str, Any] = {f"model {index}": model for index, model in enumerate(subject.models)}
+    objects |= {f"optimizer {index}": optimizer for index, optimizer in enumerate(subject.optimizers)}
+    objects |= {"scaler": subject.scaler} if subject.scaler else {}
+    return objects | {f"state {name}": value for name, value in subject.state.items()}
+
+
+def stand_in(name: str) -> str:
+    """What a core holds in the place of a value that it cannot store."""
+    return _NOT_STORED.format(name)
+
+
+def location(path: str) -> pathlib.Path | str:
+    return path if "://" in path else pathlib.Path(path)
+
+
+def _pure_operator(name: object, path: str) -> Any:
+    """The operator `name`, if it is one of torch's own that takes and gives tensors and does nothing else."""
+    match = re.fullmatch(r"aten\.(\w+)\.(\w+)", str(name))
+    operator = match and getattr(getattr(torch.ops.aten, match[1], None), match[2], None)
+    if _torch.is_dispatched(operator):
+        schema = _torch.schema(operator)
+        if schema.gives_tensors and schema.name not in _READS_FILES:
+            return operator
+    raise ValueError(
+        f"{printable(path)} names {printable(str(name), 80)}, which is not one of torch's pure tensor operators, so "
+        "it is not run; replay the whole step with guard.replay(core, step)"
+    )

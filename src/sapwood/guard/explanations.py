@@ -1,0 +1,261 @@
+"""Why an operator made NaN or Inf, and what to do about it."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood.guard import check
+from sapwood.guard.taint import Birth
+from sapwood.program.sites import Site, plain
+from sapwood.program.watch import tensors_in
+
+_SHOWN = 3
+
+_INSIDE_ONE = "clamp(-1 + eps, 1 - eps)"
+_DOMAINS = {  # the edge at which the value or the slope is infinite, and how to keep away from it
+    "sqrt": ("0", "clamp_min(eps)"),
+    "rsqrt": ("0", "clamp_min(eps)"),
+    "pow": ("0", "clamp_min(eps)"),
+    "log": ("0", "clamp_min(eps)"),
+    "log2": ("0", "clamp_min(eps)"),
+    "log10": ("0", "clamp_min(eps)"),
+    "log1p": ("-1", "clamp_min(-1 + eps)"),
+    "logit": ("0 or 1", "clamp(eps, 1 - eps)"),
+    "acos": ("1 or -1", _INSIDE_ONE),
+    "asin": ("1 or -1", _INSIDE_ONE),
+    "atanh": ("1 or -1", _INSIDE_ONE),
+    "erfinv": ("1 or -1", _INSIDE_ONE),
+    "acosh": ("1", "clamp_min(1 + eps)"),
+}
+_DIVISORS = {"div": "other", "addcdiv": "tensor2", "foreach_addcdiv": "tensor2", "foreach_div": "other"}
+_MEANS = ("mean", "nanmean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "median")
+
+
+class Explanation(NamedTuple):
+    because: str
+    fix: str | None = None
+
+
+@dataclass
+class Facts:
+    """A birth, with the text of its source line, and the place that masked its values out, if one did."""
+
+    site: Site
+    birth: Birth
+    source: str
+    hidden_at: str | None
+    mask_at: str | None
+
+    def __post_init__(self) -> None:
+        self.op = self.site.op
+        self.operator = plain(self.birth.operator.__name__.partition(".")[0])
+        self.backward = self.site.phase == "backward" and not self.site.recomputed
+        self.index = first_indices(self.birth.born)[0] if check.anywhere(self.birth.born) else ()
+        self.where = positions(self.birth.born)
+        self.made = self.value(self.birth.output)
+        self.tensors = [t for t in tensors_in(list(self.birth.named.values())) if check.floating(t) is not None]
+
+    def value(self, argument: Any) -> Any:
+        """What an argument holds at the first bad element; None if it has no such element."""
+        if isinstance(argument, list | tuple) and len(argument) > self.birth.position:  # a foreach operator
+            argument = argument[self.birth.position]
+        if not isinstance(argument, Tensor):
+            return argument if isinstance(argument, int | float | complex) else None
+        try:
+            return argument.expand(self.birth.output.shape)[self.index].item()
+        except (RuntimeError, IndexError):
+            return None
+
+    def argument(self, name: str) -> Any:
+        return self.value(self.birth.named.get(name))
+
+    def guarded_call(self, clamp: str) -> str:
+        """The user's call with a clamp on its operand, as far as the line shows that."""
+        name = r"([A-Za-z_][\w.]*)"
+        calls = re.findall(rf"{name}\.{self.op}_?\(", self.source)
+        operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", self.source)
+        return f"{operands[0] if operands else 'x'}.{clamp}.{self.op}({'...' if self.op == 'pow' else ''})"
+
+
+def explain(facts: Facts) -> Explanation:
+    return next(explanation for rule in _RULES if (explanation := rule(facts)) is not None)
+
+
+def first_indices(mask: Tensor) -> list[tuple[int, ...]]:
+    """The indices of the first few true elements. It makes no list of them all, which could be larger than the model."""
+    flat = mask.reshape(-1).to(torch.uint8, copy=True)
+    found = []
+    while len(found) < _SHOWN and flat[at := int(flat.argmax())]:
+        flat[at] = 0
+        found.append(tuple(int(i) for i in torch.unravel_index(torch.tensor(at), mask.shape)) if mask.dim() else ())
+    return found
+
+
+def positions(mask: Tensor) -> str:
+    """Where `mask` is true, to follow a value in a sentence.
+
+    >>> positions(torch.tensor([[False, True], [False, False]])), positions(torch.tensor(True))
+    (' at [0, 1]', '')
+    >>> positions(torch.arange(9) > 2)
+    ' at [3], [4], [5] and 3 more'
+    """
+    if mask.dim() == 0 or not (count := int(mask.count_nonzero())):
+        return ""
+    more = f" and {count - _SHOWN:,} more" if count > _SHOWN else ""
+    return " at " + ", ".join(str(list(index)) for index in first_indices(mask)) + more
+
+
+def number(value: Any) -> str:
+    if isinstance(value, complex):
+        return f"{value:.5g}"
+    return "NaN" if value != value else {math.inf: "Inf", -math.inf: "-Inf"}.get(value) or f"{value + 0:.5g}"
+
+
+def _behind_where(f: Facts) -> Explanation | None:
+    if f.hidden_at is None:
+        return None
+    cause = _edge(f) or _domain(f) or _division(f) or _overflow(f) or _inputs(f)
+    return Explanation(
+        f"{cause.because}; {f.hidden_at} hides that in the forward pass, but the backward pass still goes through it",
+        f"mask the input, not only the result: {f.op}(torch.where(ok, x, 1.0))",
+    )
+
+
+def _lost_eps(f: Facts) -> Explanation | None:
+    divisor = f.argument(_DIVISORS.get(f.operator, "self"))
+    if f.birth.lost_eps is None or f.birth.output.dtype is not torch.float16 or (divisor and "fused" not in f.operator):
+        return None
+    cause = _division(f) or _domain(f) or _inputs(f)
+    fix = "keep the weights in float32 and use autocast" if f.site.phase == "optimizer" else "compute this in float32"
+    return Explanation(f"eps = {f.birth.lost_eps:g} rounds to 0 in float16, so {cause.because}", f"eps=1e-4, or {fix}")
+
+
+def _edge(f: Facts) -> Explanation | None:
+    if not f.backward:
+        return None
+    if f.op in ("linalg_eigh", "linalg_svd", "linalg_eig"):
+        return Explanation(
+            "two eigenvalues or singular values are equal, and the gradient of the vectors divides by their difference",
+            "add a little noise to the diagonal, or use the values alone",
+        )
+    if f.op not in _DOMAINS or f.site.inner:
+        return None
+    edge, clamp = _DOMAINS[f.op]
+    at = f.value(f.birth.forward_input)
+    if at is None and all(f.value(t) != 0 for t in f.tensors):
+        return None
+    if at is not None and number(at) not in edge.split(" or "):
+        return None
+    slope = f"its input was {edge if at is None else number(at)}{f.where}, where the slope of {f.op} is infinite"
+    return Explanation(slope, f.guarded_call(clamp))
+
+
+def _mask(f: Facts) -> Explanation | None:
+    if f.birth.mask is None:
+        return None
+    mask = f"the mask from {f.mask_at}"
+    if "softmax" in f.op and not f.backward and isinstance(dim := f.birth.named.get("dim"), int):
+        return Explanation(
+            f"a row was fully masked: every value along dim {dim} was -Inf{positions(f.birth.born.all(dim))} ({mask})",
+            "leave one position of each row unmasked, or mask with torch.finfo(dtype).min in place of -inf",
+        )
+    if f.made == f.made:
+        return Explanation(f"it took in a masked value ({mask})", "keep masked positions out of the targets and sums")
+    sign = {"mul": "*", "sub": "-", "add": "+", "div": "/"}.get(f.operator)
+    computed = f"{number(f.argument('self'))} {sign} {number(f.argument('other'))}" if sign else "with an Inf"
+    return Explanation(
+        f"it computed {computed}{f.where} (the Inf is {mask})",
+        "fill the masked positions with 0 before this, or mask with torch.finfo(dtype).min in place of -inf",
+    )
+
+
+def _empty_mean(f: Facts) -> Explanation | None:
+    if f.op.startswith("nll_loss") and f.made != f.made and f.birth.output.dim() == 0:
+        return Explanation(
+            "it took the mean over no targets: the batch was empty, or each was ignore_index or had weight 0",
+            'reduction="sum", divided by the number of targets clamped to at least 1',
+        )
+    first = f.birth.named.get("self")
+    if f.backward or not isinstance(first, Tensor):
+        return None
+    if f.op in _MEANS and first.numel() == 0:
+        because = f"it took the mean of an empty tensor, of shape {list(first.shape)}"
+        return Explanation(because, "x.sum() / max(x.numel(), 1), or leave out the term when nothing is selected")
+    if f.op in ("var", "std", "var_mean", "std_mean") and first.numel() <= f.birth.output.numel():
+        because = f"it took the spread of fewer than two values (shape {list(first.shape)}), which is 0/0"
+        return Explanation(because, "correction=0, or drop_last=True if the last batch is the cause")
+    return None
+
+
+def _division(f: Facts) -> Explanation | None:
+    name = _DIVISORS.get(f.operator)
+    if f.argument(name or "self") != 0 or not (name or f.operator == "reciprocal"):
+        return None
+    dividend = 1 if name is None else f.argument("tensor1" if name == "tensor2" else "self")
+    fix = None if f.backward and f.op != "div" else "keep the divisor from 0: x / divisor.clamp_min(eps)"
+    return Explanation(f"it computed {number(dividend)}/0{f.where}", fix)
+
+
+def _domain(f: Facts) -> Explanation | None:
+    at = f.argument("self")
+    if f.backward or f.op not in _DOMAINS or at is None or (f.op == "pow" and f.made == f.made and at != 0):
+        return None
+    return Explanation(
+        f"its input was {number(at)}{f.where}, where {f.op} is {'undefined' if f.made != f.made else 'infinite'}",
+        f.guarded_call(_DOMAINS[f.op][1]),
+    )
+
+
+def _overflow(f: Facts) -> Explanation | None:
+    if f.made != f.made or not f.tensors or f.operator == "lift_fresh" or "ctc" in f.op:
+        return None
+    if any(isinstance(value, float) and math.isinf(value) for value in f.birth.named.values()):
+        return None
+    dtype = f.birth.output.dtype
+    largest = max(_largest(tensor) for tensor in f.tensors)
+    at = f.argument("self") if torch.Tag.pointwise in f.birth.operator.tags and len(f.tensors) == 1 else None
+    inputs = f"its inputs reached {number(largest)}" if at is None else f"its input was {number(at)}"
+    name = str(dtype).removeprefix("torch.")
+    fix = "clamp or rescale its input; if values grow from step to step, lower the learning rate"
+    if dtype is torch.float16:
+        fix = "bfloat16, or run this part in float32 under torch.autocast(device, enabled=False)"
+    elif f.operator == "exp":
+        fix = "clamp its input, or stay in log space (logsumexp, softplus)"
+    limit = number(torch.finfo(dtype).max)
+    return Explanation(f"the result overflowed {name} (largest value {limit}){f.where}; {inputs}", fix)
+
+
+def _inputs(f: Facts) -> Explanation:
+    made = number(f.made)
+    if f.operator == "lift_fresh":
+        return Explanation(f"{made}{f.where} came from Python or NumPy code")
+    if torch.Tag.pointwise in getattr(f.birth.operator, "tags", ()):
+        values = [number(value) for value in map(f.value, f.birth.named.values()) if value is not None]
+        return Explanation(f"{f.operator}({', '.join(values)}) gave {made}{f.where}")
+    inputs = f", from inputs that reached {number(max(map(_largest, f.tensors)))}" if f.tensors else ""
+    if "ctc" in f.op:
+        return Explanation(f"it gave {made}{f.where}: a target has no alignment with its input", "zero_infinity=True")
+    return Explanation(f"it gave {made}{f.where}{inputs}")
+
+
+def _largest(tensor: Tensor) -> float:
+    values = check.floating(tensor)
+    return 0.0 if values is None else check.computable(values).abs().nan_to_num(0, 0, 0).max().item()
+
+
+_RULES: list[Callable[[Facts], Explanation | None]] = [
+    _behind_where,
+    _lost_eps,
+    _edge,
+    _mask,
+    _empty_mean,
+    _division,
+    _domain,
+    _overflow,
+    _inputs,
+]

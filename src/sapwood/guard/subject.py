@@ -1,0 +1,185 @@
+"""What a guard looks after: models, optimizers, a scaler and other state, and the names of their tensors."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from sapwood import _ranks, _torch, tree
+from sapwood.program.sites import labels
+from sapwood.program.watch import tensors_in
+from sapwood.run import state as states
+from sapwood.tree.paths import dotted
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+class Census(NamedTuple):
+    """The modules and parameters of a subject at one time. `unowned` are the parameters that no optimizer has."""
+
+    modules: list[nn.Module]
+    parameters: list[Tensor]
+    unowned: list[Tensor]
+
+    def buffers(self) -> list[Tensor]:
+        return [b for module in self.modules for b in _torch.members(module)[2].values() if b is not None]
+
+
+@dataclass
+class Subject:
+    models: list[nn.Module]
+    optimizers: list[Optimizer]
+    scaler: torch.amp.GradScaler | None
+    state: dict[str, Any]
+    masked_parameters: set[str] = field(default_factory=set)
+    """The parameters that held -Inf, as a mask, when the guard first saw them."""
+
+    @classmethod
+    def of(cls, model: Any, optimizer: Any, scaler: Any = None, state: Mapping[str, Any] | None = None) -> "Subject":
+        """A subject from a user's arguments, checked."""
+        models = _listed("model", model, nn.Module)
+        optimizers = [] if optimizer is None else _listed("optimizer", optimizer, Optimizer)
+        for index, outer in enumerate(optimizers):  # Accelerate and Lightning wrap the one that runs the hooks
+            while isinstance(inner := getattr(outer, "optimizer", None), Optimizer) and inner is not outer:
+                optimizers[index] = outer = inner
+        if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
+            raise TypeError(f"scaler: expected a torch.amp.GradScaler, found {type(scaler).__name__}")
+        if not (state is None or isinstance(state, Mapping)):
+            raise TypeError(
+                f"state: expected a dict of named objects, found {type(state).__name__}; "
+                "write state={'scheduler': scheduler}"
+            )
+        states.check(state or {})
+        return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, dict(state or {}))
+
+    def census(self) -> Census:
+        """Taken anew for each step, since layers are added, frozen and replaced while a run goes on."""
+        modules = {id(model): model for model in map(states.unwrap, self.models)}
+        parameters: dict[int, Tensor] = {}
+        pending = list(modules.values())
+        for module in pending:
+            children, own, _ = _torch.members(module)
+            for child in children.values():
+                if child is not None and id(child) not in modules:
+                    modules[id(child)] = child
+                    pending.append(child)
+            for parameter in own.values():
+                if parameter is not None:
+                    parameters[id(parameter)] = parameter
+        owned = {id(p): p for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        unowned = [p for key, p in parameters.items() if key not in owned]
+        return Census(pending, list((parameters | owned).values()), unowned)
+
+    @property
+    def is_replicated(self) -> bool:
+        return all(_is_ddp(model) for model in self.models)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other ranks run this step too. A plain model that is only evaluated may be on one rank alone."""
+        if _ranks.world_size() == 1:
+            return False
+        wrapped = any(_is_ddp(model) or _torch.fsdp_parameters(model.modules()) for model in self.models)
+        return bool(self.optimizers) or wrapped
+
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Each module with the prefix of its members' names: empty, or ending in a dot."""
+        for label, model in zip(labels(self.models), self.models, strict=True):
+            for name, module in model.named_modules():
+                if states.unwrap(module) is module:
+                    yield "".join(f"{part}." for part in (label, states.plain_name(name, model)) if part), module
+
+    def named_parameters(self) -> Named:
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self.named_modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                found.setdefault(id(parameter), (prefix + name, parameter))
+        for optimizer in self.optimizers:
+            for g, group in enumerate(optimizer.param_groups):
+                for p, loose in enumerate(group["params"]):
+                    found.setdefault(id(loose), (f"{type(optimizer).__name__}.param_groups.{g}.params.{p}", loose))
+        return iter(found.values())
+
+    def named_buffers(self) -> Named:
+        for prefix, module in self.named_modules():
+            yield from ((prefix + name, buffer) for name, buffer in module.named_buffers(recurse=False))
+
+    def named_attributes(self) -> Named:
+        """The tensors that modules keep in plain attributes, which no `state_dict` has."""
+        for prefix, module in self.named_modules():
+            for name, value in plain_attributes(module).items():
+                yield from named_tensors(value, prefix + name)
+
+    def named_optimizer_state(self) -> Named:
+        names = {id(parameter): name for name, parameter in self.named_parameters()}
+        for optimizer in self.optimizers:
+            for parameter, entries in optimizer.state.items():
+                yield from named_tensors(entries, names.get(id(parameter), str(parameter)))
+
+    def drop_gradients(self) -> None:
+        census = self.census()
+        for parameter in census.parameters:
+            parameter.grad = None
+        for record in _torch.fsdp_parameters(census.modules):
+            _torch.drop_unreduced_gradients(record)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def holds_tensors(value: Any) -> bool:
+    return next(tensors_in(list(value.values()) if isinstance(value, dict) else value), None) is not None
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes that hold tensors other than parameters and buffers."""
+    tables = [id(table) for table in _torch.members(module)]
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if id(value) not in tables and holds_tensors(value)
+        if not any(isinstance(leaf, nn.Parameter) for leaf in tree.leaves(value))
+    }
+
+
+def named_tensors(value: Any, name: str) -> Named:
+    return ((dotted((name, *path)), leaf) for path, leaf in tree.items(value) if isinstance(leaf, Tensor))
+
+
+def surroundings(step: Callable[..., Any]) -> dict[str, Any]:
+    """What `step` refers to by name: its closure, its globals and, for a method or a partial, what is bound to it."""
+    found: dict[str, Any] = {}
+    if isinstance(step, functools.partial):
+        found |= {f"args.{index}": value for index, value in enumerate(step.args)} | step.keywords
+        step = step.func
+    found |= {f"self.{name}": value for name, value in attributes(getattr(step, "__self__", step)).items()}
+    with contextlib.suppress(TypeError, ValueError):  # not a function, or one whose closure is not filled yet
+        variables = inspect.getclosurevars(inspect.unwrap(step))
+        found |= {**variables.globals, **variables.nonlocals}
+    return found
+
+
+def attributes(value: Any) -> Mapping[str, Any]:
+    """The attributes of an instance."""
+    return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
+
+
+def _is_ddp(model: nn.Module) -> bool:
+    return isinstance(_torch.compiled_original(model) or model, DistributedDataParallel)
+
+
+def _listed(name: str, value: Any, cls: type) -> list[Any]:
+    items = list(value) if isinstance(value, Sequence) and not isinstance(value, cls | str) else [value]
+    for item in items:
+        if not isinstance(item, cls):
+            hint = "; write @Guard(model, optimizer) above the step" if inspect.isfunction(item) else ""
+            raise TypeError(f"{name}: expected {cls.__name__} or a list of them, found {type(item).__name__}{hint}")
+    return items
