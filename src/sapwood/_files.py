@@ -1,6 +1,7 @@
 """Paths (local ones and fsspec URLs) and the one atomic writer."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import secrets
@@ -25,10 +26,28 @@ def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
     return cast(tuple[fsspec.AbstractFileSystem, str], fsspec.url_to_fs(text))
 
 
+def pinned(path: PathLike) -> str:
+    """`path` as text that goes on meaning the same place when the working directory changes."""
+    text = os.fspath(path)
+    return text if "://" in text else resolve(text)[1]
+
+
 def open_binary(path: PathLike) -> BinaryIO:
     """Open `path` for reading."""
     fs, name = resolve(path)
     return open(name, "rb") if isinstance(fs, LocalFileSystem) else cast(BinaryIO, fs.open(name, "rb"))
+
+
+def open_to_append(path: PathLike) -> BinaryIO:
+    """Open the text file `path` to add lines to it, after ending a last line that a killed writer left open."""
+    ensure_parents(path)
+    fs, name = resolve(path)
+    last = fs.cat_file(name, start=-1) if fs.isfile(name) and fs.size(name) else b"\n"
+    # Unbuffered, so that each line is one write at the end of the file, from a forked worker too.
+    file = open(name, "ab", buffering=0) if isinstance(fs, LocalFileSystem) else fs.open(name, "ab")  # noqa: SIM115
+    if last != b"\n":
+        file.write(b"\n")
+    return cast(BinaryIO, file)
 
 
 def ensure_parents(*paths: PathLike) -> None:
@@ -61,13 +80,24 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
                 os.fsync(file.fileno())
         if local:
             _publish(partial, name, overwrite)
-        elif not overwrite and fs.exists(name):
-            raise FileExistsError(os.fspath(path))
         else:
-            fs.mv(partial, name)
+            _move(fs, partial, name, overwrite)
     finally:
         with contextlib.suppress(OSError):
             fs.rm_file(partial)
+
+
+def _move(fs: fsspec.AbstractFileSystem, partial: str, name: str, overwrite: bool) -> None:
+    existed = fs.exists(name)
+    if existed and not overwrite:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
+    try:
+        fs.mv(partial, name)
+    except BaseException:
+        if not existed:  # the move may be a copy that stopped half way
+            with contextlib.suppress(OSError):
+                fs.rm_file(name)
+        raise
 
 
 def _publish(partial: str, name: str, overwrite: bool) -> None:

@@ -11,12 +11,12 @@ import pickletools
 import re
 import struct
 import zipfile
-import zlib
 from typing import Any, BinaryIO, cast
 
 import torch
 
 from sapwood._files import PathLike, atomic_write, open_binary
+from sapwood.run.checksums import SummingWriter, checksum_of
 from sapwood.tree.text import printable
 
 _SEAL = re.compile(rb"\x16\x00sapwood crc32=([0-9a-f]{8})")  # the length of the zip comment, then the comment
@@ -32,14 +32,8 @@ class DamagedError(ValueError):
 
 def write(path: PathLike, kind: str, version: int, content: dict[str, Any], *, overwrite: bool = True) -> None:
     """Write `content`, already encoded, whole or not at all. A full disk is an OSError."""
-    with atomic_write(path, overwrite=overwrite) as file:
-        sealer = _Sealer(file)
-        try:
-            torch.save({"format": f"sapwood {kind}", "version": version, **content}, cast(BinaryIO, sealer))
-        except RuntimeError:
-            if sealer.failure is None:
-                raise
-            raise sealer.failure from None  # torch failed again at closing the archive, which hid the reason
+    with atomic_write(path, overwrite=overwrite) as file, _Sealer(file) as sealer:
+        torch.save({"format": f"sapwood {kind}", "version": version, **content}, cast(BinaryIO, sealer))
         sealer.seal()
 
 
@@ -87,39 +81,19 @@ def peek(path: PathLike) -> tuple[dict[str, Any], bool]:
         return _header(file), _seal(file) is not None or _ends_unsealed(file)
 
 
-class _Sealer:
-    """Passes an archive on to `file`, summing it, and ends it with the seal."""
+class _Sealer(SummingWriter):
+    """Ends the archive that passes through it with the seal."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        self.checksum = 0
-        self.held = b""  # the latest write, if it could be the archive's end record
-        self.failure: BaseException | None = None
+    held = b""  # the latest write, if it could be the archive's end record
 
-    def write(self, data: memoryview) -> int:
-        try:
-            self._pass_on(self.held)
-            self.held = bytes(data) if len(data) <= _END_RECORD_SIZE else b""
-            if not self.held:
-                self._pass_on(data)
-        except BaseException as error:
-            self.failure = self.failure or error
-            raise
-        return len(data)
-
-    def flush(self) -> None:
-        self.file.flush()
+    def write(self, data: bytes | memoryview) -> int:
+        super().write(self.held)
+        self.held = bytes(data) if len(data) <= _END_RECORD_SIZE else b""
+        return len(data) if self.held else super().write(data)
 
     def seal(self) -> None:
-        self._pass_on(self.held[:-2])  # its last two bytes say that there is no comment
-        self.file.write(b"\x16\x00sapwood crc32=%08x" % self.checksum)
-
-    def _pass_on(self, data: bytes | memoryview) -> None:
-        view = memoryview(data)
-        for start in range(0, len(view), 1 << 20):  # a piece is still in the cache when it is written
-            piece = view[start : start + (1 << 20)]
-            self.checksum = zlib.crc32(piece, self.checksum)
-            self.file.write(piece)
+        super().write(self.held[:-2])  # its last two bytes say that there is no comment
+        super().write(b"\x16\x00sapwood crc32=%08x" % self.checksum)
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
@@ -164,8 +138,4 @@ def _is_whole(file: BinaryIO) -> bool:
             return _ends_unsealed(file) and zipfile.ZipFile(file).testzip() is None
         except zipfile.BadZipFile:
             return False
-    left, checksum = file.tell() - _SEAL_SIZE, 0
-    file.seek(0)
-    while piece := file.read(min(left, 1 << 20)):
-        left, checksum = left - len(piece), zlib.crc32(piece, checksum)
-    return checksum == seal
+    return checksum_of(file, file.tell() - _SEAL_SIZE) == seal

@@ -1,0 +1,71 @@
+"""A stream that also reports the lines printed to it, as a terminal would leave them."""
+
+import logging
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TextIO
+
+_CURSOR_UP = re.compile(r"\x1b\[(\d*)[AF]")
+_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")  # colours, moves and links
+
+
+class Tee:
+    """Passes everything on to `stream`, and each finished line to `report`. Of a progress bar, only its last state."""
+
+    def __init__(self, stream: TextIO, report: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._report: Callable[[str], None] | None = report
+        self._unfinished: dict[int, str] = {}  # by thread, since `print` writes its parts one by one
+
+    def write(self, text: str) -> int:
+        written = self._stream.write(text)
+        # What a logging handler writes here is a record, which the file gets by itself.
+        caller = sys._getframe().f_back
+        if self._report and not (caller and caller.f_code is logging.StreamHandler.emit.__code__):
+            self._take(text)
+        return written
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def stop(self) -> TextIO:
+        """Report what is unfinished, and from now on only pass text on. Returns the stream."""
+        while self._unfinished:
+            self._finish(self._unfinished.popitem()[1])
+        self._report = None
+        return self._stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stream"), name)
+
+    def _take(self, text: str) -> None:
+        thread = threading.get_ident()
+        before = self._unfinished.pop(thread, "")
+        # Bars of several rows move the cursor up, and draw those rows again.
+        redrawn = sum(int(rows or 1) for rows in _CURSOR_UP.findall(text))
+        *lines, rest = (("" if redrawn else before) + _ESCAPE.sub("", text)).split("\n")
+        for line in lines[: max(0, len(lines) - redrawn)]:
+            self._finish(line)
+        if rest:
+            self._unfinished[thread] = _visible(rest) + "\r" * rest.endswith("\r")
+
+    def _finish(self, line: str) -> None:
+        if self._report and (text := _visible(line).rstrip()):
+            self._report(text)
+
+
+def _visible(line: str) -> str:
+    """What is left of `line` once carriage returns and backspaces have done their work."""
+    line = line.rstrip("\r").rpartition("\r")[2]
+    if "\b" not in line:
+        return line
+    kept: list[str] = []
+    for character in line:
+        if character == "\b":
+            del kept[-1:]
+        else:
+            kept.append(character)
+    return "".join(kept)
