@@ -182,14 +182,18 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
 @pytest.mark.parametrize(
     ("content", "row_type", "message"),
     [
-        ('x,y\n1,2\n"1,234",3\n', NUMBERS, "line 3, column 'x': '1,234' is ambiguous: it may be 1234 or 1.234, and"),
+        (
+            'x,y\n1,2\n"1,234",3\n',
+            NUMBERS,
+            "line 3, column 'x': '1,234' is ambiguous: 1234 with a decimal point or 1.234 with",
+        ),
         ("x;y\n1.234;0,5\n", NUMBERS, "line 2, column 'x': '1.234' is ambiguous"),
         ("name;size\na;45.000\n", PAIR, "line 2, column 'size': '45.000' is ambiguous"),
         ("x;y\n1,5;1\n2.5;1\n", NUMBERS, "line 3, column 'x': '2.5' has a decimal point, but '1,5' on line 2 has a"),
         (
             "day\n03/04/2020\n",
             DATES,
-            "line 2, column 'day': '03/04/2020' is ambiguous: it may be 2020-04-03 or 2020-03-04",
+            "line 2, column 'day': '03/04/2020' is ambiguous: 2020-04-03 with the day first or 2020-03-04 with",
         ),
         ("day\n13/04/2020\n04/13/2020\n", DATES, "line 3, column 'day': '04/13/2020' has the month first, but"),
         ("day\n13/04/20\n", DATES, "line 2, column 'day': expected a date such as 2020-04-03, found '13/04/20'"),
@@ -224,7 +228,7 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
         ("a,1\nname,size\nz,2\n", PAIR, "line 1: found a row of data above the header on line 2"),
         *[(content, PAIR, ": the file is empty") for content in ("", "\ufeff", "\n,\n", "sep=;\n")],
         ("a,b\né,x\n".encode() + b"\xe9,y\n", TEXTS, "line 3: byte 0xe9 is not valid utf-8; mend the line, or pass"),
-        ("a,b\nШилд,x\n".encode("cp1251"), TEXTS, "line 2: byte 0xd8 is not valid utf-8"),
+        ("\n".join(["a,b", "Шилд,Жюли", "Дичь,x"]).encode("cp1251"), TEXTS, "line 2: byte 0xd8 is not valid utf-8"),
         (b"PK\x03\x04\x14\x00", TEXTS, "the file is a zip archive or an Excel workbook"),
         (gzip.compress(b"a,b\nx,y\n")[:-5], TEXTS, "the gzip data is damaged or cut off"),
     ],
@@ -259,6 +263,13 @@ def test_a_given_delimiter_and_encoding(read):
         ("Я", "b,c")
     ]
     assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == CLIPS
+
+
+def test_the_encoding_does_not_change_what_is_read(read):
+    for encoding in "utf-8", "utf-16", "cp1252":
+        content = 'a,b\näöüß,€ “1”\n"",x\n,y\n'.encode(encoding)
+        assert tuples(read(content, row_of(a=str | None, b=str))) == [("äöüß", "€ “1”"), ("", "x"), (None, "y")]
+    assert read(CLEAN.encode("utf-16-le"), encoding="utf-16") == CLIPS
 
 
 def test_limits(read):

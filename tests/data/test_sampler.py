@@ -81,7 +81,7 @@ def test_drop_last_drops_one_batch():
 
 @pytest.mark.parametrize(("method", "workers"), [("fork", 3), ("spawn", 2)])
 def test_set_epoch_reaches_persistent_workers_and_resumes(method, workers):
-    reference = MultiProcessSampler(SHUFFLERS["random"](), batch_size=8)
+    reference = MultiProcessSampler(SHUFFLERS["generator"](), batch_size=8)
     sampler = copy.deepcopy(reference)
     batches = loader(sampler, workers, persistent_workers=True, multiprocessing_context=method)
     for epoch, skip in [(0, 0), (1, 1), (1, 5), (2, 6), (2, 9), (3, 0)]:
@@ -110,6 +110,26 @@ def test_global_generators_are_neither_moved_nor_used(name):
     assert orders[0] == orders[1]
     has_own_seed = name == "distributed"
     assert (list(MultiProcessSampler(inner, seed=8)) == orders[0]) == has_own_seed
+
+
+def test_a_resumed_run_ends_with_the_same_weights():
+    def train(steps, saved=None):
+        torch.manual_seed(0)
+        weight, step = torch.zeros(N), 0
+        if saved:
+            weight, step = saved[0].clone(), saved[1]
+            torch.set_rng_state(saved[2])
+        sampler = MultiProcessSampler(SHUFFLERS["random"](), batch_size=8)
+        batches = loader(sampler, 2 if saved else 0, generator=torch.Generator())
+        while True:
+            sampler.set_epoch(*divmod(step, 6))
+            for batch in batches:
+                weight[batch] += torch.rand(len(batch))
+                step += 1
+                if step == steps:
+                    return weight, step, torch.get_rng_state()
+
+    assert torch.equal(train(15, saved=train(8))[0], train(15)[0])
 
 
 def test_the_default_seed_is_that_of_the_run_whenever_the_sampler_is_made():

@@ -27,9 +27,10 @@ def read_cells(field: Field, cells: Sequence[str], notation: Notation | None) ->
         if all(cells):
             return cells
         return [cell or (None if field.optional and cell is not QUOTED_EMPTY else "") for cell in cells]
-    if kind is int or (kind is float and notation is None):
+    if kind is int or kind is float:
         with contextlib.suppress(ValueError):
-            numbers = list(map(kind, filter(None, cells) if field.optional else cells))
+            texts = notation.plain_floats(cells) if notation and kind is float else cells
+            numbers = list(map(kind, filter(None, texts) if field.optional else texts))
             if kind is int or math.isfinite(sum(numbers)):  # `float` takes 1e999 for infinity
                 remaining = iter(numbers)
                 return numbers if len(numbers) == len(cells) else [next(remaining) if c else None for c in cells]

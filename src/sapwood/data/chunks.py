@@ -1,6 +1,8 @@
 """The rows below the header, a few hundred at a time, checked for shape and turned into columns."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -78,15 +80,11 @@ def _quotes_matter(source: Source, layout: Layout) -> bool:
 
 def _regular_columns(rows: list[list[str]], layout: Layout) -> list[Sequence[str]] | None:
     """The columns, if it is plain without a look at each row that none is short, long or blank."""
-    try:
-        columns: list[Sequence[str]] = list(zip(*rows, strict=True))
-    except ValueError:
+    if set(map(len, rows)) != {layout.width}:
         return None
-    regular = (
-        len(columns) == layout.width
-        and any(all(map(str.strip, column)) for column in columns)
-        and all(map(is_blank, columns[layout.titled :]))
-    )
+    cells: list[str] = functools.reduce(operator.iadd, rows, [])  # `zip(*rows)` would make an iterator for each row
+    columns: list[Sequence[str]] = [cells[index :: layout.width] for index in range(layout.width)]
+    regular = any(all(map(str.strip, column)) for column in columns) and all(map(is_blank, columns[layout.titled :]))
     return columns if regular else None
 
 

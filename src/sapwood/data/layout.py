@@ -57,7 +57,7 @@ class _Header:
 def find_layout(source: Source, fields: Sequence[Field], header: bool, delimiter: str | None) -> Layout:
     lines = list(itertools.islice(source.lines(), _HEADER_LINES))
     start = 0
-    if declared := re.fullmatch(r'(?i)"?sep=([^"\r\n])"?[,;\s]*', lines[0]):
+    if declared := re.fullmatch(r'(?i)"?sep=([^"\r\n])"?[,;\s]*', "".join(lines[:1])):
         start, delimiter = 1, delimiter or declared[1]
     if not any(line.strip(_DELIMITERS + "\r\n") for line in source.lines(start)):
         raise manifest_error(source.path, "the file is empty")
@@ -68,13 +68,7 @@ def find_layout(source: Source, fields: Sequence[Field], header: bool, delimiter
 
 def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiters: str) -> Layout:
     names = _Names(fields)
-    best = None
-    for header in _headers(lines, start, delimiters, names):
-        if best is None or header.merit > best.merit:
-            best = header
-        count, fits_below, *plain = best.merit
-        if count == len(fields) and all(plain) and (fits_below or count > 1):
-            break
+    best = _best_header(_headers(lines, start, delimiters, names), fields)
     if best is None:
         cause = f"found no header in the first {_HEADER_LINES} lines, or it has over {CELL_LIMIT:,} characters"
         raise manifest_error(source.path, cause)
@@ -134,6 +128,21 @@ def _headers(lines: list[str], start: int, delimiters: str, names: _Names) -> It
         below = next(rows, titles) if found else []
         end = number + len(re.split(r"\r\n?|\n", "".join(titles)))
         yield _Header(dialect, number, end, titles, found, _is_comment(lines[number]), len(below) == len(titles))
+
+
+def _best_header(headers: Iterator[_Header], fields: Sequence[Field]) -> _Header | None:
+    """The line that names most fields. A title may name some too, so look a little past the first that would do."""
+    required = {field.name for field in fields if field.required}
+    best = None
+    for header in headers:
+        if best is None or header.merit > best.merit:
+            best = header
+        count, fits_below, *plain = best.merit
+        if count and required <= best.found and all(plain) and (fits_below or count > 1):
+            looks_to = best.line if count == len(fields) else best.line + _SAMPLE_ROWS
+            if header.line >= looks_to:
+                break
+    return best
 
 
 def _from_line(lines: list[str], number: int, delimiter: str) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -35,34 +35,44 @@ class Notation:
 
     readings: Callable[[str], Readings]
     default: str | None = None  # the convention of a cell that nothing settles
-    evidence: dict[str, tuple[int, str]] = field(default_factory=dict)  # a convention's first sure line and cell
+    convention: str | None = None
+    evidence: str = ""  # the cell that showed the convention
 
-    def observe(self, lines: Iterable[int], cells: Iterable[str]) -> None:
+    def observe(self, lines: Iterable[int], cells: Sequence[str]) -> None:
+        """Take the convention from the first cell that has only one reading."""
+        if self.convention or "".join(cells).isdigit():
+            return
         for line, cell in zip(lines, cells, strict=True):
             if len(readings := self.readings(cell)) == 1:
-                self.evidence.setdefault(next(iter(readings)), (line, cell))
+                self.convention, self.evidence = next(iter(readings)), f"{quoted(cell)} on line {line}"
+                return
+
+    def plain_floats(self, cells: Sequence[str]) -> Sequence[str]:
+        """Many cells at once, such that `float` gives what it would of `plain`, or else fails."""
+        if self.convention == COMMA and "." not in "".join(cells):
+            return [cell.replace(",", ".") for cell in cells]
+        return cells if (self.convention or self.default) == POINT else list(map(self.plain, cells))
 
     def plain(self, cell: str) -> str:
         """`cell` as `cast` reads it. What is in no known notation is left for `cast` to refuse."""
         readings = self.readings(cell)
         if not readings:
             return cell
-        if self.evidence:
-            convention, (line, example) = next(iter(self.evidence.items()))
-            if convention not in readings:
+        if self.convention:
+            if self.convention not in readings:
                 raise CastError(
-                    f"{quoted(cell)} has {next(iter(readings))}, but {quoted(example)} on line {line} has "
-                    f"{convention}; write the whole column one way"
+                    f"{quoted(cell)} has {next(iter(readings))}, but {self.evidence} has {self.convention}; "
+                    "write the whole column one way"
                 )
-            return readings[convention]
-        first, *others = spellings = list(dict.fromkeys(readings.values()))
-        if not others:
-            return first
+            return readings[self.convention]
+        if len(spellings := set(readings.values())) == 1:
+            return spellings.pop()
         if self.default and readings[self.default] == cell.strip():
             return readings[self.default]
+        either = " or ".join(f"{spelling} with {convention}" for convention, spelling in readings.items())
         raise CastError(
-            f"{quoted(cell)} is ambiguous: it may be {' or '.join(spellings)}, and nothing in the column settles it; "
-            "write it as one of these, or use field(parse=...)"
+            f"{quoted(cell)} is ambiguous: {either}, and nothing in the column settles it; "
+            "rewrite the column, or use field(parse=...)"
         )
 
 

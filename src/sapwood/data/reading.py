@@ -165,9 +165,9 @@ def _survey(source: Source, layout: Layout) -> list[Notation | None]:
     notations = [guess or _notation(c.field) for guess, c in zip(_first_guess(layout), layout.columns, strict=True)]
     for chunk in chunks(source, layout):
         for notation, cells in zip(notations, chunk.cells, strict=True):
-            if notation and not notation.evidence:
+            if notation:
                 notation.observe(chunk.lines, cells)
-    if any(notation and COMMA in notation.evidence for notation in notations):
+    if any(notation and notation.convention == COMMA for notation in notations):
         for notation in filter(None, notations):
             notation.default = None  # beside a column with decimal commas, 1.234 is as doubtful as 1,234
     return notations

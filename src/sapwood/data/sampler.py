@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DistributedSampler, Sampler
 
 from sapwood import _ranks
-from sapwood.data.shuffling import seeded_order
+from sapwood.data.shuffling import picklable, seeded_order
 
 T = TypeVar("T")
 
@@ -87,7 +87,8 @@ class MultiProcessSampler(Sampler[T]):
         return itertools.compress(indices, itertools.cycle(turns))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parents_place": self._place()}  # a spawned worker has no process group to ask
+        # A spawned worker has no process group to ask for its place.
+        return vars(self) | {"sampler": picklable(self.sampler), "_parents_place": self._place()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

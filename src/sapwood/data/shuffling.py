@@ -5,6 +5,7 @@ import copy
 import itertools
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,6 +40,27 @@ def seeded_order(sampler: Iterable[T], seed: int, epoch: int | None) -> Iterator
         if len(block) < size:
             return
         size = min(4 * size, _MOST_READ_AHEAD)
+
+
+def picklable(sampler: Any) -> Any:
+    """A copy of `sampler` that can be sent to a spawned worker.
+
+    A torch generator cannot (as of torch 2.13): it pickles as a temporary tensor, whose shared memory is closed
+    before the worker starts. A pass never uses the generator's state, so a new one does as well.
+    """
+    if not isinstance(sampler, Sampler):
+        return _NewGenerator(sampler.device) if isinstance(sampler, torch.Generator) else sampler
+    sampler = copy.copy(sampler)
+    vars(sampler).update({name: picklable(value) for name, value in vars(sampler).items()})
+    return sampler
+
+
+@dataclass(frozen=True)
+class _NewGenerator:
+    device: torch.device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Generator, (self.device,)
 
 
 @contextlib.contextmanager

@@ -34,16 +34,13 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Source:
-    """A file's content, which is known to decode, and can be gone through any number of times."""
+    """A file's text as UTF-8, which can be gone through any number of times."""
 
     path: PathLike
     data: bytes
-    encoding: str
 
     def lines(self, skip: int = 0) -> Iterator[str]:
-        text = io.TextIOWrapper(io.BytesIO(self.data), self.encoding, newline="")
-        first = text.readline().lstrip("\ufeff")
-        return itertools.islice(itertools.chain([first], text), skip, None)
+        return itertools.islice(io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline=""), skip, None)
 
 
 def load(path: PathLike, encoding: str | None) -> Source:
@@ -56,7 +53,7 @@ def load(path: PathLike, encoding: str | None) -> Source:
             raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
     encoding = encoding or _encoding_of(data)
     try:
-        data.decode(encoding)
+        return Source(path, data.decode(encoding).lstrip("\ufeff").encode())
     except UnicodeDecodeError as error:
         raise manifest_error(
             path,
@@ -64,7 +61,6 @@ def load(path: PathLike, encoding: str | None) -> Source:
             "mend the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
             line=1 + line_breaks(data[: error.start].decode(encoding, "replace")),
         ) from None
-    return Source(path, data, encoding)
 
 
 def expansion_limit(compressed_size: int) -> int:
@@ -95,8 +91,8 @@ def _encoding_of(data: bytes) -> str:
         return "utf-16-le"
     if re.match(rb"(?:\0[^\0]){2}", data):
         return "utf-16-be"
-    # Nearly any bytes decode as Windows-1252. A file with some UTF-8 in it, or with whole words outside ASCII, is
-    # damaged or in another code page, and had better fail as UTF-8.
-    if data.isascii() or not data.decode("utf-8", "ignore").isascii() or re.search(rb"[\xc0-\xff]{4}", data):
+    # Nearly any bytes decode as Windows-1252. A file with some UTF-8 in it, or with several words wholly outside
+    # ASCII, is damaged or in another code page, and had better fail as UTF-8.
+    if data.isascii() or not data.decode("utf-8", "ignore").isascii():
         return "utf-8"
-    return "cp1252"
+    return "cp1252" if len(set(re.findall(rb"\B[\xc0-\xff]{4,}\B", data))) < 3 else "utf-8"
