@@ -1,5 +1,6 @@
 """Which value each live tensor holds during a trace, through views and in-place writes. It keeps no tensor alive."""
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.program.record import Operator, Role, Variable
+from sapwood.program.record import Phase, Role, Variable, attribute
 
 
 @dataclass(slots=True, eq=False)
@@ -37,12 +38,17 @@ class Held:
 
 @dataclass(slots=True, eq=False)
 class Traced:
-    """An operator whose variables have no names yet."""
+    """An operator whose variables have no names yet. Its results will be named after `stem`."""
 
     position: int
-    operator: Operator
+    type: str
     stem: str
-    inputs: dict[str, list[Held]]
+    phase: Phase
+    module: str | None
+    file: str | None
+    line: int | None
+    attributes: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, list[Held]] = field(default_factory=dict)
     outputs: dict[str, list[Held]] = field(default_factory=dict)
 
 
@@ -51,6 +57,11 @@ class _Layout(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+    def bytes(self) -> range:
+        """From its first byte in the storage to its last."""
+        last = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return range(self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize)
 
 
 @dataclass(slots=True, eq=False)
@@ -128,11 +139,16 @@ class Tensors:
         return memory
 
 
-def described(tensor: Tensor, name: str = "") -> Variable:
-    """The kind, dtype and shape of a real or fake tensor."""
-    kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").strip("_")
+def described(tensor: Tensor) -> Variable:
+    """The kind, dtype and shape of a real or fake tensor, without a name."""
     shape = None if tensor.is_nested else tuple([size if type(size) is int else str(size) for size in tensor.shape])
-    return Variable(name, "dense" if kind == "strided" else kind, str(tensor.dtype).removeprefix("torch."), shape)
+    return _variable(tensor.layout, tensor.dtype, shape)
+
+
+@functools.lru_cache(1024)
+def _variable(layout: torch.layout, dtype: torch.dtype, shape: tuple[int | str, ...] | None) -> Variable:
+    kind = "nested" if shape is None else "dense" if layout == torch.strided else attribute(layout).strip("_")
+    return Variable("", kind, attribute(dtype), shape)
 
 
 def _layout(tensor: Tensor) -> _Layout:
@@ -143,6 +159,9 @@ def _overlap(one: _Layout, other: _Layout) -> bool:
     """Whether two views of a storage share an element. NumPy works that out from addresses, and reads no memory."""
     if one == other:
         return True
+    first, second = one.bytes(), other.bytes()
+    if first.stop <= second.start or second.stop <= first.start:
+        return False
     anchor = np.empty(1, np.uint8)
 
     def addresses(layout: _Layout) -> Any:

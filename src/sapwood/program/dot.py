@@ -81,13 +81,12 @@ def _edge(edge: Edge, ids: dict[Node, str]) -> str:
     style: dict[str, object] = {"id": f"{tail}-{head}"}
     if edge.control:
         style["style"] = "dashed"
-    if edge.tail.phase == "forward" != edge.head.phase:
-        style |= {"class": "saved", "color": "#c9d0d8", "weight": 0}
-    elif edge.tail.phase == edge.head.phase:
-        style["weight"] = 4
+    style |= {"weight": 8} if edge.tail.phase == edge.head.phase else {"class": "across", "color": "#c0c8d2"}
     if edge.on_route or "highlight" in edge.tail.marks | edge.head.marks:
         mark = "route" if edge.on_route else "highlight"
         style |= {"class": mark, "color": _MARKS[mark]["color"], "penwidth": 2}
+    if edge.on_route:
+        style["weight"] = 40  # keeps it short and straight
     if "forward" not in (edge.tail.phase, edge.head.phase):
         return f"{head} -> {tail} {_attributes({**style, 'dir': 'back'})}"
     return f"{tail} -> {head} {_attributes(style)}"

@@ -91,7 +91,7 @@ class _Graph:
 
     def _declare(self, name: str, role: Role | None, value: Any) -> str:
         if isinstance(value, Tensor):
-            variable = described(value, name)
+            variable = replace(described(value), name=name)
         elif hasattr(value, "dtype") and hasattr(value, "shape"):  # what FX's shape propagation leaves
             variable = Variable(name, "dense", attribute(value.dtype), tuple(value.shape))
         elif isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):

@@ -90,8 +90,11 @@ def with_feeders_apart(boxes: list[Box]) -> list[Box]:
     return apart
 
 
-def by_module(boxes: list[Box], depth: int, pinned: Collection[Step]) -> list[Box]:
-    """Fold each call of a module `depth` levels down, and the optimizer. Modules around a pinned step stay open."""
+def by_module(boxes: list[Box], depth: int, pinned: Collection[Step], also: Collection[Path] = ()) -> list[Box]:
+    """Fold the optimizer, and each call of a module that is `depth` levels down or in `also`.
+
+    The modules around a pinned step stay open.
+    """
     stay_open: set[tuple[str, Path]] = {
         (step.operator.phase, path[:length])
         for step in pinned
@@ -102,7 +105,8 @@ def by_module(boxes: list[Box], depth: int, pinned: Collection[Step]) -> list[Bo
     order: dict[Step, int] = {}
     latest: dict[tuple[tuple[str, int], Path], int] = {}
     for box in boxes:
-        path = None if box.steps[0] in pinned else _fold_path(box, depth, stay_open)
+        level = min(depth, len(box.inside)) if box.inside in also else depth
+        path = None if box.steps[0] in pinned else _fold_path(box, level, stay_open)
         index = len(folded)
         if path is None:
             folded.append(box)
@@ -134,9 +138,11 @@ def _fold_path(box: Box, depth: int, stay_open: set[tuple[str, Path]]) -> Path |
 def to_fit(boxes: list[Box], budget: int, pinned: Collection[Step]) -> tuple[list[Box], int | None]:
     """About `budget` boxes at most, and the depth at which modules were folded, if any were."""
     finer, finer_depth = boxes, None
-    deepest = max((len(box.inside) for box in boxes), default=0)
+    modules = {box.inside for box in boxes} - {()}
+    leaves = modules - {path[:length] for path in modules for length in range(len(path))}
+    deepest = max(map(len, modules), default=0)
     for depth in range(deepest + 1, 0, -1):  # the first of these folds only the optimizer
-        folded = by_module(boxes, depth, pinned)
+        folded = by_module(boxes, depth, pinned, leaves if depth <= deepest else ())
         if len(folded) <= budget:
             phases = {box.section[0] for box in folded} - {"optimizer"}
             if len(folded) >= min(_TOO_COARSE * len(phases), budget // 2) or depth > deepest:

@@ -22,10 +22,10 @@ def block(traced: list[Traced], known: list[Held], results: list[Held]) -> Block
     namer.reserve([*known, *sources])
     for held in sources:
         namer.name(held)
-    operators = tuple(
-        replace(operator, inputs=namer.slots(step.inputs), outputs=namer.slots(step.outputs))
-        for step, operator in zip(traced, _placed(traced), strict=True)
-    )
+    for step in traced:
+        if step.module is None:
+            _settle(step)
+    operators = tuple(map(namer.operator, traced))
     return Block(0, -1, tuple(namer.variables.values()), operators, tuple(map(namer.name, results)))
 
 
@@ -44,8 +44,12 @@ class _Namer:
         for label in sorted(labels, key=lambda label: label.role not in _PERSISTABLE):
             self._reserved.setdefault(label.name, label.role)
 
-    def slots(self, slots: dict[str, list[Held]]) -> dict[str, tuple[str, ...]]:
-        return {slot: tuple(map(self.name, helds)) for slot, helds in slots.items()}
+    def operator(self, step: Traced) -> Operator:
+        inputs = {slot: tuple(map(self.name, helds)) for slot, helds in step.inputs.items()}
+        outputs = {slot: tuple(map(self.name, helds)) for slot, helds in step.outputs.items()}
+        return Operator(
+            step.type, inputs, outputs, step.attributes, False, step.phase, step.module, step.file, step.line
+        )
 
     def name(self, held: Held) -> str:
         if held not in self._names:
@@ -55,12 +59,12 @@ class _Namer:
         return self._names[held]
 
     def _variable(self, held: Held) -> Variable:
-        label = held.named
+        label, type_ = held.named, (held.variable.kind, held.variable.dtype, held.variable.shape)
         if label is None:
-            return replace(held.variable, name=self._unused(held.writer.stem if held.writer else "tensor"))
+            return Variable(self._unused(held.writer.stem if held.writer else "tensor"), *type_)
         earlier = self._names.get(held.first) if held.first and held.first.kept_as else None
         name = earlier or (f"{self.name(label.owner)}.{label.name}" if label.owner else label.name)
-        variable = replace(held.variable, name=name, role=label.role, persistable=label.role in _PERSISTABLE)
+        variable = Variable(name, *type_, role=label.role, persistable=label.role in _PERSISTABLE)
         if name not in self.variables and self._reserved.get(name, label.role) == label.role:
             return variable
         # A name passes on to a new value only when nothing reads the old one any more.
@@ -77,26 +81,19 @@ class _Namer:
                 return name
 
 
-def _placed(traced: list[Traced]) -> list[Operator]:
-    """The operators, with the phase or module that only the data can tell.
+def _settle(step: Traced) -> None:
+    """Give `step` the phase or module that only its data can tell.
 
     Work on the weights' stored gradients is an update, though no optimizer does it. Storing a gradient belongs to the
     module that computed it.
     """
-    operators: list[Operator] = []
-    for step in traced:
-        operator = step.operator
-        reads = [held for slot in step.inputs.values() for held in slot]
-        if operator.module is None and operator.phase == "forward":
-            updating = (h.writer and not h.named and operators[h.writer.position].phase == "optimizer" for h in reads)
-            if any(map(_is_stored_gradient, reads)) or any(updating):
-                operator = replace(operator, phase="optimizer")
-        elif operator.module is None and operator.phase == "backward":
-            writers = [operators[held.writer.position] for held in reads if held.writer]
-            if writers and any(_is_stored_gradient(held) for slot in step.outputs.values() for held in slot):
-                operator = replace(operator, module=writers[-1].module)
-        operators.append(operator)
-    return operators
+    reads = [held for slot in step.inputs.values() for held in slot]
+    if step.phase == "forward":
+        updating = (held.writer and held.writer.phase == "optimizer" and not held.named for held in reads)
+        if any(map(_is_stored_gradient, reads)) or any(updating):
+            step.phase = "optimizer"
+    elif step.phase == "backward" and any(_is_stored_gradient(held) for slot in step.outputs.values() for held in slot):
+        step.module = next((held.writer.module for held in reversed(reads) if held.writer), None)
 
 
 def _is_stored_gradient(held: Held) -> bool:

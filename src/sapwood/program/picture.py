@@ -9,6 +9,7 @@ from sapwood.program.flow import Flow, Step, Value, flow
 from sapwood.program.folding import Box
 from sapwood.program.record import Program, counted
 from sapwood.program.view import Route, View
+from sapwood.tree.text import printable
 
 BUDGET = 120
 """About how many operators and folds a drawing holds when it chooses its own depth."""
@@ -120,6 +121,8 @@ class _Builder:
         clusters += self._block_clusters(block)
         clusters += [("module", ".".join(box.inside[: level + 1])) for level in range(len(box.inside))]
         lines = captions.of_box(box, with_result=self.compact or box.folded)
+        if self.route.caption and box.steps[0].position == self.route.start:
+            lines = (*lines, printable(self.route.caption, 80))
         node = Node("fold" if box.folded else "operator", lines, tuple(clusters), phase, box.members)
         for step in box.members:
             self.node_of[step] = node

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 FORMAT = "sapwood.program"
 VERSION = 1
 
-_DEFAULTS = {
+_DEFAULTS: dict[type, dict[str, Any]] = {
     cls: {f.name: f.default if f.default_factory is dataclasses.MISSING else {} for f in dataclasses.fields(cls)}
     for cls in (Block, Variable, Operator)
 }

@@ -14,12 +14,14 @@ from sapwood import _torch, tree
 from sapwood.program import naming
 from sapwood.program.aliases import Held, Label, Tensors, Traced
 from sapwood.program.export import parameter_names
-from sapwood.program.record import Operator, Phase, Program, Role, attribute
+from sapwood.program.record import Phase, Program, Role, attribute
 from sapwood.program.sites import Locator, plain
 from sapwood.program.watch import Call, Watcher, tensors_in
 from sapwood.tree.paths import dotted
 
 Models = nn.Module | Sequence[nn.Module] | None
+
+_PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def trace(
@@ -82,16 +84,17 @@ class Recorder:
     def before(self, call: Call) -> None:
         if len(self.roots) != self._labelled_roots:
             self._label_weights()
-        inputs: dict[str, list[Held]] = {}
-        attributes: dict[str, Any] = {}
+        site, (type_, stem) = call.site, _type_and_stem(call.operator)
+        traced = Traced(len(self._traced), type_, stem, cast(Phase, site.phase), site.path, site.file, site.line)
+        self._traced[call.index] = traced
         for name, value in call.named().items():
-            if tensors := list(tensors_in(value)):
-                inputs[name] = [self._read(tensor) for tensor in tensors]
-            if value is not None and not isinstance(value, Tensor) and not (tensors and len(tensors) == len(value)):
-                attributes[name] = attribute(_without_tensors(value))
-        site, phase = call.site, cast(Phase, call.site.phase)
-        operator = Operator(str(call.operator), {}, {}, attributes, False, phase, site.path, site.file, site.line)
-        self._traced[call.index] = Traced(len(self._traced), operator, plain(call.schema.name), inputs)
+            if isinstance(value, Tensor):
+                traced.inputs[name] = [self._read(value)]
+            elif value is not None:
+                if tensors := list(tensors_in(value)):
+                    traced.inputs[name] = [self._read(tensor) for tensor in tensors]
+                if not tensors or len(tensors) != len(value):
+                    traced.attributes[name] = _attribute(value)
 
     def after(self, call: Call, result: Any) -> None:
         traced, write = self._traced[call.index], self._tensors.write
@@ -132,11 +135,16 @@ class Recorder:
         return held
 
 
-def _without_tensors(value: object) -> object:
-    """An argument fit to be an attribute: a tensor in a mixed list leaves a mark, and a function its name."""
+@functools.cache
+def _type_and_stem(operator: Any) -> tuple[str, str]:
+    return str(operator), plain(_torch.schema(operator).name)
+
+
+def _attribute(value: object) -> Any:
+    """Of a function, a generator, a storage or a tensor in a mixed list, only a name is kept."""
     if isinstance(value, list | tuple):
-        return [_without_tensors(item) for item in value]
-    return "tensor" if isinstance(value, Tensor) else getattr(value, "__name__", value)
+        return [_attribute(item) for item in value]
+    return attribute(value) if isinstance(value, _PLAIN) else getattr(value, "__name__", type(value).__name__)
 
 
 def _tensor_items(value: object) -> list[tuple[tuple[Any, ...], Tensor]]:
@@ -193,8 +201,11 @@ def _gradient_hooks(tensors: Tensors, tensor: Tensor, held: Held) -> list[Remova
 
 
 def _label_gradient(tensors: Tensors, owner: Held, gradient: Tensor | None) -> None:
-    if gradient is not None:
-        held = tensors.read(_torch.local(gradient))
+    if gradient is None:
+        return
+    held = tensors.read(_torch.local(gradient))
+    after = owner.writer.position if owner.writer else -1
+    if held.writer and held.writer.phase == "backward" and held.writer.position > after:  # not one that the user gave
         held.label = held.label or Label("grad", "gradient", owner)
 
 

@@ -11,12 +11,13 @@ Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 class Route:
     """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
 
-    `start`, an operator's position or a variable's name, is never folded away.
+    `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
     """
 
     start: int | str | None = None
     operators: frozenset[int] = frozenset()
     variables: frozenset[str] = frozenset()
+    caption: str = ""
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,9 @@ function goTo(node) {
 // Open on the start of the marked way, or a highlight, or else the top, and show no more blank space than needed.
 function open() {
   fit();
-  const scale = Math.max(fitting(), Math.min(canvas.clientWidth / whole.width, READABLE), 0.8);
-  const first = svg.querySelector(".node.start") ?? svg.querySelector(".node.highlight") ?? svg.querySelector(".node");
+  const start = svg.querySelector(".node.start");
+  const first = start ?? svg.querySelector(".node.highlight") ?? svg.querySelector(".node");
+  const scale = Math.max(Math.min(canvas.clientWidth / whole.width, READABLE), start ? 1.05 : 0.8);
   if (!first) return;
   const { x, y } = middleOf(first);
   const within = (at, size, pixels) => {
@@ -121,7 +122,11 @@ addEventListener("pointermove", (event) => {
 });
 for (const type of ["pointerup", "pointercancel"]) addEventListener(type, (event) => pointers.delete(event.pointerId));
 canvas.addEventListener("click", (event) => {
-  if (travelled < 5) select(nodes.find((node) => node.shape.contains(event.target)));
+  if (travelled >= 5) return;
+  const node = nodes.find((each) => each.shape.contains(event.target));
+  select(node);
+  const hidden = node ? node.shape.getBoundingClientRect().right + 24 - details.getBoundingClientRect().left : 0;
+  if (hidden > 0) look(view.x + hidden / view.scale, view.y);
 });
 canvas.addEventListener("wheel", (event) => {
   event.preventDefault();

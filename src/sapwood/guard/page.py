@@ -1,0 +1,156 @@
+"""A core as a drawing, or as a page that opens on its finding."""
+
+import functools
+import itertools
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sapwood import tree
+from sapwood._files import PathLike
+from sapwood.guard.core import Core
+from sapwood.guard.moment import leaf_name
+from sapwood.guard.report import place
+from sapwood.program import drawing
+from sapwood.program.page import page, templates
+from sapwood.program.picture import Picture
+from sapwood.program.record import Program, attribute
+from sapwood.program.routes import route_through
+from sapwood.program.view import Patterns, Route, View, compiled
+from sapwood.tree.paths import Path, dotted
+from sapwood.tree.text import printable
+
+_MAX_ROWS = 40
+
+
+@dataclass(frozen=True)
+class _Row:
+    """A line of statistics. `numbers` are the min, mean and max of the finite values; `alarms` count the others."""
+
+    name: str
+    type: str
+    numbers: tuple[str, ...] = ()
+    alarms: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Stop:
+    """The operators of one source line on the way to the damage, and the node of the first."""
+
+    types: str
+    where: str
+    node: int | None
+
+
+def draw(
+    core: Core, path: PathLike, *, highlight: Patterns = (), depth: int | None = None, backward: bool = True
+) -> None:
+    """Draw the core's step with the way from origin to damage marked. An .html page also holds the finding."""
+    view = View(compiled(highlight), depth, backward, route=_route(core))
+    drawing.draw(core.program, path, view, functools.partial(_page, core))
+
+
+def _route(core: Core) -> Route:
+    operators = core.program.blocks[0].operators
+    if not all(isinstance(position, int) and 0 <= position < len(operators) for position in core.way):
+        raise ValueError(f"{printable(core.path)} is damaged: its way to the damage leaves its program")
+    finding = core.finding
+    if finding.phase in ("input", "state"):
+        return route_through(core.program, core.way, _variable_of_leaf(core))
+    return route_through(core.program, core.way, caption=f"backward of {finding.op}" * (finding.phase == "backward"))
+
+
+def _variable_of_leaf(core: Core) -> str:
+    """A finding numbers the positional arguments, where a program has the names of the step's parameters."""
+    leaves = [name for name, leaf in _batch(core) if isinstance(leaf, Tensor)]
+    inputs = [variable.name for variable in core.program.blocks[0].variables if variable.role == "input"]
+    if core.finding.phase == "input" and core.finding.leaf in leaves and len(leaves) == len(inputs):
+        return inputs[leaves.index(core.finding.leaf)]
+    return core.finding.leaf or ""
+
+
+def _batch(core: Core) -> list[tuple[str, Any]]:
+    arguments = [((0, index), value) for index, value in enumerate(core.args)]
+    arguments += [((1, name), value) for name, value in core.kwargs.items()]
+    return [(leaf_name(path, (core.args, core.kwargs)), leaf) for path, leaf in _leaves(arguments)]
+
+
+def _leaves(arguments: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
+    """The leaves in the order of the arguments, without the plain values in lists, such as the samples' ids."""
+    return [
+        ((*start, *path), leaf)
+        for start, argument in arguments
+        for path, leaf in tree.items(argument)
+        if isinstance(leaf, Tensor | np.ndarray) or not path or isinstance(path[-1], str)
+    ]
+
+
+def _page(core: Core, program: Program, picture: Picture, svg: str) -> str:
+    title, _, outcome = printable(core.finding.headline).partition(". ")
+    sections = [(label, lines) for label, lines in core.finding.sections() if label != "core"]
+    operands = _leaves([((name,), value) for name, value in core.origin_inputs.items()])
+    return page(
+        program,
+        picture,
+        svg,
+        templates("sapwood.guard").get_template("core.html"),
+        title=title,
+        outcome=outcome,
+        weights=core.finding.weights,
+        sections=sections,
+        sources=[_excerpt(core, file, lines) for file, lines in core.sources.items() if lines],
+        way=_stops(core, picture),
+        batch=_rows(_batch(core)),
+        origin_inputs=_rows([(dotted(path), leaf) for path, leaf in operands]),
+        versions=printable(" · ".join(f"{name} {version}" for name, version in core.versions.items())),
+    )
+
+
+def _excerpt(core: Core, file: str, lines: dict[int, str]) -> tuple[str, list[tuple[int, str, bool]]]:
+    """The file's name, and for each line its number, its text and whether it is the guilty one."""
+    numbers = sorted(lines)
+    texts = textwrap.dedent("\n".join(printable(lines[number].expandtabs(4), 400) for number in numbers)).split("\n")
+    guilty = core.finding.line if file == core.finding.file else None
+    return printable(file), [(number, text, number == guilty) for number, text in zip(numbers, texts, strict=True)]
+
+
+def _stops(core: Core, picture: Picture) -> list[_Stop]:
+    operators = core.program.blocks[0].operators
+    nodes = {step.position: index for index, node in enumerate(picture.nodes) for step in node.steps}
+
+    def where(position: int) -> str:
+        operator = operators[position]
+        return " · ".join(
+            filter(None, [operator.phase, operator.module, operator.file and place(operator.file, operator.line)])
+        )
+
+    stops = []
+    for text, group in itertools.groupby(core.way, where):
+        positions = list(group)
+        types = ", ".join(dict.fromkeys(operators[p].type.removeprefix("aten.").partition(".")[0] for p in positions))
+        stops.append(_Stop(printable(types, 80), printable(text, 160), nodes.get(positions[0])))
+    return stops
+
+
+def _rows(leaves: list[tuple[str, Any]]) -> tuple[list[_Row], int]:
+    """The first rows, and how many more there are."""
+    return [_row(printable(name, 80), leaf) for name, leaf in leaves[:_MAX_ROWS]], len(leaves[_MAX_ROWS:])
+
+
+def _row(name: str, leaf: Any) -> _Row:
+    if not isinstance(leaf, Tensor | np.ndarray):
+        return _Row(name, printable(repr(leaf), 60))
+    try:
+        found = tree.stats(leaf, median=False)
+    except (TypeError, ValueError):  # text or objects, or a tensor without data
+        return _Row(name, attribute(leaf.dtype))
+    counts = {"NaN": found.nan, "+Inf": found.posinf, "-Inf": found.neginf}
+    finite = found.numel > sum(counts.values())
+    numbers = tuple(
+        f"{n:,}" if isinstance(n, int) else f"{n:.3g}" for n in (found.min, found.mean, found.max) if finite
+    )
+    alarms = tuple(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return _Row(name, f"{attribute(found.dtype)}{list(found.shape)}", numbers, alarms)
