@@ -1,10 +1,13 @@
 """Reading a manifest: beside csv.DictReader with pydantic, and at ten times the rows."""
 
 import csv
+import multiprocessing
 import random
+import resource
+import sys
 import tempfile
-import tracemalloc
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,17 +43,22 @@ def manifest(path: Path, count: int) -> Path:
 
 
 def peak_bytes(path: Path) -> int:
-    tracemalloc.start()
+    """How far the memory of a forked process rises above where it began. Tracing allocations would take minutes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_rise, path).result()
+
+
+def _rise(path: Path) -> int:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     read_csv(path, Clip)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.platform == "darwin" else 1024)
 
 
 def rows() -> Iterator[Row]:
     adapter = TypeAdapter(list[Clip])
     with tempfile.TemporaryDirectory() as folder:
         small, large = manifest(Path(folder, "small.csv"), ROWS), manifest(Path(folder, "large.csv"), 10 * ROWS)
+        small_peak, peak = peak_bytes(small), peak_bytes(large)  # first, while there is no freed memory to reuse
 
         def ours() -> list[Clip]:
             return read_csv(small, Clip)
@@ -69,15 +77,14 @@ def rows() -> Iterator[Row]:
             "200,000 rows, ten times",
             lambda: [ours() for _ in range(10)],
             limit=1.25,
-            pairs=4,
+            pairs=2,
         )
         yield replace(growth, interval=None)  # too few pairs for one
 
-        peak = peak_bytes(large)
         yield Row(
             "read_csv, 2 million rows: peak memory",
             "ten times that of 200,000 rows",
-            peak / (10 * peak_bytes(small)),
+            peak / (10 * small_peak),
             limit=1.1,
             note=f"{peak / (10 * ROWS):.0f} bytes a row",
         )

@@ -265,6 +265,20 @@ def test_a_given_delimiter_and_encoding(read):
     assert read(CLEAN.encode("utf-8-sig"), encoding="utf-8") == CLIPS
 
 
+@given(
+    st.lists(st.sampled_from(["a,1", "b c,2", ",3", '"x\ny",4', "", ","]), max_size=4), st.sampled_from(["\n", "\r\n"])
+)
+def test_long_files_whose_stretches_differ(stretches, ending):
+    text = ending.join(["name,size", *(line for line in stretches for _ in range(301))]) + ending
+    rows = [
+        (name, int(size)) for name, size in filter(any, csv.reader(io.StringIO(text, newline=""))) if size != "size"
+    ]
+    fsspec.filesystem("memory").pipe({"long.csv": text.encode(), "shifted.csv": (text + "a\n1,b,2\n").encode()})
+    assert tuples(read_csv("memory://long.csv", PAIR)) == rows
+    with pytest.raises(ManifestError, match=f"line {len(text.splitlines()) + 1}, column 'size': the row is too short"):
+        read_csv("memory://shifted.csv", PAIR)
+
+
 def test_the_encoding_does_not_change_what_is_read(read):
     for encoding in "utf-8", "utf-16", "cp1252":
         content = 'a,b\näöüß,€ “1”\n"",x\n,y\n'.encode(encoding)

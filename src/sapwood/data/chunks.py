@@ -5,6 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sapwood.data.errors import ManifestError, manifest_error, quoted
 from sapwood.data.layout import Layout
@@ -32,57 +33,73 @@ class Chunk:
 
 def chunks(source: Source, layout: Layout) -> Iterator[Chunk]:
     """Every row that is not blank. The rows above a broken one come before its error."""
-    reader = layout.dialect.reader(source.lines(layout.start))
+    text = source.lines(layout.start)
     quoting = layout.dialect.quoting(source.lines(layout.start)) if _quotes_matter(source, layout) else None
-    blank_can_be_row = all(column.field.accepts("") for column in layout.columns)
-    while True:
-        first = layout.start + reader.line_num + 1
-        rows: list[list[str]] = []
-        broken = None
-        try:
-            rows.extend(itertools.islice(reader, _ROWS))
-        except parser(CELL_LIMIT).Error as error:
-            broken = error
-        if not rows and not broken:
-            return
-        lines: Sequence[int] = range(first, layout.start + reader.line_num + 2)
-        if broken or len(lines) != len(rows) + 1:
-            lines = list(itertools.accumulate((1 + line_breaks(",".join(row)) for row in rows), initial=first))
-        fault = unreadable(source, lines[-1], broken) if broken else None
-        lines = lines[:-1]
+    first = layout.start + 1
+    while block := list(itertools.islice(text, _ROWS)):
+        cells = None if quoting else layout.dialect.split(block, layout.width)
+        if cells and (columns := _regular_columns(cells, layout)):
+            yield _chunk(layout, range(first, first + len(block)), columns)
+            first += len(block)
+        else:
+            reader = layout.dialect.reader(itertools.chain(block, text))  # a quoted cell may go on past the block
+            yield from _parsed(source, layout, reader, quoting, first)
+            first += reader.line_num
 
-        on_purpose: set[int] = set()
-        if quoting:
-            for line, row, quotes in zip(lines, rows, quoting, strict=False):
-                if any(quotes):
-                    row[:] = [cell or (QUOTED_EMPTY if q else "") for cell, q in zip(row, quotes, strict=True)]
-                    on_purpose.update([line] * blank_can_be_row)
-        columns = _regular_columns(rows, layout)
-        if columns is None:
-            lines, rows, misshapen = _regular_rows(source, layout, lines, rows, on_purpose)
-            columns, fault = list(zip(*rows, strict=True)), misshapen or fault
-        if rows:
-            cells = [columns[column.index] for column in layout.columns]
-            yield Chunk(lines, [[cell.rstrip(" ") for cell in c] for c in cells] if layout.aligned else cells)
-        if fault:
-            raise fault
+
+def _parsed(
+    source: Source, layout: Layout, reader: Any, quoting: Iterator[list[bool]] | None, first: int
+) -> Iterator[Chunk]:
+    """The next rows of `reader`, which stands at line `first`."""
+    rows: list[list[str]] = []
+    broken = None
+    try:
+        rows.extend(itertools.islice(reader, _ROWS))
+    except parser(CELL_LIMIT).Error as error:
+        broken = error
+    lines: Sequence[int] = range(first, first + len(rows) + 1)
+    if reader.line_num != len(rows):
+        lines = list(itertools.accumulate((1 + line_breaks(",".join(row)) for row in rows), initial=first))
+    fault = unreadable(source, lines[-1], broken) if broken else None
+    lines = lines[:-1]
+
+    with_quotes = set()
+    for line, row, quotes in zip(lines, rows, quoting or (), strict=False):
+        if any(quotes):
+            row[:] = [cell or (QUOTED_EMPTY if q else "") for cell, q in zip(row, quotes, strict=True)]
+            with_quotes.add(line)
+    columns = None
+    if set(map(len, rows)) == {layout.width}:
+        columns = _regular_columns(functools.reduce(operator.iadd, rows, []), layout)
+    if not columns:
+        on_purpose = with_quotes if with_quotes and _may_be_all_empty(layout) else set()
+        lines, rows, misshapen = _regular_rows(source, layout, lines, rows, on_purpose)
+        columns, fault = list(zip(*rows, strict=True)), misshapen or fault
+    if rows:
+        yield _chunk(layout, lines, columns)
+    if fault:
+        raise fault
+
+
+def _chunk(layout: Layout, lines: Sequence[int], columns: list[Sequence[str]]) -> Chunk:
+    cells = [columns[column.index] for column in layout.columns]
+    return Chunk(lines, [[cell.rstrip(" ") for cell in column] for column in cells] if layout.aligned else cells)
 
 
 def _quotes_matter(source: Source, layout: Layout) -> bool:
     """Quotes tell empty text from None, and a row of empty texts from a blank line."""
     if layout.quotes_all or b'"' not in source.data:
         return False
-    fields = [column.field for column in layout.columns]
-    return all(field.accepts("") for field in fields) or (
-        b'""' in source.data and any(field.optional and field.cast("") is not None for field in fields)
-    )
+    tells_none_from_empty = any(c.field.optional and c.field.cast("") is not None for c in layout.columns)
+    return _may_be_all_empty(layout) or (tells_none_from_empty and b'""' in source.data)
 
 
-def _regular_columns(rows: list[list[str]], layout: Layout) -> list[Sequence[str]] | None:
-    """The columns, if it is plain without a look at each row that none is short, long or blank."""
-    if set(map(len, rows)) != {layout.width}:
-        return None
-    cells: list[str] = functools.reduce(operator.iadd, rows, [])  # `zip(*rows)` would make an iterator for each row
+def _may_be_all_empty(layout: Layout) -> bool:
+    return all(column.field.accepts("") for column in layout.columns)
+
+
+def _regular_columns(cells: list[str], layout: Layout) -> list[Sequence[str]] | None:
+    """The columns of rows laid end to end, if it is plain without a look at each row that none is long or blank."""
     columns: list[Sequence[str]] = [cells[index :: layout.width] for index in range(layout.width)]
     regular = any(all(map(str.strip, column)) for column in columns) and all(map(is_blank, columns[layout.titled :]))
     return columns if regular else None

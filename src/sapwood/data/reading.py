@@ -1,15 +1,15 @@
 """A CSV file as typed rows."""
 
-import array
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from sapwood._files import PathLike
 from sapwood.data.cells import read_cell, read_cells
 from sapwood.data.chunks import Chunk, chunks
-from sapwood.data.errors import ManifestError, described, manifest_error, quoted
+from sapwood.data.errors import described, manifest_error, quoted
 from sapwood.data.fields import DataclassFieldCaster, Field, ParsedText, fields_of
 from sapwood.data.layout import Layout, find_layout
 from sapwood.data.notation import COMMA, Notation, notation_of
@@ -106,13 +106,15 @@ def _check_arguments(row_type: Any, fields: Sequence[Field], key: Key | None, ma
 
 def _read(
     source: Source, layout: Layout, row_type: type[Row], notations: list[Notation | None], surveyed: bool
-) -> tuple[Sequence[int], list[Row]]:
+) -> tuple[Iterator[int], list[Row]]:
+    """The line of each row, and the rows."""
     fields = [column.field for column in layout.columns]
     build = row_builder(row_type, fields)
-    lines = array.array("q")
+    lines = []
     rows: list[Row] = []
     for chunk in chunks(source, layout):
-        lines.extend(chunk.lines)
+        lines.append(chunk.lines)
+        done = len(rows)
         try:
             values = list(map(read_cells, fields, chunk.cells, notations))
         except Exception:  # again row by row, to report the first bad cell of the file and not of a column
@@ -121,8 +123,8 @@ def _read(
             rows.extend(map(build, *values))
         except Exception as error:
             cause = f"{row_type.__name__} refused the row with {described(error)}"
-            raise manifest_error(source.path, cause, lines[len(rows)]) from error
-    return lines, rows
+            raise manifest_error(source.path, cause, chunk.lines[len(rows) - done]) from error
+    return itertools.chain.from_iterable(lines), rows
 
 
 def _row_by_row(
@@ -173,17 +175,15 @@ def _survey(source: Source, layout: Layout) -> list[Notation | None]:
     return notations
 
 
-def _keyed(path: PathLike, lines: Sequence[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
+def _keyed(path: PathLike, lines: Iterator[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
     result: dict[Any, Any] = {}
     for index, row in enumerate(rows):
         value = getattr(row, key) if isinstance(key, str) else tuple(getattr(row, name) for name in key)
         if many:
             result.setdefault(value, []).append(row)
         elif result.setdefault(value, row) is not row:
-            raise _duplicate(path, key, value, lines[list(result).index(value)], lines[index])
+            line_of = list(lines)
+            first = line_of[list(result).index(value)]
+            cause = f"duplicate key {quoted(value)}, first seen on line {first}; pass many=True to keep every row"
+            raise manifest_error(path, cause, line_of[index], key if isinstance(key, str) else ", ".join(key))
     return result
-
-
-def _duplicate(path: PathLike, key: Key, value: Any, first: int, second: int) -> ManifestError:
-    cause = f"duplicate key {quoted(value)}, first seen on line {first}; pass many=True to keep every row of a key"
-    return manifest_error(path, cause, second, key if isinstance(key, str) else ", ".join(key))

@@ -52,6 +52,8 @@ def load(path: PathLike, encoding: str | None) -> Source:
         if data.startswith(start):
             raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
     encoding = encoding or _encoding_of(data)
+    if encoding == "utf-8" and data.isascii():
+        return Source(path, data)
     try:
         return Source(path, data.decode(encoding).lstrip("\ufeff").encode())
     except UnicodeDecodeError as error:

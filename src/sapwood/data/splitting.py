@@ -22,6 +22,20 @@ class Dialect:
         """A `csv.reader` that refuses broken quoting."""
         return self._reader(lines, CELL_LIMIT, strict=True)
 
+    def split(self, lines: list[str], width: int) -> list[str] | None:
+        """The cells of `lines` end to end, if each has `width` of them and no quotes. Faster than the parser."""
+        text = "".join(lines)
+        if "\r" in text:
+            text = text.replace("\r\n", "\n")
+        if self.padded or '"' in text or "\r" in text or len(text) > CELL_LIMIT:
+            return None
+        cells = text.replace("\n", f"{self.delimiter}\n{self.delimiter}").split(self.delimiter)
+        line_ends = slice(width, None, width + 1)
+        if cells.pop() or cells[line_ends] != ["\n"] * len(lines):
+            return None
+        del cells[line_ends]
+        return cells
+
     def guess(self, lines: Iterable[str]) -> Iterator[list[str]]:
         """The rows that are not blank, as far as they can be made out."""
         try:
