@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import posixpath
 import secrets
@@ -69,6 +70,8 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
     ensure_parents(path)
     fs, name = resolve(path)
     local = isinstance(fs, LocalFileSystem)
+    if fs.isdir(name):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
     name = os.path.realpath(name) if local else name  # write through a symbolic link, not over it
     folder, base = os.path.split(name) if local else posixpath.split(name)
     partial = posixpath.join(folder, f".{base[:48]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
@@ -87,12 +90,22 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
             fs.rm_file(partial)
 
 
+def start_sync(file: BinaryIO) -> None:
+    """Have the disk start on what was written so far, without waiting for it, where the system can."""
+    if isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _move(fs: fsspec.AbstractFileSystem, partial: str, name: str, overwrite: bool) -> None:
     existed = fs.exists(name)
     if existed and not overwrite:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
     try:
-        fs.mv(partial, name)
+        if any(character in partial + name for character in "*?["):  # `mv` would take these for patterns
+            fs.cp_file(partial, name)
+        else:
+            fs.mv(partial, name)
     except BaseException:
         if not existed:  # the move may be a copy that stopped half way
             with contextlib.suppress(OSError):

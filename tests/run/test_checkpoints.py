@@ -66,7 +66,9 @@ def test_in_a_new_process_which_waits_at_exit_and_needs_no_sapwood(tmp_path):
     train(tmp_path / "parts", 4)
     script = f"""
 import json, sys, torch
-assert list(torch.load({str(tmp_path / "parts/step-00000004.pt")!r}, weights_only=True)["objects"]["model"])[0] == "0.weight"
+torch.set_num_threads(1)
+content = torch.load({str(tmp_path / "parts/step-00000004.pt")!r}, weights_only=True)
+assert content["objects"]["model"]["0.weight"].shape == (5, 3)
 assert "sapwood" not in sys.modules
 import sapwood as sw
 from tests.run.training import train
@@ -85,7 +87,7 @@ sw.Checkpoints({str(tmp_path / "last")!r}, {{"values": {{"x": torch.ones(5_000_0
     [
         lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.9**step),
         lambda o: lr_scheduler.MultiStepLR(o, [2, 4]),
-        lambda o: lr_scheduler.CyclicLR(o, 0.1, 1.0, 2),
+        lambda o: lr_scheduler.CyclicLR(o, 0.1, 1.0, 4),
         lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [4]),
         lambda o: torch.optim.swa_utils.SWALR(o, 0.05),
     ],
@@ -285,6 +287,18 @@ def test_wait_false_returns_with_a_copy(store):
     assert Run(store).checkpoints.restore() is None
     Store.gate.set()
     assert run.restore() == (1, 1)
+
+
+def test_copies_of_one_round_do_not_spoil_the_next(tmp_path):
+    values = {}
+    checkpoints = sw.Checkpoints(tmp_path, {"values": values})
+    for step in (1, 2, 3):
+        with torch.inference_mode(step == 1):
+            values.update({name: torch.full([4], step * name) for name in range(1, step + 2)})
+            checkpoints.save(step, wait=False)
+    for step in (1, 2, 3):
+        checkpoints.restore(step)
+        assert [value[0] for value in values.values()] == [step * name for name in range(1, step + 2)]
 
 
 @pytest.mark.parametrize("call", [lambda run: run.save(3), Run.restore, lambda run: run.checkpoints.wait()])

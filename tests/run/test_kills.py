@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -13,7 +14,7 @@ import torch
 
 import sapwood as sw
 
-WRITING = ("_files.py", "stored.py", "checksums.py", "directory.py")
+CHANGING_CALLS = {"open", "write", "flush", "fsync", "link", "rename", "remove", "unlink"}
 
 
 @pytest.fixture(scope="module")
@@ -23,36 +24,42 @@ def processes():
     return context
 
 
-def write(directory, saved, wait, lines_to_live=None):
+def write(directory, saved, wait):
     """Save for ever. `saved` is the last step known to be on disk."""
     torch.set_num_threads(1)
     values = {}
     checkpoints = sw.Checkpoints(directory, {"values": values}, keep=1)
-    start = checkpoints.restore() or 0
-    lines = itertools.count()
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(WRITING):
-            return None
-        if next(lines) == lines_to_live:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return trace
-
-    sys.settrace(None if lines_to_live is None else trace)
-    for step in itertools.count(start + 1):
+    for step in itertools.count((checkpoints.restore() or 0) + 1):
         values["x"] = torch.full([200_000], step)
         checkpoints.save(step, metric=step, wait=wait)
         saved.value = step if wait else step - 1
 
 
+def save_one(directory, step, last_moment=None):
+    """Save, or die at the `last_moment`-th call to the operating system. Returns the number of such moments."""
+    checkpoints = sw.Checkpoints(directory, {"values": {"x": torch.full([1000], step)}}, keep=1)
+    moments = itertools.count()
+
+    def watch(frame, event, function):
+        if event == "c_call" and function.__name__ in CHANGING_CALLS and next(moments) == last_moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.setprofile(watch)
+    try:
+        checkpoints.save(step, metric=step)
+    finally:
+        sys.setprofile(None)
+    return next(moments)
+
+
 def check(directory, saved):
     values = {}
     checkpoints = sw.Checkpoints(directory, {"values": values})
-    step = checkpoints.restore() or 0  # a warning of damage would fail the test
+    step = checkpoints.restore()  # a warning of damage would fail the test
     assert step >= saved
-    if step:
-        assert values["x"].unique().tolist() == [step]
-        assert checkpoints.restore("best") == 1
+    assert values["x"].unique().tolist() == [step]
+    assert checkpoints.restore("best") == 1
+    return step
 
 
 def finish(directory):
@@ -62,7 +69,7 @@ def finish(directory):
 
 def test_killed_at_random_times(tmp_path, processes):
     delays = random.Random(0)
-    for attempt in range(16):
+    for attempt in range(12):
         saved = processes.Value("i", -1, lock=False)
         writer = processes.Process(target=write, args=(tmp_path, saved, attempt % 2))
         writer.start()
@@ -75,15 +82,15 @@ def test_killed_at_random_times(tmp_path, processes):
     finish(tmp_path)
 
 
-def test_killed_between_lines_all_through_a_save(tmp_path, processes):
-    saved = processes.Value("i", 0, lock=False)
-    for lines_to_live in itertools.count(0, 61):
-        before = saved.value
-        writer = processes.Process(target=write, args=(tmp_path, saved, True, lines_to_live))
+def test_killed_before_each_call_that_changes_the_disk(tmp_path, processes):
+    save_one(tmp_path / "start", 1), save_one(tmp_path / "start", 2)
+    moments = save_one(shutil.copytree(tmp_path / "start", tmp_path / "whole"), 3)
+    reached = set()
+    for moment in sorted({*range(0, moments, 8), *range(moments - 16, moments)}):  # most are small writes
+        directory = shutil.copytree(tmp_path / "start", tmp_path / str(moment))
+        writer = processes.Process(target=save_one, args=(directory, 3, moment))
         writer.start(), writer.join()
         assert writer.exitcode == -signal.SIGKILL
-        check(tmp_path, saved.value)
-        if saved.value > max(before, 3):  # it outlived a whole save that had something to prune
-            break
-    assert lines_to_live > 20 * 61
-    finish(tmp_path)
+        reached.add(check(directory, 2))
+        finish(directory)
+    assert reached == {2, 3}

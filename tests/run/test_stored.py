@@ -1,8 +1,12 @@
 import errno
+import io
 import os
 import resource
 import signal
+import zipfile
+import zlib
 
+import fsspec
 import pytest
 import torch
 
@@ -24,12 +28,18 @@ def test_it_reads_back_and_torch_opens_it(path):
 
 
 def test_every_flipped_byte_and_every_cut_is_noticed(path):
-    data = path.read_bytes()
+    data, path = path.read_bytes(), "memory://test_stored/file"
     for index in range(len(data)):
         for damaged in (data[:index], data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]):
-            path.write_bytes(damaged)
+            fsspec.filesystem("memory").pipe_file(path, damaged)
             with pytest.raises(stored.DamagedError, match=f"^{path} is [^\n]*damaged[^\n]*$"):
                 stored.read(path, "core", 2)
+
+
+def test_the_seal_is_the_crc_of_all_before_it(path):
+    stored.write(path, "core", 1, {"x": torch.arange(5_000_000, dtype=torch.int32), "y": torch.arange(300_000)})
+    data = path.read_bytes()
+    assert zipfile.ZipFile(io.BytesIO(data)).comment == b"sapwood crc32=%08x" % zlib.crc32(data[:-24])
 
 
 def test_newer_and_foreign_files(path, tmp_path):

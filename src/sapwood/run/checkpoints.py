@@ -20,6 +20,7 @@ from sapwood.run.directory import KIND, VERSION, Entry
 from sapwood.run.encoding import decode, encode
 from sapwood.run.mismatch import MismatchError
 from sapwood.run.replicas import collect, on_first, together
+from sapwood.run.storages import Staging
 from sapwood.run.stored import DamagedError
 from sapwood.tree.paths import listed
 from sapwood.tree.text import printable
@@ -56,6 +57,7 @@ class Checkpoints:
         self.best = best
         self._intended = finite.intended(objects)
         self._damaged: set[Entry] = set()
+        self._staging = Staging()
         self._writing: Background | None = None
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | None = None, wait: bool = True) -> None:
@@ -104,11 +106,12 @@ class Checkpoints:
     def _prepare(self, step: int, metric: float | None, copy: bool) -> Callable[[], None]:
         """Take all that needs the objects or the other ranks, and return the work that is left."""
         first = _ranks.rank() == 0
+        self._staging.recycle()
 
         def take() -> tuple[Any, Any, dict[str, torch.Tensor], list[str]]:
             states = state.capture(self.objects)
             whole, sharded = shards.take_out(states)
-            encoded = encode(whole, copy=copy and first)
+            encoded = encode(whole, copy=copy and first and self._staging)
             return encoded, encode(rng.capture()), sharded, finite.non_finite(self.objects, states, self._intended)
 
         objects, random, sharded, spoilt = together(take)

@@ -7,10 +7,9 @@ Its planners decide which rank writes which piece, and which pieces a rank reads
 import contextlib
 import io
 import pickle
-import posixpath
 import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,6 +21,9 @@ from sapwood.run.directory import join
 from sapwood.run.replicas import on_first, together
 from sapwood.run.stored import DamagedError
 from sapwood.tree.text import printable
+
+_MARKER = "writing"
+"""A file that is in the folder until the save has ended, well or badly."""
 
 _PATIENCE = 1800
 """Seconds that rank 0 waits for the others to finish writing; as long as torch waits in a collective."""
@@ -46,9 +48,9 @@ class Writer:
     def __init__(self, folder: str, tensors: dict[str, torch.Tensor], copy: bool) -> None:
         self._folder = folder
         self._rank, self._world_size = _ranks.rank(), _ranks.world_size()
-        self._files = _Files()
+        self._files = _Files(folder)
         self._writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-        self._writer.fs, self._writer.path = self._files, folder  # type: ignore[assignment]
+        self._writer.fs, self._writer.path = self._files, "."  # type: ignore[assignment]
         self._planner = _HeldPlanner()
         self._planner.set_up_planner(dict(tensors), is_coordinator=self._rank == 0)
         plans, self._metadata = self._planner.create_global_plan(
@@ -56,8 +58,7 @@ class Writer:
         )
         self._plan = self._planner.finish_plan(self._writer.prepare_global_plan(plans)[self._rank])
         together(lambda: self._planner.hold(self._plan, copy))
-        self._marker = join(folder, "writing")
-        on_first(lambda: _write_bytes(self._marker, b""))
+        on_first(lambda: self._files.write(_MARKER, b""))
         together(self._check_shared)
 
     def write(self) -> dict[str, int] | None:
@@ -67,28 +68,25 @@ class Writer:
         """
         try:
             results = self._writer.write_data(self._plan, self._planner).wait()
-            _write_bytes(self._receipt(self._rank), pickle.dumps((results, self._files.checksums)))
+            self._files.write(_receipt(self._rank), pickle.dumps((results, self._files.checksums)))
         except BaseException:
-            self._files.rm_file(self._marker)  # a signal to rank 0 that works on a full disk too
+            self._files.rm_file(_MARKER)  # a signal to rank 0 that works on a full disk too
             raise
         return self._finish() if self._rank == 0 else None
 
     def _check_shared(self) -> None:
-        if not self._files.exists(self._marker):
+        if not self._files.exists(_MARKER):
             raise FileNotFoundError(
                 f"rank {self._rank} does not see {printable(self._folder)}, which rank 0 has made; sharded state "
                 "needs a directory that all ranks share"
             )
-
-    def _receipt(self, rank: int) -> str:
-        return join(self._folder, f"rank-{rank}.written")
 
     def _finish(self) -> dict[str, int] | None:
         deadline = time.monotonic() + _PATIENCE
         results = []
         for rank in range(self._world_size):
             while (receipt := self._read_receipt(rank)) is None:
-                if not self._files.exists(self._marker):
+                if not self._files.exists(_MARKER):
                     return None
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"rank {rank} has not written its shards to {printable(self._folder)}")
@@ -96,7 +94,7 @@ class Writer:
             results.append(receipt[0])
             self._files.checksums |= receipt[1]
         self._writer.finish(self._metadata, results)
-        for path in (self._marker, *map(self._receipt, range(self._world_size))):
+        for path in (_MARKER, *map(_receipt, range(self._world_size))):
             self._files.rm_file(path)
         return self._files.checksums
 
@@ -104,22 +102,20 @@ class Writer:
         with contextlib.suppress(
             FileNotFoundError, EOFError, pickle.UnpicklingError
         ):  # not there yet, or not all of it
-            if self._files.exists(self._receipt(rank)):
-                with open_binary(self._receipt(rank)) as file:
-                    return _RecordUnpickler(file).load()
+            if self._files.exists(_receipt(rank)):
+                return _RecordUnpickler(self._files.read(_receipt(rank))).load()
         return None
 
 
 def read(folder: str, targets: dict[str, torch.Tensor]) -> None:
     """Fill this rank's part of each of `targets`, however the saved tensors were split."""
-    path = join(folder, ".metadata")
+    files = _Files(folder)
     try:
-        with open_binary(path) as file:
-            metadata = _RecordUnpickler(file).load()
+        metadata = _RecordUnpickler(files.read(".metadata")).load()
     except pickle.UnpicklingError as error:
-        raise DamagedError(f"{printable(path)} is damaged: {error}") from None
+        raise DamagedError(f"{printable(join(folder, '.metadata'))} is damaged: {error}") from None
     reader = dcp.FileSystemReader(".")
-    reader.fs, reader.path = _Files(), folder  # type: ignore[assignment]
+    reader.fs = files  # type: ignore[assignment]
     reader.set_up_storage_reader(metadata, is_coordinator=False)
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
     planner.set_up_planner(dict(targets), metadata)
@@ -140,8 +136,8 @@ class _HeldPlanner(dcp.DefaultSavePlanner):
 class _RecordUnpickler(pickle.Unpickler):
     """Torch's own reader would run whatever the file names."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(io.BytesIO(file.read()))
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _RECORDS.get(module, ()):
@@ -150,40 +146,52 @@ class _RecordUnpickler(pickle.Unpickler):
 
 
 class _Files:
-    """What torch's writer and reader ask of a file system: for any fsspec path, with a checksum of each file."""
+    """The file system that torch's writer and reader get: one fsspec folder, with a checksum of each file written.
 
-    def __init__(self) -> None:
+    They never learn where it is, so no path or URL ends up in the metadata.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
         self.checksums: dict[str, int] = {}
 
     @contextlib.contextmanager
-    def create_stream(self, path: str, mode: str) -> Iterator[Any]:
+    def create_stream(self, name: str, mode: str) -> Iterator[Any]:
         if mode == "rb":
-            with open_binary(path) as file:
+            with open_binary(join(self.folder, name)) as file:
                 yield file
         else:
-            with atomic_write(path) as file, SummingWriter(file) as summing:
+            with atomic_write(join(self.folder, name)) as file, SummingWriter(file) as summing:
                 yield summing
-            self.checksums[posixpath.basename(path)] = summing.checksum
+            self.checksums[name] = summing.checksum
 
-    def concat_path(self, path: str, suffix: str) -> str:
-        return join(path, suffix)
+    def concat_path(self, folder: object, name: str) -> str:
+        return name
 
-    def rename(self, path: str, new_path: str) -> None:
-        fs, name = resolve(path)
-        fs.mv(name, resolve(new_path)[1])
-        self.checksums[posixpath.basename(new_path)] = self.checksums.pop(posixpath.basename(path))
+    def rename(self, name: str, new_name: str) -> None:
+        self.write(new_name, self.read(name))  # only the small metadata file is renamed
+        self.checksums[new_name] = self.checksums.pop(name)
+        self.rm_file(name)
 
-    def exists(self, path: str) -> bool:
-        fs, name = resolve(path)
+    def exists(self, name: str) -> bool:
+        fs, path = resolve(join(self.folder, name))
         fs.invalidate_cache()
-        return bool(fs.exists(name))
+        return bool(fs.exists(path))
 
-    def rm_file(self, path: str) -> None:
-        fs, name = resolve(path)
+    def rm_file(self, name: str) -> None:
+        fs, path = resolve(join(self.folder, name))
         with contextlib.suppress(FileNotFoundError):
-            fs.rm_file(name)
+            fs.rm_file(path)
+
+    def read(self, name: str) -> bytes:
+        with open_binary(join(self.folder, name)) as file:
+            return file.read()
+
+    def write(self, name: str, data: bytes) -> None:
+        with atomic_write(join(self.folder, name)) as file:
+            file.write(data)
 
 
-def _write_bytes(path: str, data: bytes) -> None:
-    with atomic_write(path) as file:
-        file.write(data)
+def _receipt(rank: int) -> str:
+    """The file in which a rank tells rank 0 what it has written."""
+    return f"rank-{rank}.written"

@@ -31,8 +31,8 @@ class UnstorableError(TypeError):
     """A tree holds something that no file could give back without running code."""
 
 
-def encode(tree: Any, *, refused: Refused | None = None, copy: bool = False) -> Any:
-    """`tree` in its stored form. It shares tensors' memory with `tree`; with `copy` it is all new and on the CPU.
+def encode(tree: Any, *, refused: Refused | None = None, copy: bool | storages.Staging = False) -> Any:
+    """`tree` in its stored form. It shares tensors' memory with `tree`; with `copy` it has its own, on the CPU.
 
     What cannot be stored is a TypeError that names its path, or is replaced by `refused(path, value)`.
 
@@ -41,9 +41,9 @@ def encode(tree: Any, *, refused: Refused | None = None, copy: bool = False) -> 
     >>> encode({"hook": print}, refused=lambda path, value: f"<{path[-1]}>")
     {'hook': '<hook>'}
     """
-    encoder = _Encoder(refused, copy)
+    encoder = _Encoder(refused, bool(copy))
     encoded = encoder.encode(tree, ())
-    storages.settle(encoder.dense, copy)
+    storages.settle(encoder.dense, storages.Staging() if copy is True else copy or None)
     return encoded
 
 

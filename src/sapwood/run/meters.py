@@ -3,7 +3,6 @@
 import copy
 import math
 import numbers
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat
 
@@ -14,8 +13,25 @@ from sapwood import _ranks
 from sapwood.tree.paths import listed
 from sapwood.tree.text import printable
 
-_BATCH = 256
-"""Tensors are summed this many at a time, since one copy of each is cheaper than one float64 addition of each."""
+_SLOTS = 256
+
+
+class _Waiting:
+    """Values on one device that are not summed yet. A copy into a ready slot is the cheapest that torch can do."""
+
+    def __init__(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.values = torch.zeros(
+                _SLOTS, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
+            )
+            self.slots = self.values.unbind()
+        self.weights: list[float] = []
+
+    def take(self) -> torch.Tensor:
+        """The weighted sum, which frees the slots."""
+        weights = torch.from_numpy(np.array(self.weights, np.float64))
+        values, self.weights = _double(self.values[: len(weights)]), []
+        return (values * weights.to(values.device, non_blocking=True)).sum()
 
 
 class AverageMeter:
@@ -37,6 +53,7 @@ class AverageMeter:
             raise ValueError(f"meter {name!r}: expected a format for floats, such as ':.3f', found {fmt!r}") from None
         self.name = name
         self.fmt = fmt
+        self._waiting: dict[torch.device, _Waiting] = {}  # in the count, but not yet in the sum
         self.reset()
 
     def reset(self) -> None:
@@ -45,8 +62,9 @@ class AverageMeter:
         self._val: Any = math.nan
         self._sum: Any = 0.0
         self._count: Any = 0
-        self._waiting: list[tuple[torch.Tensor, float]] = []  # in the count, but not yet in the sum
         self._synced_sum = self._synced_count = 0.0  # the part that all ranks have already shared
+        for waiting in self._waiting.values():
+            waiting.weights = []
 
     def update(self, value: SupportsFloat, n: float | torch.Tensor = 1) -> None:
         """Add `value` with the weight `n`, usually the number of samples that it is the mean of."""
@@ -56,10 +74,15 @@ class AverageMeter:
             if not (n := self._weight(n)):
                 return
         if isinstance(value, torch.Tensor):
-            value = self._own(value, "value")
-            self._waiting.append((value, n))
-            if len(self._waiting) >= _BATCH:
-                self._add_waiting()
+            if value.ndim or value.is_complex():
+                value = self._scalar(value, "value")
+            device = value.device
+            waiting = self._waiting.get(device) or self._waiting.setdefault(device, _Waiting(device))
+            if len(waiting.weights) == _SLOTS:
+                self._sum = self._sum + waiting.take()
+            # `.data` leaves the graph behind in half the time of `detach()`.
+            value = waiting.slots[len(waiting.weights)].copy_(value.data if value.requires_grad else value)
+            waiting.weights.append(n)
         else:
             value = self._number(value, "value")
             self._sum = self._sum + value * n
@@ -107,8 +130,9 @@ class AverageMeter:
         keys = ["val", "sum", "count", "synced_sum", "synced_count"]
         if set(state) != set(keys):
             raise ValueError(f"meter {self.name!r}: expected the keys {listed(keys)}, found {listed(list(state))}")
-        self._val, self._sum, self._count, self._synced_sum, self._synced_count = (float(state[key]) for key in keys)
-        self._waiting = []
+        loaded = [float(state[key]) for key in keys]
+        self.reset()
+        self._val, self._sum, self._count, self._synced_sum, self._synced_count = loaded
 
     def __str__(self) -> str:
         return f"{printable(str(self.name))} {self._format(self.val)} ({self._format(self.avg)})"
@@ -118,7 +142,7 @@ class AverageMeter:
 
     def __getstate__(self) -> dict[str, Any]:
         self._read()
-        return {**vars(self), "_waiting": []}
+        return {**vars(self), "_waiting": {}}
 
     def _format(self, value: float) -> str:
         return format(value, self.fmt.removeprefix(":"))
@@ -140,15 +164,15 @@ class AverageMeter:
             raise ValueError(f"meter {self.name!r}: expected a finite n of 0 or more, found {n}")
         return weight
 
-    def _own(self, tensor: torch.Tensor, role: str) -> torch.Tensor:
-        """A scalar copy of `tensor`, safe from later writes and free of its graph."""
+    def _scalar(self, tensor: torch.Tensor, role: str) -> torch.Tensor:
+        """`tensor` with no dimensions and no graph."""
         if tensor.ndim:
             if tensor.numel() != 1:
                 raise self._not_single(role, tensor.shape)
             tensor = tensor.reshape(())
         if tensor.dtype.is_complex:
             raise TypeError(f"meter {self.name!r}: expected a real number as {role}, found {tensor.dtype}")
-        return (tensor.detach() if tensor.requires_grad else tensor).clone()
+        return tensor.detach()
 
     def _not_single(self, role: str, shape: tuple[int, ...]) -> ValueError:
         return ValueError(
@@ -158,26 +182,19 @@ class AverageMeter:
 
     def _update_on_device(self, value: SupportsFloat, n: torch.Tensor) -> None:
         """Whether a weight that is a tensor is 0 cannot be known without waiting for it."""
-        weight = _double(self._own(n, "n"))
-        number = _double(self._own(value, "value")) if isinstance(value, torch.Tensor) else self._number(value, "value")
+        weight = _double(self._scalar(n, "n"))
+        number = (
+            _double(self._scalar(value, "value")) if isinstance(value, torch.Tensor) else self._number(value, "value")
+        )
         previous = _double(self._val) if isinstance(self._val, torch.Tensor) else self._val
         self._sum = self._sum + torch.where(weight == 0, 0.0, weight * number)
         self._val = torch.where(weight == 0, previous, torch.zeros_like(weight) + number)
         self._count = self._count + weight
 
-    def _add_waiting(self) -> None:
-        groups = defaultdict(list)
-        for entry in self._waiting:
-            groups[entry[0].dtype, entry[0].device].append(entry)
-        for entries in groups.values():
-            tensors, weights = zip(*entries, strict=True)
-            values = _double(torch.stack(tensors))
-            on_cpu = torch.tensor(weights, dtype=torch.float64, device="cpu")
-            self._sum = self._sum + (values * on_cpu.to(values.device, non_blocking=True)).sum()
-        self._waiting = []
-
     def _read(self) -> None:
-        self._add_waiting()
+        for waiting in self._waiting.values():
+            if waiting.weights:
+                self._sum = self._sum + waiting.take()
         self._val, self._sum, self._count = float(self._val), float(self._sum), float(self._count)
 
     def _unsynced(self) -> list[float]:

@@ -1,5 +1,6 @@
 """A stream that also reports the lines printed to it, as a terminal would leave them."""
 
+import io
 import logging
 import re
 import sys
@@ -11,13 +12,15 @@ _CURSOR_UP = re.compile(r"\x1b\[(\d*)[AF]")
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")  # colours, moves and links
 
 
+@io.TextIOBase.register
 class Tee:
-    """Passes everything on to `stream`, and each finished line to `report`. Of a progress bar, only its last state."""
+    """Passes everything on to `stream`, and each finished line to `report`. A bar's redrawing is left out."""
 
     def __init__(self, stream: TextIO, report: Callable[[str], None]) -> None:
         self._stream = stream
         self._report: Callable[[str], None] | None = report
         self._unfinished: dict[int, str] = {}  # by thread, since `print` writes its parts one by one
+        self._several_bars = False
 
     def write(self, text: str) -> int:
         written = self._stream.write(text)
@@ -46,14 +49,18 @@ class Tee:
         before = self._unfinished.pop(thread, "")
         # Bars of several rows move the cursor up, and draw those rows again.
         redrawn = sum(int(rows or 1) for rows in _CURSOR_UP.findall(text))
+        self._several_bars |= redrawn > 0
         *lines, rest = (("" if redrawn else before) + _ESCAPE.sub("", text)).split("\n")
         for line in lines[: max(0, len(lines) - redrawn)]:
             self._finish(line)
         if rest:
-            self._unfinished[thread] = _visible(rest) + "\r" * rest.endswith("\r")
+            self._unfinished[thread] = rest[max(0, rest.rstrip("\r").rfind("\r")) :]
 
     def _finish(self, line: str) -> None:
+        if self._several_bars and line.startswith("\r"):  # the line has not ended: the cursor went to the next bar
+            return
         if self._report and (text := _visible(line).rstrip()):
+            self._several_bars = False
             self._report(text)
 
 

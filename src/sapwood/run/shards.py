@@ -48,7 +48,7 @@ def put_back(
 ) -> dict[str, Any]:
     """`states` with its tensors split as those of `objects` are.
 
-    Those whose dotted paths are `in_folder` are read from there. They come back whole for an object that is not sharded.
+    Those whose dotted paths are `in_folder` are read from there, whole if the object is not sharded.
     """
     models = _sharded_models(objects, states)
     if folder is None and not models:

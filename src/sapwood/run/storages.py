@@ -5,11 +5,31 @@ from collections import defaultdict
 import torch
 
 
-def settle(tensors: list[torch.Tensor], copy: bool) -> None:
+class Staging:
+    """CPU memory for copies, used again at each round: new memory costs several times as much as the copy itself."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[torch.Tensor]] = {}
+        self._used: dict[int, list[torch.Tensor]] = {}
+
+    def recycle(self) -> None:
+        """Start a new round. The copies of the last one will be written over."""
+        self._free, self._used = self._used, {}
+
+    def copy(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        size = storage.nbytes()
+        with torch.inference_mode(False):
+            free = self._free.get(size)
+            own = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._used.setdefault(size, []).append(own)
+        return own.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)).untyped_storage()
+
+
+def settle(tensors: list[torch.Tensor], staging: Staging | None) -> None:
     """Point each of `tensors`, aliases that the caller made, at memory that is worth storing.
 
     Views that together cover most of a storage go on sharing it. Otherwise each gets its own, and equal views stay
-    tied. With `copy`, all of that memory is new and on the CPU.
+    tied. With `staging`, all of that memory is a copy on the CPU.
     """
     sharers = defaultdict(list)
     for tensor in tensors:
@@ -25,11 +45,11 @@ def settle(tensors: list[torch.Tensor], copy: bool) -> None:
         in_view = sum(min(tied[0].numel(), _span(tied[0])) for tied in views.values()) * dtype.itemsize
         if not alike or in_view < 0.9 * storage.nbytes():
             for tied in views.values():
-                own = _compact(tied[0], torch.device("cpu") if copy else tied[0].device)
+                own = _compact(tied[0], torch.device("cpu") if staging else tied[0].device)
                 for tensor in tied:
                     tensor.data = own
-        elif copy:
-            own_storage = _copied(storage)
+        elif staging:
+            own_storage = staging.copy(storage)
             for tensor in group:
                 blank = torch.empty(0, dtype=dtype, device="cpu")
                 tensor.data = blank.set_(own_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -45,8 +65,3 @@ def _compact(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if _span(tensor) < tensor.numel():  # expanded or overlapping: a plain copy would be the larger
         return tensor.as_strided([_span(tensor)], [1]).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
     return tensor.to(device, copy=True)
-
-
-def _copied(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return source.to("cpu", copy=True).untyped_storage()
