@@ -59,6 +59,39 @@ def test_names_of_wrapped_modules():
     assert {plain_name(name, wrapped) for name, _ in wrapped.named_modules()} == {"", "0", "1", "2", "2.module"}
 
 
+def test_other_wrappers_around_and_inside():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    source = nn.Sequential(checkpoint_wrapper(torch.compile(nn.Linear(1, 1), backend="eager")))
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(1, 1)))
+    restore({"model": scripted}, capture({"model": source}))
+    assert_same(capture({"model": scripted}), capture({"model": source}))
+
+
+class Shifted:
+    """A sampler that keeps its epoch to itself."""
+
+    _epoch = 0
+
+    def set_epoch(self, epoch):
+        self._epoch = epoch
+
+    def __iter__(self):
+        return iter(range(self._epoch, self._epoch + 3))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torchdata")
+def test_a_loader_waits_for_an_epoch_that_cannot_be_read():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    first, second = (StatefulDataLoader(range(9), sampler=Shifted()) for _ in range(2))
+    first.sampler.set_epoch(5)
+    next(iter(first))
+    restore({"loader": second}, capture({"loader": first}))
+    second.sampler.set_epoch(5)
+    assert list(second) == [6, 7]
+
+
 def test_a_copy_is_independent_and_keeps_ties():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model[1].weight = model[0].weight

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from sapwood import tree
-from sapwood.run import rng
+from sapwood.run import loaders, rng
 from sapwood.run.mismatch import MismatchError, is_torchs_own, mismatches
 from sapwood.run.wrappers import plain_name, unwrap
 from sapwood.tree.text import printable
@@ -22,7 +22,6 @@ from sapwood.tree.text import printable
 __all__ = ["capture", "check", "plain_name", "restore", "restoring", "unwrap"]
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_EPOCHS = "sapwood_epochs"
 
 
 def check(objects: Mapping[str, Any]) -> None:
@@ -70,11 +69,18 @@ def restoring(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator
         before = capture(objects, copy=True)
     if problems := mismatches(objects, before, states):
         raise MismatchError(problems)
+    touched = []
     try:
-        _load_all(objects, states)
+        with _keeping_random_state():
+            # Generators go last, since loading a data loader draws from the one that it was given.
+            for name in sorted(objects, key=lambda name: not _is_stateful(objects[name])):
+                touched.append(name)
+                _load_named(name, objects[name], states[name])
         yield
     except BaseException:
-        _load_all(objects, before)
+        with _keeping_random_state():
+            for name in [*touched, *(name for name in objects if isinstance(objects[name], _GENERATORS))]:
+                _load(objects[name], before[name])
         raise
 
 
@@ -90,10 +96,7 @@ def _state_of(value: Any) -> Any:
         return {"generator": value}
     if not _is_stateful(value):
         return dict(value)
-    state = value.state_dict()
-    if isinstance(value, DataLoader) and (parts := _parts_with_epoch(value)):
-        return {**state, _EPOCHS: [part.epoch for part in parts]}
-    return state
+    return loaders.state_of(value) if isinstance(value, DataLoader) else value.state_dict()
 
 
 def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[str, Any]:
@@ -102,13 +105,6 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[
         # A wrapper and its module get one name. The module comes second, so its entry stays.
         renamed._metadata = OrderedDict((rename(key), value) for key, value in versions.items())
     return renamed  # type: ignore[no-any-return]
-
-
-def _parts_with_epoch(loader: DataLoader[Any]) -> list[Any]:
-    """The samplers or data set that shuffle by `set_epoch`. A loader's state leaves their epoch out."""
-    parts = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None), loader.dataset]
-    found = {id(p): p for p in parts if hasattr(p, "set_epoch") and type(getattr(p, "epoch", None)) is int}
-    return list(found.values())
 
 
 def _copy(state: Any, copies: dict[Any, Any]) -> Any:
@@ -151,15 +147,12 @@ def _keeping_random_state() -> Iterator[None]:
         rng.restore(state)
 
 
-def _load_all(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    # Generators go last, since loading a data loader draws from the one that it was given.
-    with _keeping_random_state():
-        for name in sorted(objects, key=lambda name: not _is_stateful(objects[name])):
-            try:
-                _load(objects[name], states[name])
-            except Exception as error:
-                reason = printable(" ".join(str(error).split()), 600)
-                raise MismatchError([f"{name!r} refused its state with {type(error).__name__}: {reason}"]) from error
+def _load_named(name: str, value: Any, state: Any) -> None:
+    try:
+        _load(value, state)
+    except Exception as error:
+        reason = printable(" ".join(str(error).split()), 600)
+        raise MismatchError([f"{name!r} refused its state with {type(error).__name__}: {reason}"]) from error
 
 
 def _load(value: Any, state: Any) -> None:
@@ -168,7 +161,7 @@ def _load(value: Any, state: Any) -> None:
     elif isinstance(value, Optimizer):
         _load_optimizer(value, state)
     elif isinstance(value, DataLoader):
-        _load_loader(value, state)
+        loaders.load(value, _copy(state, {}))
     elif isinstance(value, _GENERATORS):
         _set_generator(value, state["generator"])
     elif _is_stateful(value):
@@ -207,15 +200,6 @@ def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
             cast = isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor) and saved.dtype != loaded.dtype
             if cast and not (saved.shape == parameter.shape and is_torchs_own(optimizer)):
                 optimizer.state[parameter][key] = saved.to(loaded.device)
-
-
-def _load_loader(loader: Any, state: Mapping[str, Any]) -> None:
-    own = _copy(dict(state), {})
-    for part, epoch in zip(_parts_with_epoch(loader), own.pop(_EPOCHS, ()), strict=False):
-        part.set_epoch(epoch)
-    loader.load_state_dict(own)
-    # This starts the iterator now. Started later, it would draw from the restored generator, once too often.
-    loader.state_dict()
 
 
 def _load_values(values: MutableMapping[Any, Any], state: Mapping[Any, Any]) -> None:

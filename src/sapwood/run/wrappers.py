@@ -1,9 +1,12 @@
 """Modules and their names as they are without DataParallel, DDP and `torch.compile`."""
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from sapwood._torch import compiled_original
+
+_PARALLEL = (DataParallel, DistributedDataParallel)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -26,23 +29,21 @@ def plain_name(qualified_name: str, root: nn.Module) -> str:
     kept = []
     current: object = root
     for part in qualified_name.split("."):
-        if not isinstance(current, nn.Module):
+        if part != "_orig_mod" and not (part == "module" and isinstance(current, _PARALLEL)):
             kept.append(part)
-            continue
-        child = getattr(current, part, None) if part in ("module", "_orig_mod") else _submodule(current, part)
-        if child is None or child is not _inside(current):
-            kept.append(part)
-        current = child
+        current = _submodule(current, part)
     return ".".join(kept)
 
 
 def _inside(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, DataParallel | DistributedDataParallel):
+    if isinstance(module, _PARALLEL):
         inner: nn.Module = module.module
         return inner
-    return compiled_original(module)
+    return None if isinstance(module, torch.jit.ScriptModule) else compiled_original(module)
 
 
-def _submodule(module: nn.Module, name: str) -> object:
+def _submodule(module: object, name: str) -> object:
     # A property may compute a weight, and move state as it does; no property is a step on the way to a wrapper.
-    return None if isinstance(getattr(type(module), name, None), property) else getattr(module, name, None)
+    if not isinstance(module, nn.Module) or isinstance(getattr(type(module), name, None), property):
+        return None
+    return getattr(module, name, None)
