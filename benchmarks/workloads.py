@@ -26,7 +26,7 @@ def weighted(losses, batch):
 def gpt2_model(layers=4, width=256):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    shape = dict(n_layer=layers, n_embd=width, n_head=4, n_positions=128, vocab_size=4096)
+    shape = {"n_layer": layers, "n_embd": width, "n_head": 4, "n_positions": 128, "vocab_size": 4096}
     return GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0, use_cache=False))
 
 

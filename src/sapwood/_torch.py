@@ -199,13 +199,12 @@ def fsdp_parameters(modules: Iterable[nn.Module]) -> list[Any]:
     return [p for m in sharded for group in m._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
 
 
-def unreduced_gradients(record: Any) -> list[Tensor]:
+def unreduced_gradients(record: Any) -> tuple[Tensor | None, Tensor | None]:
     """The gradients that FSDP2 holds for one parameter while it accumulates without reducing them."""
-    held = record.unsharded_accumulated_grad, getattr(getattr(record, "_unsharded_param", None), "grad", None)
-    return [gradient for gradient in held if gradient is not None]
+    return record.unsharded_accumulated_grad, getattr(getattr(record, "_unsharded_param", None), "grad", None)
 
 
-def drop_unreduced_gradients(record: Any) -> None:
-    record.unsharded_accumulated_grad = None
+def set_unreduced_gradients(record: Any, accumulated: Tensor | None, unsharded: Tensor | None) -> None:
+    record.unsharded_accumulated_grad = accumulated
     if hasattr(record, "_unsharded_param"):
-        record._unsharded_param.grad = None
+        record._unsharded_param.grad = unsharded

@@ -154,13 +154,14 @@ class Attempt:
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
             return self.stop({})
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+        if parameters:
+            self._read[optimizer] = _Reading(parameters[-1])
         found_inf = getattr(optimizer, "found_inf", None)
         if found_inf is not None and bool(found_inf):  # a scaler tells a fused optimizer to do nothing
             self.overflowed = True
-            self._read[optimizer] = _Reading(None)
             return None
         self.updates += 1
-        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
         gradients = damage.gradients_of(parameters)
         size = check.size(gradients, bound=_keeps_state(optimizer))
         wounds = {} if math.isfinite(size) else damage.in_gradients(self.subject, gradients)
@@ -171,7 +172,6 @@ class Attempt:
         if self.updates == self.stop_at:
             raise Stop(self)
         self.thorough |= not size < _LARGE or not _is_predictable(optimizer, gradients)
-        self._read[optimizer] = _Reading(parameters[-1] if parameters else None)
         if parameters:
             self.updated[optimizer] = parameters
         if self.undo is not None and is_torchs_own(optimizer):  # these pass over a parameter with no gradient
@@ -184,23 +184,22 @@ class Attempt:
         assert self.undo is not None
         with _torch.unwatched():
             self.undo()
-        while self._hidden:
-            parameter, parameter.grad = self._hidden.pop()
+        for parameter, gradient in self._hidden:
+            parameter.grad = gradient
+        self._hidden = []
 
 
 class _Reading:
     """Tells whether a parameter's gradient is still the one that it had."""
 
-    def __init__(self, parameter: Tensor | None) -> None:
+    def __init__(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
         self.parameter = parameter
-        gradient = None if parameter is None else parameter.grad
-        self._seen = None if gradient is None else (weakref.ref(gradient), _torch.version(gradient))
+        self._gradient, self._version = weakref.ref(parameter.grad), _torch.version(parameter.grad)
 
     def is_current(self) -> bool:
-        if self.parameter is None or self._seen is None:
-            return True
         gradient = self.parameter.grad
-        return gradient is not None and self._seen[0]() is gradient and self._seen[1] == _torch.version(gradient)
+        return gradient is not None and self._gradient() is gradient and self._version == _torch.version(gradient)
 
 
 def _is_predictable(optimizer: Optimizer, gradients: list[Tensor]) -> bool:

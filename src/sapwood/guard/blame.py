@@ -1,6 +1,7 @@
 """Follows non-finite values through a watched run, from where each was born to wherever it goes."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -41,6 +42,7 @@ class Blame:
         self._in_python: list[Hop] = []  # non-finite numbers and arrays, the latest last
         self._losses: list[tuple[int, list[Hop]]] = []  # where each backward pass began, and its loss's origins
         self._sent: Hop | None = None
+        self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages into which collectives receive
         self._lost_eps = -math.inf, 0.0
         for name, tensor in state:
             if (values := check.floating(tensor)) is not None:
@@ -78,6 +80,8 @@ class Blame:
         try:
             if call.schema.namespace in _COLLECTIVES:
                 self._received(call, result)
+            elif name == "copy_" and self._delivers(call):
+                pass
             elif name in _UNINITIALISED:  # whatever is read from it and was not written is garbage
                 origin = Origin(_phase(call.site), call.index, call.site)
                 for values in outputs_of(call, result):
@@ -144,7 +148,7 @@ class Blame:
         return taints
 
     def _leaks(self, attribution: Attribution, values: Tensor, found: Found) -> bool:
-        """Whether a mask stops being one here: it is picked or summed into a number. It is the origin of an Inf loss."""
+        """Whether a mask is picked or summed into a number here, which makes this the origin of an Inf loss."""
         inputs = [t for t in tensors_in(attribution.call.args) if id(t) in attribution.taints]
         picked = "loss" in attribution.call.schema.name and found.posinf
         return picked or (values.numel() == 1 and all(t.numel() > 1 for t in inputs))
@@ -232,6 +236,14 @@ class Blame:
         for tensor in tensors_in(call.args[:1] if call.schema.namespace == "c10d" else result):
             if (values := check.floating(tensor)) is not None:
                 self._marks.write(values, Taint.of(Hop(sent.origin, call.index, call.site, sent.nan, sent)))
+                self._awaited.add(values.untyped_storage())
+
+    def _delivers(self, call: Call) -> bool:
+        """Whether this copy is a backend handing over a collective's result, from memory of its own."""
+        target, source = (check.floating(t) if isinstance(t, Tensor) else None for t in call.args[:2])
+        if target is None or source is None or target.untyped_storage() not in self._awaited:
+            return False
+        return not self._marks.hops(source) and source.untyped_storage() not in self._state
 
     def _note_hidden(self, call: Call) -> None:
         for tensor in tensors_in(call.args):

@@ -111,7 +111,8 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def unreduced_gradients(modules: list[torch.nn.Module]) -> list[Tensor]:
-    return [gradient for record in _torch.fsdp_parameters(modules) for gradient in _torch.unreduced_gradients(record)]
+    held = [gradient for record in _torch.fsdp_parameters(modules) for gradient in _torch.unreduced_gradients(record)]
+    return [gradient for gradient in held if gradient is not None]
 
 
 def _hits(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor, Found]]:

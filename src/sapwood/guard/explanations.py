@@ -87,9 +87,9 @@ def explain(facts: Facts) -> Explanation:
 
 
 def first_indices(mask: Tensor) -> list[tuple[int, ...]]:
-    """The indices of the first few true elements. It makes no list of them all, which could be larger than the model."""
+    """The indices of the first few true elements. A list of them all could be larger than the model."""
     flat = mask.reshape(-1).to(torch.uint8, copy=True)
-    found = []
+    found: list[tuple[int, ...]] = []
     while len(found) < _SHOWN and flat[at := int(flat.argmax())]:
         flat[at] = 0
         found.append(tuple(int(i) for i in torch.unravel_index(torch.tensor(at), mask.shape)) if mask.dim() else ())

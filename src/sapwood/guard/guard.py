@@ -20,7 +20,7 @@ from sapwood.guard.finding import Finding, NonFiniteError
 from sapwood.guard.inquest import Inquest, dump_error
 from sapwood.guard.live import Live
 from sapwood.guard.moment import Arguments
-from sapwood.guard.overflow import Overflows, find_scaler
+from sapwood.guard.overflow import Overflows
 from sapwood.guard.recheck import recheck
 from sapwood.guard.replay import Step
 from sapwood.guard.subject import Subject, surroundings
@@ -96,19 +96,19 @@ class Guard:
             nonlocal called
             if self._busy:  # inside another call of this guard's, or a replay
                 return step(*args, **kwargs)
-            if not called and self._subject.scaler is None:
+            if not called:
+                called = True
                 near = surroundings(step) | self._subject.state
-                self._subject.scaler = find_scaler([*near.values(), *tree.leaves((args, kwargs))])
-            called = True
+                self._subject.adopt([*near.values(), *tree.leaves((args, kwargs))])
             result = None
-            live = self.begin(step, (args, kwargs))
+            live = self._begin(step, (args, kwargs), self._steps)
             try:
                 with live:
                     result = step(*args, **kwargs)
             except BaseException as error:
-                self.abandon(live, error)
+                self._abandon(live, error)
                 raise
-            return result if self.end(live, result) else None
+            return result if self._end(live, result) else None
 
         return guarded
 
@@ -130,18 +130,14 @@ class Guard:
         self._steps, self._skips = operator.index(state["step"]), operator.index(state["skips"])
         self._weights_read = False
 
-    def begin(self, step: Step, arguments: Arguments, **options: Any) -> Live:
-        """Open a call. The framework integrations, whose steps are not one function, use this and `end`."""
-        options.setdefault("number", self._steps)
+    def _begin(self, step: Step, arguments: Arguments, number: int, **options: Any) -> Live:
         first = not self._weights_read
-        live = Live(
-            self._subject, step, arguments, keep_weights=self._snapshot, every_op=self._every_op, first=first, **options
-        )
+        live = Live(self._subject, step, arguments, number, self._snapshot, self._every_op, first, **options)
         self._steps += 1
         self._weights_read = self._busy = True
         return live
 
-    def end(self, live: Live, result: Any) -> bool:
+    def _end(self, live: Live, result: Any) -> bool:
         """Close a call that has run. It was healthy (True) or is skipped (False), or this raises."""
         try:
             live.attempt.finish(result)
@@ -164,7 +160,7 @@ class Guard:
         self.findings.append(finding)
         raise NonFiniteError(finding)
 
-    def abandon(self, live: Live, error: BaseException) -> None:
+    def _abandon(self, live: Live, error: BaseException | None) -> None:
         """Close a call that raised `error`."""
         self._busy = False
         if self._dump_errors and self._folder is not None and isinstance(error, Exception):

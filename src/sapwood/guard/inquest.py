@@ -79,6 +79,8 @@ class Inquest:
         weights: Weights = "damaged" if self.damaged else "updated" if changed and not live.snapshot else "intact"
         rank = _ranks.rank()
         undone = changed and live.snapshot is not None
+        if attempt.overflowed and outcome.damage:  # the scaler kept the live gradients from us
+            self.damage = outcome.damage
         title = report.headline(
             live.number, self.damage, weights, attempt.stopped, undone, rank if attempt.shared else None
         )
@@ -91,8 +93,8 @@ class Inquest:
             finding = report.with_origin(finding, outcome.hop, outcome.hidden, outcome.damage)
             return finding.noting(_SNAPSHOT) if self.hit else finding
         if self.hit or by_hand:
-            first = next((d for d in self.damage if d.in_weights), None)
-            leaf = first and (first.name if first.kind == "parameter" else first.name.rpartition(".")[0])
+            hit = [d.name if d.kind == "parameter" else d.name.rpartition(".")[0] for d in self.damage if d.in_weights]
+            leaf = hit[0] if hit else None
             origin = (
                 "the optimizer's update"
                 if self.hit
@@ -165,7 +167,7 @@ class Inquest:
 
 
 def dump_error(live: Live, folder: dump.Folder, error: Exception) -> Finding:
-    """Write a core for an exception of another kind, and change nothing. Other ranks are not asked: they may be fine."""
+    """Write a core for any other exception, and change nothing. Other ranks are not asked: they may be fine."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code)]
     file, line = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else (None, None)
     finding = Finding(

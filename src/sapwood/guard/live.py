@@ -56,7 +56,7 @@ class Live:
         self.tracer = Tracer(subject, self.step, self.arguments, record=True) if self.every_op else None
         thorough = self.first or self.number % _THOROUGH_EVERY == 0
         self.attempt = Attempt(subject, census, self.entry, self.every_op, thorough, self.unwind)
-        self._watcher = self.tracer and Watcher(self.tracer.observers, subject.models)
+        self._watcher = Watcher(self.tracer.observers, subject.models) if self.tracer else None
 
     def __enter__(self) -> Self:
         self.attempt.__enter__()

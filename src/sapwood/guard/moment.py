@@ -84,13 +84,16 @@ class Moment:
         self.random = rng.capture()
         self.scaler = subject.scaler and subject.scaler.state_dict()
         large = () if whole else (nn.Module, torch.optim.Optimizer)
-        objects = {name: value for name, value in subject.state.items() if not isinstance(value, large)}
-        self.state = states.capture(objects, copy=True) if objects else {}
+        self.objects = {name: value for name, value in subject.state.items() if not isinstance(value, large)}
+        if whole:
+            self.objects |= {f"scheduler {index}": value for index, value in enumerate(subject.schedulers)}
+        self.state = states.capture(self.objects, copy=True) if self.objects else {}
         self.modules = [(module, vars(module).copy(), _torch.members(module)[2].copy()) for module in census.modules]
         tensors = [b for _, _, buffers in self.modules for b in buffers.values() if b is not None]
         for _, attributes, _ in self.modules:
             if Tensor in map(type, attributes.values()):
                 tensors += [v for v in attributes.values() if type(v) is Tensor and not v.requires_grad]
+        self.trained = [(parameter, parameter.requires_grad) for parameter in census.parameters]
         self.tensors = [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
 
     def buffers(self) -> dict[tuple[int, str], Tensor]:
@@ -109,6 +112,9 @@ class Moment:
             _rebind(module, attributes, buffers)
         for tensor, saved in self.tensors:
             put_back(tensor, saved)
+        for parameter, trained in self.trained:  # a step that is cut short does not unfreeze what it froze
+            if parameter.requires_grad != trained:
+                parameter.requires_grad_(trained)
         if self.subject.scaler is not None:
             if self.scaler:
                 self.subject.scaler.load_state_dict(self.scaler)
@@ -117,7 +123,7 @@ class Moment:
     def restore(self) -> None:
         """Put back everything."""
         self.undo()
-        states.restore({name: self.subject.state[name] for name in self.state}, self.state)
+        states.restore(self.objects, self.state)
         rng.restore(self.random)
 
 
@@ -133,7 +139,8 @@ def _rebind(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, An
                 new[name] = old[name]
             else:
                 del new[name]
-    module.training = attributes["training"]
+    if "training" in attributes:  # a compiled wrapper has none of its own
+        module.training = attributes["training"]
 
 
 def _differ(old: dict[str, Any], new: dict[str, Any], key: Callable[[Any], Any], every: bool = False) -> list[str]:

@@ -1,13 +1,6 @@
 """Tells a GradScaler's routine overflow from a NaN that no scale cures."""
 
-import itertools
-from collections.abc import Iterable
-from typing import Any
-
-import torch
-
 from sapwood.guard.live import Live
-from sapwood.guard.subject import attributes
 
 _SEARCHING_ABOVE = 2.0**13
 
@@ -34,10 +27,3 @@ class Overflows:
         with live.stage() as stage:
             stage.hold = True
             return stage.replay(blame=False).failed
-
-
-def find_scaler(values: Iterable[Any]) -> torch.amp.GradScaler | None:
-    """The one enabled scaler among `values` and their attributes, for a guard that was not told of it."""
-    near = itertools.chain.from_iterable((value, *attributes(value).values()) for value in values)
-    scalers = {value for value in near if isinstance(value, torch.amp.GradScaler) and value.is_enabled()}
-    return scalers.pop() if len(scalers) == 1 else None

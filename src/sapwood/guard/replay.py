@@ -65,7 +65,7 @@ class Tracer:
         outcome = Outcome(attempt.failed, list(wounds), self.blame.origin_of(wounds), self.blame.hidden)
         if self.recorder is not None:
             outcome.program = self.recorder.program()
-            positions = [self.recorder.position(hop.index) for hop in outcome.hop.trail()] if outcome.hop else []
+            positions = [self.recorder.position(hop.call) for hop in outcome.hop.trail()] if outcome.hop else []
             outcome.way = list(dict.fromkeys(position for position in positions if position is not None))
         return outcome
 
@@ -88,24 +88,21 @@ class Stage:
     overflowed: bool = False
 
     def __enter__(self) -> Self:
-        self._census = self.subject.census()
-        self._now = Moment(self.subject, self._census, whole=True)
-        self._live_gradients = [(p, p.grad) for p in self._census.parameters]
+        self._now = Moment(self.subject, self.subject.census(), whole=True)
+        self._put_gradients_back = self.subject.drop_gradients()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._now.restore()
+        self._put_gradients_back()
         torch.clear_autocast_cache()
-        for parameter, gradient in self._live_gradients:
-            parameter.grad = gradient
 
     def rewind(self) -> None:
         """Make everything as it was when the step began."""
         if self._now.state.keys() != self.entry.state.keys():
             self._now.restore()
         self.entry.restore()
-        for parameter in self._census.parameters:
-            parameter.grad = None
+        self.subject.drop_gradients()
         for parameter, gradient in self.gradients:
             parameter.grad = gradient.clone()
         torch.clear_autocast_cache()  # under an outer autocast, the casts of the weights would not run again
@@ -160,7 +157,7 @@ class Stage:
 class _Unscaling:
     """Reads the gradients when a scaler does, since it would keep bad ones from the optimizer's hook.
 
-    A replay that asks about `gradients_only` ends here, and so repeats nothing that follows, such as a scheduler's step.
+    A replay about `gradients_only` ends here, and so repeats nothing that follows, such as a scheduler's step.
     """
 
     def __init__(self, attempt: Attempt, gradients_only: bool) -> None:

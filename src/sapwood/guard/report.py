@@ -92,8 +92,9 @@ def _at_call(origin: Origin, site: Site, hidden: dict[Site, Site], damage: Seque
     hidden_at = forward and f"{forward.op} ({place(forward.file, forward.line)})"
     if any(d.kind != "gradient" for d in damage):
         hidden_at = None
-    mask = origin.birth.mask
-    mask_at = mask and (place(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step")
+    mask_at = None
+    if (mask := origin.birth.mask) is not None:
+        mask_at = place(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step"
     because, fix = explain(Facts(site, origin.birth, source[0] if source else "", hidden_at, mask_at))
     return fields | {"source": source, "because": because, "fix": fix}
 

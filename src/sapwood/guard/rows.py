@@ -75,9 +75,8 @@ class Batch:
             for row in rows[:_SHOWN]
         }
         if not any(details.values()):
-            return [
-                f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[: 4 * _SHOWN]))}{', ...' * (len(rows) > 4 * _SHOWN)} of {self.size}"
-            ]
+            listed = ", ".join(map(str, rows[: 4 * _SHOWN])) + ", ..." * (len(rows) > 4 * _SHOWN)
+            return [f"row{'s' * (len(rows) > 1)} {listed} of {self.size}"]
         more = [f"and {len(rows) - _SHOWN} more rows"] if len(rows) > _SHOWN else []
         return [f"row {row} of {self.size}: {', '.join(parts)}" for row, parts in details.items()] + more
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from sapwood import _ranks, _torch, tree
 from sapwood.program.sites import labels
@@ -38,6 +39,8 @@ class Subject:
     optimizers: list[Optimizer]
     scaler: torch.amp.GradScaler | None
     state: dict[str, Any]
+    schedulers: list[LRScheduler] = field(default_factory=list)
+    """Those that a step was seen to use. No replay may advance them, whether or not they were given as state."""
     masked_parameters: set[str] = field(default_factory=set)
     """The parameters that held -Inf, as a mask, when the guard first saw them."""
 
@@ -58,6 +61,16 @@ class Subject:
             )
         states.check(state or {})
         return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, dict(state or {}))
+
+    def adopt(self, near: Iterable[Any]) -> None:
+        """Take the scaler and the schedulers that a step refers to, from among `near` and their attributes."""
+        found = {id(thing): thing for value in near for thing in (value, *attributes(value).values())}.values()
+        scalers = [thing for thing in found if isinstance(thing, torch.amp.GradScaler) and thing.is_enabled()]
+        if self.scaler is None and len(scalers) == 1:
+            self.scaler = scalers[0]
+        for thing in found:
+            if isinstance(thing, LRScheduler) and thing.optimizer in self.optimizers and thing not in self.schedulers:
+                self.schedulers.append(thing)
 
     def census(self) -> Census:
         """Taken anew for each step, since layers are added, frozen and replaced while a run goes on."""
@@ -123,12 +136,20 @@ class Subject:
             for parameter, entries in optimizer.state.items():
                 yield from named_tensors(entries, names.get(id(parameter), str(parameter)))
 
-    def drop_gradients(self) -> None:
+    def drop_gradients(self) -> Callable[[], None]:
+        """Take every gradient away. The result puts them back."""
         census = self.census()
-        for parameter in census.parameters:
-            parameter.grad = None
-        for record in _torch.fsdp_parameters(census.modules):
-            _torch.drop_unreduced_gradients(record)
+        held = [(parameter, parameter.grad) for parameter in census.parameters]
+        unreduced = [(r, _torch.unreduced_gradients(r)) for r in _torch.fsdp_parameters(census.modules)]
+
+        def assign(present: bool) -> None:
+            for parameter, gradient in held:
+                parameter.grad = gradient if present else None
+            for record, gradients in unreduced:
+                _torch.set_unreduced_gradients(record, *(gradients if present else (None, None)))
+
+        assign(False)
+        return functools.partial(assign, True)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -173,7 +194,7 @@ def attributes(value: Any) -> Mapping[str, Any]:
 
 
 def _is_ddp(model: nn.Module) -> bool:
-    return isinstance(_torch.compiled_original(model) or model, DistributedDataParallel)
+    return any(isinstance(m, DistributedDataParallel) for m in (model, _torch.compiled_original(model)))
 
 
 def _listed(name: str, value: Any, cls: type) -> list[Any]:

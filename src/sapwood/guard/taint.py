@@ -59,7 +59,7 @@ class Hop(NamedTuple):
     """The latest call that passed on an origin's values, linked to the calls before it."""
 
     origin: Origin
-    index: int
+    call: int
     site: Site | None
     nan: bool
     before: "Hop | None" = None

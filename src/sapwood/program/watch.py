@@ -83,8 +83,8 @@ class Watcher(_torch.DispatchMode):
         kwargs = kwargs or {}
         if types and any(map(_torch.is_wrapper, tensors_in((args, tuple(kwargs.values()))))):
             return NotImplemented  # a DTensor: it comes back as operators on its local tensors
-        if operator.namespace in ("profiler", "prim") or _torch.is_faking():
-            return operator(*args, **kwargs)
+        if operator.namespace in ("profiler", "prim") or _torch.is_faking() or any(map(nn.parameter.is_lazy, args[:1])):
+            return operator(*args, **kwargs)  # no part of the computation
         schema = _torch.schema(operator)
         call = Call(self._calls, operator, schema, args, kwargs, self.locator.locate(sys._getframe(1), schema))
         self._calls += 1

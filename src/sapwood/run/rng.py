@@ -37,7 +37,7 @@ def restore(state: RandomState) -> None:
 
 def _numpy_state() -> dict[str, Any]:
     """NumPy takes 0.1 ms to give its state, so it is asked again only when the generator's memory has changed."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:
         state = _numpy_state_for(ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES))
         if not state["has_gauss"]:  # a normal draw that is held back can be used without a change in that memory

@@ -1,0 +1,104 @@
+"""The guard's cost on a healthy step, and the time and memory that it takes to explain a fault. Two threads."""
+
+import statistics
+import tempfile
+
+import torch
+
+import sapwood as sw
+from benchmarks import workloads
+from benchmarks.harness import Row, compare, seconds
+
+# Each with its limit, its number of pairs, and the steps in one timing.
+WORKLOADS = {
+    "GPT-2": (workloads.gpt2, 1.02, 150, 1),
+    "ResNet-18": (workloads.resnet18, 1.04, 150, 1),
+    "MLP": (workloads.mlp, 1.12, 300, 10),
+}
+
+
+def with_anomaly_detection(step, batch):
+    with torch.autograd.set_detect_anomaly(True):
+        step(batch)
+
+
+def with_isfinite_loop(model, optimizer, step, batch):
+    """What people write by hand: look at each gradient before the update, and at each weight after it."""
+
+    def check(tensors):
+        if not all(torch.isfinite(tensor).all() for tensor in tensors):
+            raise FloatingPointError
+
+    with optimizer.register_step_pre_hook(lambda *_: check(p.grad for p in model.parameters())):
+        check([step(batch), *model.parameters(), *model.buffers()])
+
+
+def healthy(name):
+    make, limit, pairs, repeat = WORKLOADS[name]
+    model, optimizer, step, batch = make()
+    guarded = sw.Guard(model, optimizer, core_dir=None)(step)
+    for _ in range(3):
+        guarded(batch)
+    for work, ours, bar, count in [
+        ("guarded", lambda: guarded(batch), limit, pairs),
+        ("control (the plain step)", lambda: step(batch), None, pairs // 2),
+        ("isfinite loop", lambda: with_isfinite_loop(model, optimizer, step, batch), None, pairs // 8),
+        ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 8),
+    ]:
+        yield compare(f"{name}: {work}", ours, "plain step", lambda: step(batch), limit=bar, pairs=count, repeat=repeat)
+
+
+def poisoned(batch):
+    return batch | {"count": batch["count"].index_fill(0, torch.tensor(5), 0)}
+
+
+def explain(guarded, batch):
+    try:
+        guarded(poisoned(batch))
+    except sw.NonFiniteError as error:
+        assert (error.finding.op, error.finding.rows) == ("div", [5]) and error.core_path
+    else:
+        raise AssertionError("no fault")
+
+
+def fault_time(name):
+    model, optimizer, step, batch = WORKLOADS[name][0]()
+    with tempfile.TemporaryDirectory() as cores:
+        guarded = sw.Guard(model, optimizer, core_dir=cores)(step)
+        ours, plain = lambda: explain(guarded, batch), lambda: step(batch)
+        plain(), plain()
+        ratios = [seconds(ours) / seconds(plain, 3) for _ in range(5)]
+    note = f"with its rows and core; {min(ratios):.1f} to {max(ratios):.1f}"
+    return Row(f"{name}: time to explain a fault", "plain step", statistics.median(ratios), limit=20, note=note)
+
+
+def peak_bytes(name):
+    """The most memory that tensors hold during a plain step, and during an explained one, from the profiler."""
+    model, optimizer, step, batch = WORKLOADS[name][0]()
+    step(batch)
+    optimizer.zero_grad()
+    held = sum(t.nbytes for t in sw.tree.leaves([model.state_dict(), list(optimizer.state.values())]))
+
+    def peak(run):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run()
+        optimizer.zero_grad()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        changes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
+        return held + int(changes.cumsum(0).max())
+
+    with tempfile.TemporaryDirectory() as cores:
+        guarded = sw.Guard(model, optimizer, core_dir=cores)(step)
+        return peak(lambda: step(batch)), peak(lambda: explain(guarded, batch))
+
+
+def rows():
+    torch.set_num_threads(2)
+    for name in WORKLOADS:
+        yield from healthy(name)
+    for name in ("GPT-2", "ResNet-18"):
+        yield fault_time(name)
+        plain, ours = peak_bytes(name)
+        yield Row(
+            f"{name}: memory to explain a fault", "plain step", ours / plain, limit=2, note=f"peer {plain >> 20} MiB"
+        )

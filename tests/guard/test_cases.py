@@ -1,0 +1,86 @@
+import inspect
+
+import pytest
+import torch
+
+import sapwood as sw
+from tests.guard import cases, more_cases
+
+BY_NAME = {case.name: case for case in cases.CASES}
+
+
+def run(case, **options):
+    model, optimizer, step, batches = case()
+    guarded = sw.Guard(model, optimizer, snapshot=case.phase == "optimizer", **options)(step)
+    for batch in batches:
+        before = [p.detach().clone() for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
+        try:
+            guarded(batch)
+        except sw.NonFiniteError as error:
+            return error.finding, model, before
+    return None, model, before
+
+
+@pytest.mark.parametrize("every_op", [False, True], ids=["replayed", "every_op"])
+@pytest.mark.parametrize("case", cases.CASES, ids=list(BY_NAME))
+def test_names_the_origin_and_keeps_the_weights(case, every_op):
+    finding, model, before = run(case, every_op=every_op)
+    if case.phase is None:
+        assert finding is None
+        return
+    assert finding.reproduced and finding.step == case.bad_step and finding.core_path
+    assert not any(t.float().isnan().any() or t.float().isposinf().any() for t in model.buffers())
+    intact = all(map(torch.equal, model.parameters(), before))
+    assert intact or (finding.weights == "updated" and all(p.isfinite().all() for p in model.parameters()))
+    if case.born_step < case.bad_step:
+        assert (finding.phase, finding.leaf) == ("state", "h")
+    elif case.phase == "input":
+        assert (finding.phase, finding.leaf) == ("input", case.leaf)
+        assert finding.rows == case.rows or (every_op and set(finding.rows) > set(case.rows))
+    else:
+        assert finding.op in case.ops and finding.phase in (case.phase, case.also)
+        assert (finding.file, finding.line) == (inspect.getsourcefile(case.__wrapped__), case.line)
+        assert finding.module == case.module
+
+
+@pytest.mark.parametrize("case", [c for c in cases.CASES if c.phase], ids=lambda case: case.name)
+def test_the_core_fails_again_in_a_new_model(case):
+    finding, _, _ = run(case)
+    core = sw.Core.load(finding.core_path)
+    model, optimizer, step, _ = case()
+    again = sw.Guard(model, optimizer).replay(core, step)
+    assert (again.phase, again.op, again.line, again.leaf) == (finding.phase, finding.op, finding.line, finding.leaf)
+    if core.operator is not None:
+        assert not all(output.to(torch.complex64).isfinite().all() for output in sw.tree.leaves(core.rerun_op()))
+
+
+@pytest.mark.parametrize(
+    ("case", "because", "fix"),
+    [
+        (cases.sqrt_of_zero_distance, "was 0 at [3], where the slope of sqrt is infinite", "sq.clamp_min(eps).sqrt()"),
+        (cases.acos_at_one, "was 1 at [4], where the slope of acos", "cos.clamp(-1 + eps, 1 - eps).acos()"),
+        (cases.fully_masked_attention_row, "a row was fully masked", "finfo(dtype).min"),
+        (cases.inplace_on_view_of_batch, "0/0 at [2, 0], [2, 1], [2, 2]", "clamp_min(eps)"),
+        (cases.autocast_fp16_overflow, "overflowed float16 (largest value 65504) at [4, 0]", "bfloat16"),
+        (cases.all_targets_ignored, "mean over no targets", 'reduction="sum"'),
+        (cases.where_unselected_nan, "hides that in the forward pass", "mask the input"),
+        (cases.adam_eps_underflow_fp16, "eps = 1e-08 rounds to 0 in float16", "eps=1e-4"),
+        (cases.log_zero_times_zero, "was 0 at [1, 1], where log is infinite", "q.clamp_min(eps).log()"),
+        (cases.entropy_zero_times_inf, "0 * -Inf at [2, 3]", "masked positions"),
+        (cases.empty_partly_filled, "never written", "torch.zeros"),
+        (cases.eigh_repeated_eigenvalues, "eigenvalues", "noise"),
+        (more_cases.mean_of_nothing_selected, "mean of an empty tensor", "max(x.numel(), 1)"),
+        (more_cases.eps_lost_in_a_half_normalise, "eps = 1e-12 rounds to 0 in float16", "float32"),
+        (more_cases.the_target_is_a_masked_class, "took in a masked value", "out of the targets"),
+        (more_cases.ctc_target_longer_than_its_input, "no alignment", "zero_infinity=True"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_common_causes_have_a_reason_and_a_fix(case, because, fix):
+    finding, _, _ = run(case, core_dir=None)
+    assert because in finding.because and fix in finding.fix
+
+
+def test_a_custom_backward_shows_its_own_line_too():
+    finding, _, _ = run(cases.custom_function_backward)
+    assert "Gate.apply(h)" in str(finding) and "ctx.saved_tensors[0].exp()" in str(finding)

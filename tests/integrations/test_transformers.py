@@ -1,0 +1,132 @@
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
+
+import sapwood as sw
+from sapwood.integrations.transformers import guard_trainer
+from tests.guard.steps import ORIGIN, Model, assert_same, origin
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:Detected call of `lr_scheduler.step")
+
+
+class Wrapped(Model):
+    half_precision = False
+
+    def forward(self, x, id):
+        with torch.autocast("cpu", torch.float16, enabled=self.half_precision):
+            return {"loss": super().forward({"x": x}).float()}
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def arguments(folder, **changes):
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "num_train_epochs": 1}
+    return TrainingArguments(str(folder), per_device_train_batch_size=4, **quiet | changes)
+
+
+def trainer_for(folder, bad=(), scale=None, **changes):
+    torch.manual_seed(0)
+    samples = [{"x": torch.randn(4) * (index not in bad), "id": index} for index in range(32)]
+    trainer = InOrder(Wrapped(), arguments(folder, **changes), train_dataset=samples)
+    if scale:  # on a CPU, the Trainer makes no scaler of its own
+        trainer.model.half_precision = trainer.accelerator.native_amp = True
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    return trainer
+
+
+@pytest.mark.parametrize("scale", [None, 2.0**17])
+def test_a_healthy_run_is_unchanged(tmp_path, scale):
+    def weights(guarded):
+        trainer = trainer_for(tmp_path, scale=scale, gradient_accumulation_steps=2, num_train_epochs=3)
+        if guarded:
+            guard_trainer(trainer, core_dir=None)
+        trainer.train()
+        assert not scale or trainer.accelerator.scaler.get_scale() < scale
+        return trainer.model.state_dict()
+
+    assert_same(weights(True), weights(False))
+
+
+@pytest.mark.parametrize(("accumulation", "sample", "step"), [(1, 14, 3), (2, 10, 1), (2, 14, 1)])
+@pytest.mark.parametrize("changes", [{}, {"bf16": True}, {"scale": 64.0}, {"optim": "adamw_torch", "scale": 64.0}])
+def test_skips_a_bad_sample(tmp_path, accumulation, sample, step, changes):
+    trainer = trainer_for(tmp_path, [sample], gradient_accumulation_steps=accumulation, **changes)
+    guard = guard_trainer(trainer, on_fault="skip", core_dir=tmp_path)
+    trainer.train()
+    (finding,) = guard.findings
+    assert origin(finding) == ORIGIN and (finding.step, finding.rows, finding.weights) == (step, [2], "intact")
+    assert f"id={sample}" in str(finding) and sw.Core.load(finding.core_path).args[0]["id"][2] == sample
+    assert trainer.state.global_step == 8 // accumulation and all(
+        p.isfinite().all() for p in trainer.model.parameters()
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"every_op": True}])
+def test_raises_with_the_weights_of_the_step_before(tmp_path, options):
+    trainer, before = (trainer_for(tmp_path, [14], lr_scheduler_type="constant", max_steps=n) for n in (8, 3))
+    guard_trainer(trainer, core_dir=None, **options)
+    torch.manual_seed(0)
+    with pytest.raises(sw.NonFiniteError, match="step 3 made NaN gradients"):
+        trainer.train()
+    torch.manual_seed(0)
+    before.train()
+    assert_same(trainer.model.state_dict(), before.model.state_dict())
+
+
+def test_a_fault_in_the_optimizer(tmp_path):
+    trainer = trainer_for(tmp_path, weight_decay=1e45, optim="adamw_torch")
+    guard_trainer(trainer, snapshot=True, core_dir=None)
+    with pytest.raises(sw.NonFiniteError) as caught:
+        trainer.train()
+    assert (caught.value.finding.phase, caught.value.finding.op) == ("optimizer", "mul")
+    assert all(p.isfinite().all() for p in trainer.model.parameters())
+
+
+def test_another_error_is_dumped_and_leaves_no_hook(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer.model.dropout = nn.Linear(5, 5)
+    guard_trainer(trainer, dump_errors=True, core_dir=tmp_path)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        trainer.train()
+    assert "RuntimeError" in str(sw.Core.load(tmp_path / "step-0").finding)
+    assert not trainer.optimizer.optimizer._optimizer_step_pre_hooks
+    with pytest.raises(ValueError, match="guarded already"):
+        guard_trainer(trainer)
+
+
+def _on_a_rank(rank, folder):
+    import os
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # read, and not used: the group exists already
+    trainer = trainer_for(folder, [14], gradient_accumulation_steps=2, ddp_backend="gloo")
+    guard = guard_trainer(trainer, on_fault="skip", core_dir=folder)
+    trainer.train()
+    return guard.findings, trainer.model.encoder.weight.tolist()
+
+
+def test_on_two_ranks(tmp_path):
+    first, second = on_ranks(_on_a_rank, tmp_path)
+    (finding,) = first[0]
+    assert first == second and origin(finding) == ORIGIN and (finding.rank, finding.rows) == (1, [2])
+
+
+def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample(tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1)
+    ratings = {f"review number {index} is {'good' if index % 2 else 'bad'}": index % 2 / 1 for index in range(16)}
+    ratings["review number 9 is good"] = float("nan")
+    samples = [dict(tokenizer(text), labels=rating) for text, rating in ratings.items()]
+    trainer = Trainer(model, arguments(tmp_path), train_dataset=samples, processing_class=tokenizer)
+    guard = guard_trainer(trainer, on_fault="skip", core_dir=None)
+    before = model.classifier.weight.clone()
+    trainer.train()
+    (finding,) = guard.findings
+    assert (finding.phase, finding.leaf) == ("input", "labels") and "'review number 9 is good'" in str(finding)
+    assert all(p.isfinite().all() for p in model.parameters()) and not model.classifier.weight.equal(before)

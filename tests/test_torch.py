@@ -1,0 +1,113 @@
+"""What `sapwood._torch` assumes of torch's private names. FSDP2's are tried on real ranks, in guard/test_ranks.py."""
+
+import collections
+import sys
+
+import torch
+from torch import nn
+
+from sapwood import _torch
+
+aten = torch.ops.aten
+
+
+class Spy(_torch.DispatchMode):
+    def __init__(self, look):
+        super().__init__()
+        self.look, self.seen = look, []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(self.look(operator))
+        return operator(*args, **kwargs or {})
+
+
+def codes_on_the_stack(*_):
+    frame, codes = sys._getframe(), []
+    while frame:
+        codes.append(frame.f_code)
+        frame = frame.f_back
+    return codes
+
+
+def test_registered_containers():
+    flatten, unflatten, keys = _torch.pytree_node(collections.OrderedDict)
+    children, context = flatten(collections.OrderedDict(b=1, a=2))
+    assert unflatten(children, context) == {"b": 1, "a": 2} and keys(collections.OrderedDict(b=1)) == ["b"]
+    assert _torch.pytree_node(int) is None
+
+
+def test_a_modules_tables():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("scratch", torch.ones(1), persistent=False)
+    children, parameters, buffers = _torch.members(norm)
+    assert (dict(children), parameters, buffers) == ({}, dict(norm.named_parameters()), dict(norm.named_buffers()))
+    assert _torch.unsaved_buffers(norm) == {"scratch"}
+    assert _torch.compiled_original(torch.compile(norm)) is norm and _torch.compiled_original(norm) is None
+
+
+def test_tensors():
+    tensor = torch.ones(2, 2)
+    assert _torch.version(tensor) < _torch.version(tensor.add_(1))
+    with torch.inference_mode():
+        assert _torch.version(torch.ones(1)) == 0
+    assert _torch.coo_values(tensor.to_sparse()).tolist() == [2] * 4
+    assert _torch.local(tensor) is tensor and not _torch.is_sharded(tensor) and not _torch.is_wrapper(tensor)
+    assert [norm.item() for norm in _torch.norms([tensor, torch.ones(1)])] == [4, 1]
+    assert _torch.joined([tensor.T, torch.tensor(5.0)]).tolist() == [2, 2, 2, 2, 5]
+
+
+def test_schemas():
+    assert _torch.schema(aten.add_.Tensor).written == ("self",) and _torch.schema(aten.add.out).out == ("out",)
+    assert _torch.schema(aten.native_batch_norm.default).written == ("running_mean", "running_var")
+    assert _torch.schema(aten.native_batch_norm_backward.default).written == ()
+    assert _torch.schema(aten._fused_adam_.default).written[0] == "self"
+    assert _torch.schema(aten.t.default).is_view and _torch.schema(aten.squeeze_.default).is_view
+    assert _torch.is_dispatched(aten.log.default) and not _torch.is_dispatched(aten.save.default)
+
+
+def test_a_node_is_numbered_before_its_operator_is_dispatched():
+    x = torch.ones(1, requires_grad=True)
+    with Spy(lambda _: _torch.next_node_number()) as spy:
+        y = x.sqrt()
+    assert _torch.node_number(y.grad_fn) == spy.seen[0] - 1
+
+
+def test_the_running_node_and_its_input():
+    x = torch.full((1,), 0.5, requires_grad=True)
+    y = x.acos()
+    assert _torch.running_node() is None and _torch.saved_input(y.grad_fn).equal(x)
+    assert _torch.saved_input(x.sqrt().grad_fn) is None
+    with Spy(lambda _: _torch.running_node()) as spy:
+        y.backward()
+    assert y.grad_fn in spy.seen
+
+
+def test_the_frames_that_say_where_an_operator_ran():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+    with Spy(codes_on_the_stack) as spy:
+        Twice.apply(nn.Linear(1, 1)(torch.ones(1))).backward()
+    codes = {code for stack in spy.seen for code in stack}
+    assert {_torch.MODULE_CALL_CODE, _torch.ENGINE_CODE} <= codes and codes & set(_torch.CUSTOM_BACKWARD_CODES)
+    with torch.compiler.set_stance("force_eager"):
+        assert any(map(_torch.is_compile_wrapper, torch.compile(codes_on_the_stack)()))
+
+
+def test_unwatched_and_faking():
+    with Spy(str) as spy, _torch.unwatched():
+        torch.ones(1)
+    assert spy.seen == [] and not _torch.is_faking()
+    with torch._subclasses.FakeTensorMode():
+        assert _torch.is_faking()
+
+
+def test_a_scaler_can_unscale_again_after_forgetting():
+    model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=4)
+    optimizer = torch.optim.SGD(model.parameters())
+    scaler.scale(model(torch.ones(1))).backward()
+    for _ in range(2):
+        scaler.unscale_(optimizer)
+        _torch.forget_overflow(scaler, [optimizer])
+    assert model.bias.grad == 1 / 4
