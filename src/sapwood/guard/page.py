@@ -73,7 +73,7 @@ def _variable_of_leaf(core: Core) -> str:
 
 
 def _batch(core: Core) -> list[tuple[str, Any]]:
-    arguments = [((0, index), value) for index, value in enumerate(core.args)]
+    arguments: list[tuple[Path, Any]] = [((0, index), value) for index, value in enumerate(core.args)]
     arguments += [((1, name), value) for name, value in core.kwargs.items()]
     return [(leaf_name(path, (core.args, core.kwargs)), leaf) for path, leaf in _leaves(arguments)]
 
@@ -150,7 +150,7 @@ def _row(name: str, leaf: Any) -> _Row:
     counts = {"NaN": found.nan, "+Inf": found.posinf, "-Inf": found.neginf}
     finite = found.numel > sum(counts.values())
     numbers = tuple(
-        f"{n:,}" if isinstance(n, int) else f"{n:.3g}" for n in (found.min, found.mean, found.max) if finite
+        f"{n:,}" if isinstance(n, int) else f"{n:.4g}" for n in (found.min, found.mean, found.max) if finite
     )
     alarms = tuple(f"{count:,} {kind}" for kind, count in counts.items() if count)
     return _Row(name, f"{attribute(found.dtype)}{list(found.shape)}", numbers, alarms)

@@ -141,7 +141,7 @@ class Tensors:
 
 def described(tensor: Tensor) -> Variable:
     """The kind, dtype and shape of a real or fake tensor, without a name."""
-    shape = None if tensor.is_nested else tuple([size if type(size) is int else str(size) for size in tensor.shape])
+    shape = None if tensor.is_nested else tuple([size if type(size) is int else str(size) for size in tensor.size()])
     return _variable(tensor.layout, tensor.dtype, shape)
 
 
@@ -152,7 +152,7 @@ def _variable(layout: torch.layout, dtype: torch.dtype, shape: tuple[int | str, 
 
 
 def _layout(tensor: Tensor) -> _Layout:
-    return _Layout(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+    return _Layout(tensor.dtype, int(tensor.storage_offset()), tensor.size(), tensor.stride())
 
 
 def _overlap(one: _Layout, other: _Layout) -> bool:

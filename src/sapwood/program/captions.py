@@ -7,7 +7,7 @@ from collections import Counter
 from sapwood.program.flow import Value
 from sapwood.program.folding import Box, shared_start
 from sapwood.program.listing import tensor_type
-from sapwood.program.record import counted
+from sapwood.program.record import UNTYPED, counted
 from sapwood.tree.text import printable
 
 _MAX_LINE = 80
@@ -18,7 +18,7 @@ def of_values(values: list[Value]) -> tuple[str, ...]:
     variable = values[0].variable
     if len(values) > 1:
         return _lines(variable.name, f"and {len(values) - 1:,} more")
-    kind = "" if variable.kind == "dense" else variable.kind
+    kind = "" if variable.kind in ("dense", UNTYPED) else variable.kind
     return _lines(variable.name, f"{kind} {tensor_type(variable)}".strip() if values[0].declared else "not declared")
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from sapwood import _torch
 from sapwood.program.aliases import described
-from sapwood.program.record import UNKNOWN, Block, Operator, Program, Role, Slots, Variable, attribute, check_nesting
+from sapwood.program.record import UNTYPED, Block, Operator, Program, Role, Slots, Variable, attribute, check_nesting
 from sapwood.program.stacks import source_line
 
 _ROLES: dict[str, Role] = {"PARAMETER": "parameter", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
@@ -97,7 +97,7 @@ class _Graph:
         elif isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
             variable = Variable(name, "scalar", type(value).__name__.removeprefix("Sym").lower())
         else:
-            variable = Variable(name, "tuple" if isinstance(value, list | tuple) else UNKNOWN)
+            variable = Variable(name, "tuple" if isinstance(value, list | tuple) else UNTYPED)
         self.variables[name] = replace(variable, role=role, persistable=role in ("parameter", "buffer"))
         return name
 

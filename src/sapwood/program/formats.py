@@ -55,6 +55,8 @@ def _recognise(head: bytes) -> Format:
         return Format("an ONNX model", read_onnx, 2048 * MIB)
     if not head:
         raise ValueError(f"{EXPECTED}, found an empty file")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{EXPECTED}, found a Git LFS pointer; fetch the file itself with git lfs pull")
     if head.startswith((b"PK\x03\x04", b"\x80")):
         raise ValueError(
             f"{EXPECTED}, found a zip archive or a pickle, such as a checkpoint; "

@@ -6,7 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.program import dtypes
-from sapwood.program.record import MAX_NESTING, UNKNOWN, Block, Operator, Program, Role, Slots, Variable, attribute
+from sapwood.program.record import (
+    MAX_NESTING,
+    UNKNOWN,
+    UNTYPED,
+    Block,
+    Operator,
+    Program,
+    Role,
+    Slots,
+    Variable,
+    attribute,
+)
 from sapwood.program.stacks import source_line
 
 _MAX_SHOWN_ELEMENTS = 64
@@ -55,7 +66,8 @@ def _graph(graph: Any, parent: int, reading: _Reading) -> int:
     declared += [_weight(tensor, "dense", tensor.dims) for tensor in graph.initializer]
     declared += [_weight(sparse.values, "sparse_coo", sparse.dims) for sparse in graph.sparse_initializer]
     for name in (name for operator in operators for name in operator.writes):
-        declared.append(_variable(described[name]) if name in described else Variable(name))
+        declared.append(_variable(described[name]) if name in described else Variable(name, UNTYPED))
+    declared += [variable for node in graph.node if node.op_type == "Constant" for variable in _constant(node)]
     variables = {variable.name: variable for variable in declared}  # old models list their weights as inputs too
 
     results = tuple(attribute(value.name) for value in graph.output)
@@ -68,6 +80,14 @@ def _weight(tensor: Any, kind: str, dims: Any) -> Variable:
     return Variable(attribute(tensor.name), kind, dtype, tuple(dims), persistable=True, role="parameter")
 
 
+def _constant(node: Any) -> list[Variable]:
+    tensors = [attr.t for attr in node.attribute if attr.HasField("t")]
+    return [
+        Variable(attribute(name), "dense", dtypes.ONNX.get(tensor.data_type, UNKNOWN), tuple(tensor.dims))
+        for name, tensor in zip(node.output, tensors, strict=False)
+    ]
+
+
 def _variable(value: Any, role: Role | None = None) -> Variable:
     kind, dtype, shape = _type(value.type)
     return Variable(attribute(value.name), kind, dtype, shape, role=role)
@@ -77,7 +97,7 @@ def _type(type_: Any) -> tuple[str, str | None, tuple[int | str, ...] | None]:
     """Kind, dtype and shape. A container has the dtype and shape of its elements."""
     which = type_.WhichOneof("value")
     if which is None:
-        return UNKNOWN, None, None
+        return UNTYPED, None, None
     inner = getattr(type_, which)
     if which in _KINDS:
         sizes = (d.dim_value if d.HasField("dim_value") else attribute(d.dim_param) or -1 for d in inner.shape.dim)

@@ -1,5 +1,6 @@
 """PaddlePaddle's PIR JSON, the default since Paddle 3, read without Paddle."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -165,8 +166,9 @@ def _value(entry: Any, depth: int) -> object:
         case "array", list(items):
             check_nesting(depth + 1, "the lists of an attribute")
             return [_value(item, depth + 1) for item in items]
-        case ("c64" | "c128", [float(real), float(imaginary)]) | ("scalar", [_, float(real), float(imaginary)]):
-            return complex(real, imaginary)
+        case ("c64" | "c128", [real, imaginary]) | ("scalar", [_, real, imaginary]):
+            with contextlib.suppress(TypeError, OverflowError):
+                return complex(real, imaginary)
         case "scalar", [_, int() | float() | str() as value]:
             return value
         case "type", dict(type_):

@@ -13,7 +13,8 @@ from sapwood.tree.text import printable
 
 BUDGET = 120
 """About how many operators and folds a drawing holds when it chooses its own depth."""
-_NODES_PER_BOX = 3
+_NODES_PER_BOX, _EDGES_PER_BOX = 3, 4
+_FEWEST_BOXES = 8
 _MAX_SIDE_BY_SIDE = 4
 
 Kind = Literal["operator", "fold", "parameter", "input", "variable", "undeclared"]
@@ -69,20 +70,26 @@ def picture(program: Program, view: View, budget: int = BUDGET) -> Picture:
     if view.depth is not None:
         boxes = folding.by_module(boxes, view.depth, pinned)
 
-    drawn = None
-    if len(apart := folding.with_feeders_apart(boxes)) <= budget:
-        drawn = _Builder(program, view.route, compact=False).build(data, apart)
-    if drawn is None or len(drawn.nodes) > budget * _NODES_PER_BOX:
-        note = "intermediate variables are left out"
-        if view.depth is None:
-            boxes, depth = folding.to_fit(boxes, budget, pinned)
-            how = "" if depth is None else f", at module depth {depth}"
-            note = f"{counted(len(data.steps), 'operator')} in {len(boxes):,} boxes{how}; {note}"
-        drawn = _Builder(program, view.route, compact=True).build(data, boxes, f"Folded to fit: {note}.")
+    apart = folding.with_feeders_apart(boxes)
+    drawn = _Builder(program, view.route, compact=False).build(data, apart) if len(apart) <= budget else None
+    most = budget
+    while drawn is None or not _fits(drawn, budget):
+        fewer, depth = folding.to_fit(boxes, most, pinned) if view.depth is None else (boxes, view.depth)
+        how = f"{counted(len(data.steps), 'operator')} in {len(fewer):,} boxes"
+        how += "" if depth is None else f", at module depth {depth}"
+        note = f"Folded to fit: {how}, without intermediate variables."
+        drawn = _Builder(program, view.route, compact=True).build(data, fewer, note)
+        most //= 2
+        if view.depth is not None or most < _FEWEST_BOXES:
+            break
     for node in drawn.nodes:
         if any(pattern.search(name) for pattern in view.highlight for name in node.names()):
             node.marks.add("highlight")
     return drawn
+
+
+def _fits(drawn: Picture, budget: int) -> bool:
+    return len(drawn.nodes) <= budget * _NODES_PER_BOX and len(drawn.edges) <= budget * _EDGES_PER_BOX
 
 
 class _Builder:
@@ -145,7 +152,7 @@ class _Builder:
             if plain or value.is_result or variable.role == "input":
                 return [value.readers]
             tail.values.append(value)
-            if value.writer in tail.steps[:-1] and tail.kind == "operator":
+            if tail.kind == "operator" and value.writer is not tail.steps[-1]:
                 return []  # a feeder's weight or constant, which other phases need no edge for
             for reader in value.readers:
                 self._link(tail, self.node_of[reader], self._on_route(value.writer) and self._on_route(reader))

@@ -17,6 +17,8 @@ MAX_NESTING = 32
 """How deep blocks may lie inside blocks, and lists inside an attribute."""
 
 UNKNOWN = "unknown"
+UNTYPED = "untyped"
+"""The kind of a variable whose source says nothing about it."""
 
 Phase = Literal["forward", "backward", "optimizer"]
 Role = Literal["input", "parameter", "buffer", "gradient", "state", "constant"]
@@ -203,10 +205,10 @@ def _check_blocks(blocks: tuple[Block, ...]) -> None:
         if block.index != index:
             raise ValueError(f"expected block {index} next, found block {block.index}")
         if block.parent not in depths:
-            raise ValueError(f"the parent of block {index} must be -1 or an earlier block, found {block.parent}")
+            raise ValueError(f"expected -1 or an earlier block as the parent of block {index}, found {block.parent}")
         depths[index] = depths[block.parent] + 1
         check_nesting(depths[index], "blocks")
         for operator in block.operators:
             for body in operator.blocks:
                 if not 0 <= body < len(blocks):
-                    raise ValueError(f"an operator of block {index} runs block {body}, which is missing")
+                    raise ValueError(f"truncated or damaged: block {index} runs block {body}, which is missing")

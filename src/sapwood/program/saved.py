@@ -1,5 +1,6 @@
 """Sapwood's own file format: the record as versioned, strict JSON."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -97,10 +98,9 @@ def _decode(value: Any, depth: int = 0) -> Any:
     match value:
         case list() if depth <= MAX_NESTING:  # `attribute` refuses the rest
             return [_decode(item, depth + 1) for item in value]
-        case {"float": str(text)}:
+        case {"float": "nan" | "inf" | "-inf" as text}:
             return float(text)
         case {"complex": str(text)}:
-            return complex(text)
-        case dict():
-            return "<unknown attribute>"
-    return value
+            with contextlib.suppress(ValueError):
+                return complex(text)
+    return "<unknown attribute>" if isinstance(value, dict) else value

@@ -3,7 +3,9 @@
 import re
 
 _FRAME = re.compile(r'^ *File "([^"\n]+)", line (\d{1,9})', re.MULTILINE)
-_FRAMEWORK = re.compile(r"(^|[/\\])((site|dist)-packages[/\\](torch|paddle)|python[/\\]paddle)[/\\]|^<|^torch/")
+_FRAMEWORK = re.compile(
+    r"(^|[/\\])((site|dist)-packages[/\\](torch|paddle|decorator)|python[/\\]paddle)[/\\.]|^<|^torch/"
+)
 
 
 def source_line(traceback: str) -> tuple[str | None, int | None]:

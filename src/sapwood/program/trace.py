@@ -129,7 +129,8 @@ class Recorder:
 
     def _read(self, tensor: Tensor) -> Held:
         held = self._tensors.read(tensor)
-        if held not in self._hooked and tensor.requires_grad and torch.is_grad_enabled():
+        # A tensor from outside may be read only where gradients are off, as by a custom Function, and still get one.
+        if held not in self._hooked and tensor.requires_grad and (torch.is_grad_enabled() or not held.writer):
             self._hooked.add(held)
             self._hooks += _gradient_hooks(self._tensors, tensor, held)
         return held

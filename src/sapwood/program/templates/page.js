@@ -1,9 +1,10 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const canvas = byId("canvas"), svg = canvas.querySelector("svg"), details = byId("details"), search = byId("search");
 const nodes = JSON.parse(byId("nodes").textContent).map((node, index) => ({ ...node, shape: byId(`n${index}`) }));
 const whole = { width: svg.viewBox.baseVal.width, height: svg.viewBox.baseVal.height };
-const READABLE = 1.2;
+const READABLE = 1.2, SMALLEST_READABLE = 0.9, MARGIN = 140;
 
 // The view: the point of the drawing at the middle of the canvas, and pixels to one unit of the drawing.
 const view = { x: 0, y: 0, scale: 1 };
@@ -22,7 +23,7 @@ const fitting = () => Math.min(canvas.clientWidth / whole.width, canvas.clientHe
 const fit = () => look(whole.width / 2, whole.height / 2, fitting());
 
 function zoom(factor, around = view) {
-  const scale = Math.min(Math.max(view.scale * factor, fitting() / 2), 8), kept = view.scale / scale;
+  const scale = clamp(view.scale * factor, fitting() / 2, 8), kept = view.scale / scale;
   look(around.x + (view.x - around.x) * kept, around.y + (view.y - around.y) * kept, scale);
 }
 
@@ -38,19 +39,23 @@ function goTo(node) {
   look(x + covered / 2 / scale, y, scale);
 }
 
-// Open on the start of the marked way, or a highlight, or else the top, and show no more blank space than needed.
-function open() {
+// Open on the marked way, or else on the whole. Where that is too large to read, keep its first node in sight.
+function openView() {
   fit();
-  const start = svg.querySelector(".node.start");
-  const first = start ?? svg.querySelector(".node.highlight") ?? svg.querySelector(".node");
-  const scale = Math.max(Math.min(canvas.clientWidth / whole.width, READABLE), start ? 1.05 : 0.8);
+  const first = svg.querySelector(".node.start") ?? svg.querySelector(".node.highlight") ?? nodes[0]?.shape;
   if (!first) return;
-  const { x, y } = middleOf(first);
-  const within = (at, size, pixels) => {
+  const way = [...svg.querySelectorAll(".node:is(.start, .route)")].map(middleOf), anchor = middleOf(first);
+  const axes = [["x", whole.width, canvas.clientWidth], ["y", whole.height, canvas.clientHeight]].map(([axis, size, pixels]) => {
+    const at = way.map((point) => point[axis]);
+    const [low, high] = way.length ? [Math.min(...at) - MARGIN, Math.max(...at) + MARGIN] : [0, size];
+    return { low, high, pixels, anchor: anchor[axis] };
+  });
+  const scale = clamp(Math.min(...axes.map(({ low, high, pixels }) => pixels / (high - low))), SMALLEST_READABLE, READABLE);
+  const [x, y] = axes.map(({ low, high, pixels, anchor }) => {
     const half = pixels / scale / 2;
-    return size < 2 * half ? size / 2 : Math.min(Math.max(at, half), size - half);
-  };
-  look(within(x, whole.width, canvas.clientWidth), within(y, whole.height, canvas.clientHeight), scale);
+    return high - low <= 2 * half + 1 ? (low + high) / 2 : clamp(anchor, low + half, high - half);
+  });
+  look(x, y, scale);
 }
 
 // Names go in only as text nodes, never as HTML.
@@ -154,5 +159,5 @@ byId("theme").onclick = () => {
 };
 document.querySelectorAll("[data-node]").forEach((link) => (link.onclick = () => goTo(nodes[link.dataset.node])));
 
-open();
+openView();
 new ResizeObserver(() => look(view.x, view.y)).observe(canvas);

@@ -1,0 +1,131 @@
+import dataclasses
+import re
+
+import pygraphviz
+import pytest
+import torch
+from torch import nn
+
+import sapwood as sw
+from sapwood.cli.main import main
+from sapwood.guard import page
+from tests.program.browser import chromium, in_sight, opened
+from tests.program.helpers import layers
+
+SCRIPT = "<script>window.hacked=1</script>"
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        return (x * x).sum(-1).sqrt()  # <b>at zero</b>
+
+
+def core_of(folder, model, loss_of, *args, error=sw.NonFiniteError, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @sw.Guard(model, optimizer, core_dir=folder, **options)
+    def step(first, second=None):
+        optimizer.zero_grad()
+        loss = loss_of(first, second)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    with pytest.raises(error):
+        step(*args)
+    return sw.Core.load(*folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def core(tmp_path_factory):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), Norm())
+    batch = {"x": torch.tensor([[0.0] * 4, [3.0] * 4]), SCRIPT: torch.tensor([-torch.inf, 2.5]), "split": SCRIPT}
+    return core_of(tmp_path_factory.mktemp("cores"), model, lambda batch, _: model(batch["x"]).sum(), batch)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def marked(core, tmp_path, **options):
+    """The label of the origin, and those of the nodes that marked edges lead to from there."""
+    page.draw(core, tmp_path / "a.dot", **options)
+    graph = pygraphviz.AGraph(tmp_path / "a.dot")
+    onward = {}
+    for edge in graph.edges():
+        if edge.attr["class"] == "route":
+            tail, head = edge.attr["id"].split("-")
+            onward.setdefault(tail, []).append(head)
+    way = [str(node) for node in graph if "start" in node.attr["class"]]
+    assert len(way) == 1
+    for node in way:
+        way += [head for head in onward.get(node, ()) if head not in way]
+    assert set(way) == {str(node) for node in graph if re.search("start|route", node.attr["class"])}
+    return [graph.get_node(node).attr["label"] for node in way]
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+def test_the_way_is_unbroken_from_origin_to_damage(core, tmp_path, depth):
+    way = marked(core, tmp_path, depth=depth)
+    assert way[0] == r"aten.div.Tensor\nbackward of sqrt"
+    assert way[-1].startswith("0.weight.grad" if depth is None else r"0\n")
+
+
+def test_the_origin_is_not_folded_away_in_a_large_step(tmp_path):
+    model = layers(30)
+    model[17][1].register_forward_hook(lambda module, args, output: (output - 2).log())
+    core = core_of(tmp_path / "cores", model, lambda x, _: model(x).sum(), torch.ones(2, 4))
+    assert marked(core, tmp_path)[0].startswith("aten.log.default")
+    assert "Folded to fit" in (tmp_path / "a.dot").read_text()
+
+
+def test_an_input_is_the_origin(tmp_path):
+    model = layers(1)
+    arguments = torch.ones(2, 4), torch.full((8,), torch.nan)
+    core = core_of(tmp_path / "cores", model, lambda x, y: (model(x) * y.view(2, 4)).sum(), *arguments)
+    assert marked(core, tmp_path)[:2] == [r"second\nfloat32[8]", "aten.view.default"]
+
+
+@pytest.mark.parametrize("depth", [None, 1])
+def test_a_weight_is_the_origin(tmp_path, depth):
+    model = layers(2)
+    model[1][0].weight.data[0, 0] = torch.nan
+    core = core_of(tmp_path / "cores", model, lambda x, _: model(x).sum(), torch.ones(2, 4))
+    assert marked(core, tmp_path, depth=depth)[0] == r"1.0.weight\nfloat32[4, 4]"
+
+
+def test_a_way_that_leaves_the_program_is_refused(core, tmp_path):
+    with pytest.raises(ValueError, match="is damaged: its way to the damage leaves its program"):
+        page.draw(dataclasses.replace(core, way=(10_000,)), tmp_path / "a.html")
+
+
+def test_the_page_opens_on_the_finding(core, browser, tmp_path):
+    assert main(["draw", core.path, "-o", str(tmp_path / "a.html")]) == 0
+    with opened(browser, tmp_path / "a.html") as shown:
+        assert shown.title() == "step 0 made NaN gradients · Sapwood"
+        assert "backward of sqrt, in module 1" in shown.inner_text("#finding")
+        assert shown.inner_text(".guilty").strip() == "return (x * x).sum(-1).sqrt()  # <b>at zero</b>"
+        assert in_sight(shown, ".node.start")
+        assert sorted(" ".join(row.split()) for row in shown.locator("#batch tbody tr").all_inner_texts()) == [
+            f"{SCRIPT} float32[2] 2.5 2.5 2.5 1 -Inf",
+            f"split '{SCRIPT}'",
+            "x float32[2, 4] 0 1.5 3",
+        ]
+        assert re.search(r"other\s+float32\[2\]\s+0\s", shown.inner_text("#origin-inputs"))
+        shown.locator("#way button").last.click()
+        assert shown.inner_text("#details h1") == "aten.mm.default"
+        assert in_sight(shown, ".node.selected")
+        assert shown.evaluate("window.hacked") is None
+
+
+def test_a_core_with_no_origin_has_a_page_too(browser, tmp_path):
+    model = layers(1)
+    arguments = lambda x, _: model(x).view(3), torch.ones(2, 4)
+    core = core_of(tmp_path / "cores", model, *arguments, error=RuntimeError, dump_errors=True)
+    page.draw(core, tmp_path / "a.html")
+    with opened(browser, tmp_path / "a.html") as shown:
+        assert "RuntimeError" in shown.inner_text("#finding")
+        assert "float32[2, 4]" in shown.inner_text("#batch")
+        assert shown.locator(".node.start").count() == 0
