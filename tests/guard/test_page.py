@@ -81,6 +81,13 @@ def test_the_origin_is_not_folded_away_in_a_large_step(tmp_path):
     assert "Folded to fit" in (tmp_path / "a.dot").read_text()
 
 
+def test_in_a_step_of_middling_size_only_the_modules_around_the_origin_are_open(tmp_path):
+    model = nn.Sequential(layers(4), Norm())
+    core = core_of(tmp_path / "cores", model, lambda x, _: model[1](model[0](x) * 0).sum(), torch.ones(2, 4))
+    way = marked(core, tmp_path)
+    assert way[1].startswith("sum.grad") and way[-1].startswith(r"0\n")
+
+
 def test_an_input_is_the_origin(tmp_path):
     model = layers(1)
     arguments = torch.ones(2, 4), torch.full((8,), torch.nan)

@@ -108,6 +108,13 @@ def test_depth_folds_modules_and_a_highlight_finds_the_fold(forward):
     assert "Folded" not in forward.to_dot(depth=1) + forward.to_dot()
 
 
+def test_a_highlighted_optimizer_does_not_mark_the_edges_of_other_layers():
+    graph = parsed(traced_training(3), depth=1, backward=True, highlight=r"^1\.0\.weight")
+    (optimizer,) = (node for node in graph if node.attr["label"].startswith("optimizer"))
+    assert "highlight" in optimizer.attr["class"]
+    assert sorted(edge.attr["class"] for edge in graph.edges([optimizer])) == ["across", "across", "highlight"]
+
+
 def test_backward_is_drawn_on_request():
     program = traced_training(1)
     assert not re.search("grad|backward|optimizer", program.to_dot())

@@ -16,7 +16,7 @@ from sapwood.guard.moment import leaf_name
 from sapwood.guard.report import place
 from sapwood.program import drawing
 from sapwood.program.page import page, templates
-from sapwood.program.picture import Picture
+from sapwood.program.picture import BUDGET, Picture
 from sapwood.program.record import Program, attribute
 from sapwood.program.routes import route_through
 from sapwood.program.view import Patterns, Route, View, compiled
@@ -24,6 +24,8 @@ from sapwood.tree.paths import Path, dotted
 from sapwood.tree.text import printable
 
 _MAX_ROWS = 40
+_EASY_TO_FOLLOW = 50
+"""In a step of more operators, the modules away from the origin are folded, so that more of the way is in sight."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def draw(
     core: Core, path: PathLike, *, highlight: Patterns = (), depth: int | None = None, backward: bool = True
 ) -> None:
     """Draw the core's step with the way from origin to damage marked. An .html page also holds the finding."""
+    if depth is None and core.way and _EASY_TO_FOLLOW < len(core.program.blocks[0].operators) <= BUDGET:
+        depth = 1
     view = View(compiled(highlight), depth, backward, route=_route(core))
     drawing.draw(core.program, path, view, functools.partial(_page, core))
 

@@ -82,7 +82,9 @@ def _edge(edge: Edge, ids: dict[Node, str]) -> str:
     if edge.control:
         style["style"] = "dashed"
     style |= {"weight": 8} if edge.tail.phase == edge.head.phase else {"class": "across", "color": "#c0c8d2"}
-    if edge.on_route or "highlight" in edge.tail.marks | edge.head.marks:
+    # A folded optimizer holds every weight's name, and its edges from all other layers would drown a match.
+    ends = [edge.tail] if (edge.head.kind, edge.head.phase) == ("fold", "optimizer") else [edge.tail, edge.head]
+    if edge.on_route or any("highlight" in end.marks for end in ends):
         mark = "route" if edge.on_route else "highlight"
         style |= {"class": mark, "color": _MARKS[mark]["color"], "penwidth": 2}
     if edge.on_route:

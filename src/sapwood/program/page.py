@@ -58,7 +58,7 @@ def _details(node: Node, source: str) -> dict[str, Any]:
     elif node.kind == "fold":
         facts = {"phase": node.phase}
         weights = [value for value in node.values if value.variable.persistable]
-        tables = {"Weights": _declared(weights), "Operators": _statements(node.steps, source)}
+        tables = {"Operators": _statements(node.steps, source), "Weights": _declared(weights)}
     else:
         writers = [value.writer for value in node.values if value.writer]
         readers = [reader for value in node.values for reader in value.readers]

@@ -48,12 +48,14 @@ function openView() {
   const axes = [["x", whole.width, canvas.clientWidth], ["y", whole.height, canvas.clientHeight]].map(([axis, size, pixels]) => {
     const at = way.map((point) => point[axis]);
     const [low, high] = way.length ? [Math.min(...at) - MARGIN, Math.max(...at) + MARGIN] : [0, size];
-    return { low, high, pixels, anchor: anchor[axis] };
+    return { low, high, size, pixels, anchor: anchor[axis] };
   });
   const scale = clamp(Math.min(...axes.map(({ low, high, pixels }) => pixels / (high - low))), SMALLEST_READABLE, READABLE);
-  const [x, y] = axes.map(({ low, high, pixels, anchor }) => {
+  const [x, y] = axes.map(({ low, high, size, pixels, anchor }) => {
     const half = pixels / scale / 2;
-    return high - low <= 2 * half + 1 ? (low + high) / 2 : clamp(anchor, low + half, high - half);
+    const near = clamp(clamp(anchor, low + half, high - half), anchor - half * 0.6, anchor + half * 0.6);
+    const middle = high - low <= 2 * half + 1 ? (low + high) / 2 : near;
+    return size <= 2 * half ? size / 2 : clamp(middle, half, size - half);
   });
   look(x, y, scale);
 }
