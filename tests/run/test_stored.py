@@ -36,8 +36,16 @@ def test_every_flipped_byte_and_every_cut_is_noticed(path):
                 stored.read(path, "core", 2)
 
 
-def test_the_seal_is_the_crc_of_all_before_it(path):
-    stored.write(path, "core", 1, {"x": torch.arange(5_000_000, dtype=torch.int32), "y": torch.arange(300_000)})
+@pytest.mark.parametrize("torch_sums", [True, False])
+def test_the_seal_is_the_crc_of_all_before_it(path, torch_sums):
+    like_zip = [torch.tensor(list(mark * n), dtype=torch.uint8) for mark in (b"PK\3\4", b"PK\7\b") for n in (4, 20_000)]
+    many = [torch.ones(n % 2) for n in range(1500)]  # so that the archive's index is a large write too
+    content = {"x": torch.arange(5_000_000, dtype=torch.int32), "y": torch.arange(33_333), "z": [like_zip, many]}
+    torch.serialization.set_crc32_options(torch_sums)
+    try:
+        stored.write(path, "core", 1, content)
+    finally:
+        torch.serialization.set_crc32_options(True)
     data = path.read_bytes()
     assert zipfile.ZipFile(io.BytesIO(data)).comment == b"sapwood crc32=%08x" % zlib.crc32(data[:-24])
 
