@@ -1,5 +1,7 @@
 """The guard's cost on a healthy step, and the time and memory that it takes to explain a fault. Two threads."""
 
+import dataclasses
+import functools
 import statistics
 import tempfile
 
@@ -46,6 +48,17 @@ def healthy(name):
         ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 8),
     ]:
         yield compare(f"{name}: {work}", ours, "plain step", lambda: step(batch), limit=bar, pairs=count, repeat=repeat)
+
+
+def scaled():
+    """The cost with ten times GPT-2's parameters, in as many tensors, and with ten times its tensors."""
+    for work, shape in {"10x the parameters": (4, 896), "10x the tensors": (44, 64)}.items():
+        model, optimizer, step, batch = workloads.gpt2(*shape)
+        guarded = sw.Guard(model, optimizer, core_dir=None)(step)
+        ours, plain = functools.partial(guarded, batch), functools.partial(step, batch)
+        row = compare(f"GPT-2, {work}: guarded", ours, "plain step", plain, limit=1.02, pairs=30)
+        size = f"{sw.run.count_parameters(model) / 1e6:.0f}M in {len(list(model.parameters()))} tensors"
+        yield dataclasses.replace(row, note=f"{row.note}; {size}")
 
 
 def poisoned(batch):
@@ -96,6 +109,7 @@ def rows():
     torch.set_num_threads(2)
     for name in WORKLOADS:
         yield from healthy(name)
+    yield from scaled()
     for name in ("GPT-2", "ResNet-18"):
         yield fault_time(name)
         plain, ours = peak_bytes(name)

@@ -84,27 +84,7 @@ class Core:
         self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] | None = None
     ) -> None:
         """Load the weights, buffers, optimizer state and random state with which the step failed."""
-        self.restore_into(Subject.of(model, optimizer))
-
-    def restore_into(self, subject: Subject) -> None:
-        content = self._content
-        objects = stateful_objects(subject)
-        for noun, given in (("model", subject.models), ("optimizer", subject.optimizers)):
-            count = sum(name.startswith(f"{noun} ") for name in content["states"])
-            if given and len(given) != count:
-                raise ValueError(f"{printable(self.path)} holds {count} {noun}(s), and {len(given)} were given")
-        objects = {name: value for name, value in objects.items() if name in content["states"]}
-        states.restore(objects, shards.put_back({n: content["states"][n] for n in objects}, objects, None, ()))
-        for prefix, module in subject.named_modules():
-            module.training = content["training"].get(prefix, module.training)
-            for name, saved in content["carried"].get(prefix, {}).items():
-                device = next(iter(tree.leaves(getattr(module, name, None))), None)
-                device = getattr(device, "device", None) or next(module.parameters(), torch.empty(0)).device
-                setattr(module, name, tree.map_tensors(lambda t, to=device: t.detach().to(to, copy=True), saved))
-        for optimizer, loose in zip(subject.optimizers, content["loose"], strict=False):
-            for index, saved in loose.items():
-                put_back(parameters_of(optimizer)[index], saved)
-        rng.restore(content["random"])
+        restore_into(self, Subject.of(model, optimizer))
 
     def rerun_op(self) -> Any:
         """Run the origin alone, on copies of its recorded inputs, and return its outputs.
@@ -127,27 +107,51 @@ class Core:
         unreturned = [tensor for tensor in written if not any(tensor is other for other in returned)]
         return (*returned, *unreturned) if unreturned else result
 
-    def arguments_for(self, subject: Subject) -> Arguments:
-        """The step's arguments on their own devices, with the objects of `subject` where such were passed."""
-        live = {stand_in(name): value for name, value in stateful_objects(subject).items()}
-        leaves, spec = flatten((self.args, self.kwargs), sort=False)
-        for index, path in enumerate(spec.paths()):
-            leaf = leaves[index]
-            if isinstance(leaf, Tensor) and torch.accelerator.is_available():
-                leaves[index] = leaf.to(self._content["devices"].get(dotted(path), "cpu"))
-            elif isinstance(leaf, str) and leaf in self._content["stand_ins"]:
-                if leaf not in live:
-                    raise ValueError(
-                        f"{printable(self.path)} lacks the argument {printable(dotted(path[1:]))}, which is {leaf}; "
-                        "call core.restore(model, optimizer), then the step itself with that argument filled in"
-                    )
-                leaves[index] = live[leaf]
-        arguments: Arguments = spec.unflatten(leaves)
-        return arguments
 
-    def setting(self, name: str) -> Any:
-        """How the step ran: `gradients` that it began with, whether it `overflowed`, its optimizers' `defaults`."""
-        return self._content[name]
+def restore_into(core: Core, subject: Subject) -> None:
+    """Load the core's state into as much as `subject` has of it."""
+    content = core._content
+    objects = stateful_objects(subject)
+    for noun, given in (("model", subject.models), ("optimizer", subject.optimizers)):
+        count = sum(name.startswith(f"{noun} ") for name in content["states"])
+        if given and len(given) != count:
+            raise ValueError(f"{printable(core.path)} holds {count} {noun}(s), and {len(given)} were given")
+    objects = {name: value for name, value in objects.items() if name in content["states"]}
+    states.restore(objects, shards.put_back({n: content["states"][n] for n in objects}, objects, None, ()))
+    for prefix, module in subject.named_modules():
+        module.training = content["training"].get(prefix, module.training)
+        for name, saved in content["carried"].get(prefix, {}).items():
+            device = next(iter(tree.leaves(getattr(module, name, None))), None)
+            device = getattr(device, "device", None) or next(module.parameters(), torch.empty(0)).device
+            setattr(module, name, tree.map_tensors(lambda t, to=device: t.detach().to(to, copy=True), saved))
+    for optimizer, loose in zip(subject.optimizers, content["loose"], strict=False):
+        for index, saved in loose.items():
+            put_back(parameters_of(optimizer)[index], saved)
+    rng.restore(content["random"])
+
+
+def arguments_for(core: Core, subject: Subject) -> Arguments:
+    """The step's arguments on their own devices, with the objects of `subject` where such were passed."""
+    live = {stand_in(name): value for name, value in stateful_objects(subject).items()}
+    leaves, spec = flatten((core.args, core.kwargs), sort=False)
+    for index, path in enumerate(spec.paths()):
+        leaf = leaves[index]
+        if isinstance(leaf, Tensor) and torch.accelerator.is_available():
+            leaves[index] = leaf.to(core._content["devices"].get(dotted(path), "cpu"))
+        elif isinstance(leaf, str) and leaf in core._content["stand_ins"]:
+            if leaf not in live:
+                raise ValueError(
+                    f"{printable(core.path)} lacks the argument {printable(dotted(path[1:]))}, which is {leaf}; "
+                    "call core.restore(model, optimizer), then the step itself with that argument filled in"
+                )
+            leaves[index] = live[leaf]
+    arguments: Arguments = spec.unflatten(leaves)
+    return arguments
+
+
+def setting(core: Core, name: str) -> Any:
+    """How the step ran: `gradients` that it began with, whether it `overflowed`, its optimizers' `defaults`."""
+    return core._content[name]
 
 
 def stateful_objects(subject: Subject) -> dict[str, Any]:

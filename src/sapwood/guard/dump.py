@@ -18,7 +18,7 @@ from torch import Tensor
 import sapwood
 from sapwood import _files, _torch, tree
 from sapwood.guard import core
-from sapwood.guard.finding import Finding
+from sapwood.guard.finding import Finding, noted
 from sapwood.guard.replay import Outcome, Stage
 from sapwood.guard.subject import Subject, parameters_of, plain_attributes
 from sapwood.program.record import Block, Program
@@ -44,12 +44,12 @@ class Folder:
             content, lost = _content(stage, finding, outcome, held)
             if lost:
                 note = f"the core lacks what cannot be stored: {', '.join(lost[:4])}{', ...' * (len(lost) > 4)}"
-                finding = finding.noting(note)
+                finding = noted(finding, note)
             content["finding"] = {k: v for k, v in vars(finding).items() if k != "core_path"}
             path = self._write(content, name)
         except Exception as error:  # whatever goes wrong here, the finding matters more
             note = f"no core was written to {self.path}: {error}"
-            return finding.noting(note)
+            return noted(finding, note)
         with contextlib.suppress(OSError):
             self._prune(posixpath.basename(path))
         return dataclasses.replace(finding, core_path=core.location(path))

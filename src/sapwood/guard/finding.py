@@ -43,10 +43,6 @@ class Finding:
     notes: tuple[str, ...] = ()
     core_path: pathlib.Path | str | None = field(default=None, compare=False)
 
-    def noting(self, note: str) -> "Finding":
-        """This finding with one more note."""
-        return replace(self, notes=(*self.notes, note))
-
     def sections(self) -> list[tuple[str, list[str]]]:
         """The report below its headline: each label with its lines."""
         core = self.core_path and os.fspath(self.core_path)
@@ -64,6 +60,11 @@ class Finding:
     def __str__(self) -> str:
         lines = [f"  {'' if i else label:9}{t}" for label, texts in self.sections() for i, t in enumerate(texts)]
         return "\n".join([printable(self.headline), "", *lines]).rstrip()
+
+
+def noted(finding: Finding, note: str) -> Finding:
+    """`finding` with one more note."""
+    return replace(finding, notes=(*finding.notes, note))
 
 
 class NonFiniteError(FloatingPointError):

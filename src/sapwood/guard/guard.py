@@ -16,7 +16,7 @@ from sapwood import tree
 from sapwood._files import PathLike
 from sapwood.guard.core import Core
 from sapwood.guard.dump import Folder
-from sapwood.guard.finding import Finding, NonFiniteError
+from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.inquest import Inquest, dump_error
 from sapwood.guard.live import Live
 from sapwood.guard.moment import Arguments
@@ -150,9 +150,9 @@ class Guard:
         self._skips += 1
         self._weights_read = finding.weights != "damaged"
         if self._max_skips is not None and finding.weights == "damaged":
-            finding = finding.noting("a step that leaves the weights damaged cannot be skipped")
+            finding = noted(finding, "a step that leaves the weights damaged cannot be skipped")
         elif self._max_skips is not None and self._skips > self._max_skips:
-            finding = finding.noting(f"this is fault {self._skips} in a row, and max_skips is {self._max_skips}")
+            finding = noted(finding, f"this is fault {self._skips} in a row, and max_skips is {self._max_skips}")
         elif self._max_skips is not None:
             self.findings.append(finding)
             log.warning("skipped: %s", finding)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sapwood import _ranks
 from sapwood.guard import damage, dump, report
 from sapwood.guard.core import stateful_objects
-from sapwood.guard.finding import Finding, Weights
+from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.live import Live
 from sapwood.guard.replay import Outcome, Stage
 from sapwood.guard.rows import Batch, Search, Verdict
@@ -91,7 +91,7 @@ class Inquest:
 
         if outcome.hop is not None and outcome.hop.origin.phase != "remote" and not by_hand:
             finding = report.with_origin(finding, outcome.hop, outcome.hidden, outcome.damage)
-            return finding.noting(_SNAPSHOT) if self.hit else finding
+            return noted(finding, _SNAPSHOT) if self.hit else finding
         if self.hit or by_hand:
             hit = [d.name if d.kind == "parameter" else d.name.rpartition(".")[0] for d in self.damage if d.in_weights]
             leaf = hit[0] if hit else None
