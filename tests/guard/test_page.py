@@ -103,6 +103,13 @@ def test_a_weight_is_the_origin(tmp_path, depth):
     assert marked(core, tmp_path, depth=depth)[0] == r"1.0.weight\nfloat32[4, 4]"
 
 
+def test_an_origin_without_a_name_in_the_program_is_marked_where_it_is_first_read(tmp_path):
+    model = layers(1)
+    model.carried = torch.full((4,), torch.nan)
+    core = core_of(tmp_path / "cores", model, lambda x, _: (model(x) * model.carried).sum(), torch.ones(2, 4))
+    assert marked(core, tmp_path)[0] == r"aten.mul.Tensor\nfirst read of carried"
+
+
 def test_a_way_that_leaves_the_program_is_refused(core, tmp_path):
     with pytest.raises(ValueError, match="is damaged: its way to the damage leaves its program"):
         page.draw(dataclasses.replace(core, way=(10_000,)), tmp_path / "a.html")

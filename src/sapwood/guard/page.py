@@ -63,7 +63,8 @@ def _route(core: Core) -> Route:
         raise ValueError(f"{printable(core.path)} is damaged: its way to the damage leaves its program")
     finding = core.finding
     if finding.phase in ("input", "state"):
-        return route_through(core.program, core.way, _variable_of_leaf(core))
+        caption = f"first read of {finding.leaf or 'the bad value'}"
+        return route_through(core.program, core.way, _variable_of_leaf(core), caption)
     return route_through(core.program, core.way, caption=f"backward of {finding.op}" * (finding.phase == "backward"))
 
 

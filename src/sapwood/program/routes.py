@@ -9,13 +9,14 @@ from sapwood.program.view import Route
 
 
 def route_through(program: Program, positions: Sequence[int], variable: str | None = None, caption: str = "") -> Route:
-    """The route from `variable`, or else from the first of `positions`, through all of them.
+    """The route from `variable` if the program has it, or else from the first of `positions`, through all of them.
 
     Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
     gradient, if only views and other operators of one input lie between.
     """
     data = flow(program, backward=True, block=0)
     values = [value for value in data.values if value.variable.name == variable and not value.writer]
+    known = bool(values)
     steps: list[Step] = []
     for position in positions:
         steps += _leading_to(data.steps[position], values)
@@ -28,7 +29,7 @@ def route_through(program: Program, positions: Sequence[int], variable: str | No
 
     if steps and not is_end(steps[-1]):
         steps += _chain(values, is_end, lambda step: len(step.reads) == 1)
-    start = variable if variable is not None else next(iter(positions), None)
+    start = variable if known else next(iter(positions), None)
     ends = frozenset(steps[-1].operator.writes if steps else ())
     return Route(start, frozenset(step.position for step in steps), ends, caption)
 
