@@ -42,7 +42,8 @@ def test_a_modules_tables():
     children, parameters, buffers = _torch.members(norm)
     assert (dict(children), parameters, buffers) == ({}, dict(norm.named_parameters()), dict(norm.named_buffers()))
     assert _torch.unsaved_buffers(norm) == {"scratch"}
-    assert _torch.compiled_original(torch.compile(norm)) is norm and _torch.compiled_original(norm) is None
+    assert _torch.wrapped(torch.compile(norm)) is norm and _torch.wrapped(norm) is None
+    assert _torch.unwrap(torch.compile(nn.DataParallel(norm))) is norm
 
 
 def test_tensors():

@@ -38,9 +38,19 @@ def pytree_node(cls: type) -> tuple[Flatten, Unflatten, Callable[[Any], list[Any
 # Modules
 
 
-def compiled_original(module: nn.Module) -> nn.Module | None:
-    """The module inside a `torch.compile` wrapper; None for any other module."""
-    return module._modules.get("_orig_mod")
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside DataParallel, DDP or a `torch.compile` wrapper; None for any other module."""
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return module._modules["module"]
+    children = module._modules  # no dict in a scripted module
+    return children["_orig_mod"] if "_orig_mod" in children else None  # noqa: SIM401
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any outer wrappers."""
+    while (inner := wrapped(module)) is not None:
+        module = inner
+    return module
 
 
 def members(module: nn.Module) -> tuple[Mapping[str, nn.Module | None], dict[str, Any], dict[str, Any]]:
@@ -66,9 +76,9 @@ def coo_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(value: object) -> bool:
     """Whether this is a DTensor. It does not import them, which takes a second."""
-    return hasattr(tensor, "_local_tensor")
+    return isinstance(value, Tensor) and hasattr(value, "_local_tensor")
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn, optim
 
-from sapwood.run.state import capture, plain_name, restore, unwrap
+from sapwood._torch import unwrap
+from sapwood.run.state import capture, restore
+from sapwood.run.wrappers import plain_name
 
 
 def make(width=3):

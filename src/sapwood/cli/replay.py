@@ -11,7 +11,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from sapwood import Core, show, tree
-    from sapwood.guard import check
+    from sapwood.run import check
     from sapwood.tree.text import printable
 
     core = Core.load(args.core)

@@ -14,10 +14,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sapwood import _ranks, _torch, tree
-from sapwood.guard import check, damage
+from sapwood.guard import damage
 from sapwood.guard.damage import Damage, Wounds
 from sapwood.guard.moment import Moment
 from sapwood.guard.subject import Census, Subject, parameters_of
+from sapwood.run import check
 from sapwood.run.mismatch import is_torchs_own
 
 _LARGE = 1e12

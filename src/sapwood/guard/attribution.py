@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.guard import check
 from sapwood.guard.taint import Hop, Taint, precedence
 from sapwood.program.watch import Call, tensors_in
-from sapwood.run import rng
+from sapwood.run import check, rng
 
 BORN = 0
 """The label of an element that no input explains."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch
-from sapwood.guard import check
 from sapwood.guard.attribution import BORN, Attribution, Causes, outputs_of, substituted
-from sapwood.guard.check import Found
 from sapwood.guard.damage import Wounds, is_non_finite_number
 from sapwood.guard.taint import Birth, Hop, Marks, Origin, Taint, precedence
 from sapwood.program.sites import Site
 from sapwood.program.watch import Call, tensors_in
+from sapwood.run import check
+from sapwood.run.check import Found
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch, tree
-from sapwood.guard import check
-from sapwood.guard.check import Found
 from sapwood.guard.moment import Moment
 from sapwood.guard.subject import Subject
+from sapwood.run import check
+from sapwood.run.check import Found
 from sapwood.tree.paths import dotted
 
 Kind = Literal["gradient", "result", "buffer", "parameter", "optimizer state"]

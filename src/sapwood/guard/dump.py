@@ -86,9 +86,9 @@ def gather(subject: Subject, *, mine: bool) -> dict[str, Any]:
     """
 
     def whole(leaf: Any) -> Any:
-        if not (isinstance(leaf, Tensor) and _torch.is_sharded(leaf)):
+        if not _torch.is_sharded(leaf):
             return leaf
-        full = leaf.detach().full_tensor()  # type: ignore[attr-defined]
+        full = leaf.detach().full_tensor()
         return full.cpu() if mine else None
 
     held = states.capture(core.stateful_objects(subject))

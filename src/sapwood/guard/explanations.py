@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.guard import check
 from sapwood.guard.taint import Birth
 from sapwood.program.sites import Site, plain
 from sapwood.program.watch import tensors_in
+from sapwood.run import check
 
 _SHOWN = 3
 

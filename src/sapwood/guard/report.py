@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from sapwood.guard import check
 from sapwood.guard.damage import Damage
 from sapwood.guard.explanations import Facts, explain, first_indices, number, positions
 from sapwood.guard.finding import Finding, Weights
 from sapwood.guard.taint import Hop, Origin
 from sapwood.program.sites import Site
+from sapwood.run import check
 
 _NOUNS = {
     "gradient": "{} gradients",

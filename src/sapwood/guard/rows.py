@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from sapwood import tree
-from sapwood.guard import check
 from sapwood.guard.moment import Arguments, leaf_name
+from sapwood.run import check
 from sapwood.tree.nodes import open_node
 from sapwood.tree.text import printable
 from sapwood.tree.walk import flatten

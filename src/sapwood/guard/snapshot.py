@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from sapwood import tree
-from sapwood.guard import check
 from sapwood.guard.moment import put_back
 from sapwood.guard.subject import Census, Subject
 from sapwood.program.watch import Call
+from sapwood.run import check
 
 
 class Snapshot:

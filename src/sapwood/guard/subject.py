@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from sapwood import _ranks, _torch, tree
 from sapwood.program.sites import labels
 from sapwood.program.watch import tensors_in
 from sapwood.run import state as states
+from sapwood.run.wrappers import plain_name
 from sapwood.tree.paths import dotted
 
 Named = Iterator[tuple[str, Tensor]]
@@ -60,7 +62,9 @@ class Subject:
                 "write state={'scheduler': scheduler}"
             )
         states.check(state or {})
-        return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, dict(state or {}))
+        # Loading a data loader's state replaces its iterator, under the loop that is using it.
+        objects = {name: value for name, value in (state or {}).items() if not isinstance(value, DataLoader)}
+        return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, objects)
 
     def adopt(self, near: Iterable[Any]) -> None:
         """Take the scaler and the schedulers that a step refers to, from among `near` and their attributes."""
@@ -74,7 +78,7 @@ class Subject:
 
     def census(self) -> Census:
         """Taken anew for each step, since layers are added, frozen and replaced while a run goes on."""
-        modules = {id(model): model for model in map(states.unwrap, self.models)}
+        modules = {id(model): model for model in map(_torch.unwrap, self.models)}
         parameters: dict[int, Tensor] = {}
         pending = list(modules.values())
         for module in pending:
@@ -106,8 +110,8 @@ class Subject:
         """Each module with the prefix of its members' names: empty, or ending in a dot."""
         for label, model in zip(labels(self.models), self.models, strict=True):
             for name, module in model.named_modules():
-                if states.unwrap(module) is module:
-                    yield "".join(f"{part}." for part in (label, states.plain_name(name, model)) if part), module
+                if _torch.unwrap(module) is module:
+                    yield "".join(f"{part}." for part in (label, plain_name(name, model)) if part), module
 
     def named_parameters(self) -> Named:
         found: dict[int, tuple[str, Tensor]] = {}
@@ -194,7 +198,7 @@ def attributes(value: Any) -> Mapping[str, Any]:
 
 
 def _is_ddp(model: nn.Module) -> bool:
-    return any(isinstance(m, DistributedDataParallel) for m in (model, _torch.compiled_original(model)))
+    return any(isinstance(m, DistributedDataParallel) for m in (model, _torch.wrapped(model)))
 
 
 def _listed(name: str, value: Any, cls: type) -> list[Any]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.guard import check
 from sapwood.program.sites import Site
+from sapwood.run import check
 
 _labels = itertools.count(1)
 

@@ -61,7 +61,6 @@ class Role(enum.Enum):
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _SAPWOOD = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMO = os.path.join(_SAPWOOD, "cli", "")  # the demo's model is a user's code
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _ROLES_IN_TORCH = {
     "utils/checkpoint.py": Role.CHECKPOINT,
     "autograd/__init__.py": Role.AUTOGRAD,
@@ -212,7 +211,7 @@ class Locator:
             name, module = pending.pop()
             if id(module) not in self._modules:
                 self._modules[id(module)] = name, label
-                wrapper = isinstance(module, _WRAPPERS) or _torch.compiled_original(module) is not None
+                wrapper = _torch.wrapped(module) is not None
                 children = [(name if wrapper else f"{name}.{k}".lstrip("."), m) for k, m in module.named_children()]
                 pending += reversed(children)
 
@@ -234,9 +233,7 @@ def labels(models: Sequence[nn.Module]) -> list[str]:
     seen: Counter[str] = Counter()
     names = []
     for model in models:
-        while (inner := model.module if isinstance(model, _WRAPPERS) else _torch.compiled_original(model)) is not None:
-            model = inner
-        name = type(model).__name__
+        name = type(_torch.unwrap(model)).__name__
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return [""] if len(models) == 1 else names

@@ -169,9 +169,7 @@ def _weights(module: nn.Module, path: tuple[str, ...]) -> Iterator[tuple[str, Ro
     for name, member in modules.items():
         if name:
             above, _, own = name.rpartition(".")
-            wrapper = modules[above]
-            wraps = isinstance(wrapper, nn.DataParallel | nn.parallel.DistributedDataParallel)
-            paths[name] = paths[above] if wraps or _torch.compiled_original(wrapper) is member else (*paths[above], own)
+            paths[name] = paths[above] if _torch.wrapped(modules[above]) is member else (*paths[above], own)
         _, parameters, buffers = _torch.members(member)
         for own, tensor in (*parameters.items(), *buffers.items()):
             if tensor is not None and not nn.parameter.is_lazy(tensor):

@@ -1,7 +1,5 @@
 """Whether a state is worth resuming from: a NaN or Inf in the weights is not, a mask is."""
 
-import math
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sapwood import tree
+from sapwood.run import check
 from sapwood.run.wrappers import plain_name
 from sapwood.tree.paths import dotted
 
@@ -59,20 +58,6 @@ def _module_tensors(objects: Mapping[str, Any]) -> Iterator[tuple[str, torch.Ten
 
 def _kinds(tensor: torch.Tensor) -> set[str]:
     """Which of "nan", "inf" and "-inf" this rank's part of `tensor` holds. A NaN hides the others."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or not (tensor.is_floating_point() or tensor.is_complex()):
-        return set()
-    values: Any = tensor.detach()
-    values = values.to_local() if is_sharded(values) else values
-    if values.layout != torch.strided or values.is_nested:
-        values = values.coalesce().values() if values.is_sparse else values.values()
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    values = values.float() if values.element_size() == 1 else values
-    if values.sum().isfinite():  # the fastest look; a sum can overflow, so it proves no fault
-        return set()
-    return {str(extreme) for extreme in map(float, values.aminmax()) if not math.isfinite(extreme)}
-
-
-def is_sharded(value: object) -> bool:
-    """Whether `value` is a DTensor, asked without importing that package."""
-    package = sys.modules.get("torch.distributed.tensor")
-    return package is not None and isinstance(value, package.DTensor)
+    values = check.floating(tensor)
+    found = check.Found() if values is None else check.find_in(values)
+    return {kind for kind, present in zip(("nan", "inf", "-inf"), found, strict=True) if present}

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from sapwood import _ranks, tree
 from sapwood._files import open_binary
+from sapwood._torch import is_sharded
 from sapwood.run.checksums import checksum_of
 from sapwood.run.directory import join
-from sapwood.run.finite import is_sharded
 from sapwood.run.state import capture
 from sapwood.run.stored import DamagedError
 from sapwood.tree.paths import Path, dotted

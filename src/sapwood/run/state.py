@@ -14,12 +14,11 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from sapwood import tree
+from sapwood._torch import unwrap
 from sapwood.run import loaders, rng
 from sapwood.run.mismatch import MismatchError, is_torchs_own, mismatches
-from sapwood.run.wrappers import plain_name, unwrap
+from sapwood.run.wrappers import plain_name
 from sapwood.tree.text import printable
-
-__all__ = ["capture", "check", "plain_name", "restore", "restoring", "unwrap"]
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 

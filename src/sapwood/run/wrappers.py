@@ -1,19 +1,9 @@
-"""Modules and their names as they are without DataParallel, DDP and `torch.compile`."""
+"""Names as they are without DataParallel, DDP and `torch.compile`."""
 
-import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from sapwood._torch import compiled_original
-
 _PARALLEL = (DataParallel, DistributedDataParallel)
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any outer wrappers."""
-    while (inner := _inside(module)) is not None:
-        module = inner
-    return module
 
 
 def plain_name(qualified_name: str, root: nn.Module) -> str:
@@ -33,13 +23,6 @@ def plain_name(qualified_name: str, root: nn.Module) -> str:
             kept.append(part)
         current = _submodule(current, part)
     return ".".join(kept)
-
-
-def _inside(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, _PARALLEL):
-        inner: nn.Module = module.module
-        return inner
-    return None if isinstance(module, torch.jit.ScriptModule) else compiled_original(module)
 
 
 def _submodule(module: object, name: str) -> object:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.guard import check
+from sapwood.run import check
 from tests.guard.steps import ORIGIN, Model, batch, fault, origin, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(in beta state|in prototype stage)")
