@@ -1,13 +1,10 @@
 """One cast for cells, dataclass fields and command-line strings."""
 
-import ast
 import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
-import json
-import re
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
@@ -19,6 +16,7 @@ import torch
 
 from sapwood.data.errors import CastError, described, mismatch, quoted
 from sapwood.data.hints import attribute_hint, members, name_of, resolve
+from sapwood.data.literals import Written, literal, spelling_of, value_of
 from sapwood.data.scalars import SCALARS
 from sapwood.tree.text import printable
 
@@ -35,7 +33,6 @@ _COLLECTIONS: dict[Any, type] = {
     frozenset: frozenset,
     tuple: tuple,
 }
-_STRING = r"""'[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+\""""
 
 
 @overload
@@ -64,7 +61,7 @@ def caster(hint: Any) -> Cast:
     hint = options[0]
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if hint is Any:
-        return lambda value: value
+        return value_of
     if origin is Literal:
         return functools.partial(_to_choice, [(option, option) for option in arguments])
     if origin is Annotated:
@@ -112,7 +109,7 @@ def _scalar(cls: type, base: type) -> Cast:
         if type(value) is cls:
             return value
         try:
-            result = convert(value if type(value) is str else plain(value))
+            result = convert(text if type(text := spelling_of(value)) is str else plain(value))
             return result if cls is base else cls(result)
         except (ValueError, TypeError, ArithmeticError, KeyError, AttributeError):
             raise mismatch(expected, value) from None
@@ -129,6 +126,8 @@ def _union(options: list[Any]) -> Cast:
             return None
         if type(value) in casts and not isinstance(value, str):
             return value
+        if type(value) is Written and (own := casts.get(type(value.value))):
+            return own(value)
         errors = []
         for convert in casts.values():
             try:
@@ -144,8 +143,9 @@ def _union(options: list[Any]) -> Cast:
 
 def _to_choice(choices: list[tuple[Any, Any]], value: Any) -> Any:
     """The result of the (spelling, result) pair that `value` spells; an exact match first."""
+    exact = value_of(value)
     for spelling, result in choices:
-        if type(spelling) is type(value) and spelling == value:
+        if type(spelling) is type(exact) and spelling == exact:
             return result
     for spelling, result in choices:
         with contextlib.suppress(CastError):
@@ -170,22 +170,22 @@ def _enum(cls: type[enum.Enum]) -> Cast:
             if len(near := {member for name, member in by_text.items() if name.casefold() == text}) == 1:
                 return near.pop()
             with contextlib.suppress(ValueError):  # a combination of flags, or what the class's `_missing_` knows
-                return cls(cast(value, int) if issubclass(cls, enum.Flag) else value)
+                return cls(cast(value, int) if issubclass(cls, enum.Flag) else value_of(value))
             raise
 
     return to_enum
 
 
 def _to_path(cls: type[PurePath], value: Any) -> PurePath:
-    if not isinstance(value, str | PurePath) or value == "":
+    if not isinstance(text := spelling_of(value), str | PurePath) or text == "":
         raise mismatch("a path", value)
-    return cls(value)
+    return cls(text)
 
 
 def _to_collection(origin: Any, item: Cast, value: Any) -> Any:
     items = [_inside(index, item, element) for index, element in enumerate(_elements(value))]
     # A tuple is a Sequence already, and stays one.
-    return (tuple if isinstance(value, tuple) and issubclass(tuple, origin) else _COLLECTIONS[origin])(items)
+    return (tuple if isinstance(value_of(value), tuple) and issubclass(tuple, origin) else _COLLECTIONS[origin])(items)
 
 
 def _to_tuple(casts: list[Cast], value: Any) -> tuple[Any, ...]:
@@ -196,7 +196,7 @@ def _to_tuple(casts: list[Cast], value: Any) -> tuple[Any, ...]:
 
 
 def _to_dict(key: Cast, item: Cast, value: Any) -> dict[Any, Any]:
-    source = _literal(value)
+    source = spelling_of(literal(value))
     if not isinstance(source, Mapping):
         raise mismatch('a dict such as {"a": 1}', value)
     result = {_inside(name, key, name): _inside(name, item, element) for name, element in source.items()}
@@ -209,15 +209,15 @@ def _to_record(cls: Any, value: Any) -> Any:
     """A dataclass or named tuple inside another value."""
     if isinstance(value, cls):
         return value
-    source, signature = _literal(value), inspect.signature(cls)
+    source, signature = spelling_of(literal(value)), inspect.signature(cls)
     try:
-        bound = signature.bind(**source) if isinstance(source, Mapping) else signature.bind(*_elements(source))
+        bound = signature.bind(**source) if isinstance(source, Mapping) else signature.bind(*_elements(value))
     except (TypeError, CastError):
         raise mismatch(f"the fields of {cls.__name__} ({', '.join(signature.parameters)})", value) from None
     fields = getattr(cls, "__dataclass_fields__", {})
     for name, element in bound.arguments.items():
-        if name not in fields or PARSE not in fields[name].metadata:
-            bound.arguments[name] = _inside(name, caster(attribute_hint(cls, name)), element)
+        has_parser = name in fields and PARSE in fields[name].metadata
+        bound.arguments[name] = _inside(name, value_of if has_parser else caster(attribute_hint(cls, name)), element)
     return cls(*bound.args, **bound.kwargs)
 
 
@@ -236,6 +236,7 @@ def _by_pydantic(hint: Any) -> Cast:
             return None
 
     def validate(value: Any) -> Any:
+        value = value_of(value)
         if checkable and isinstance(value, origin):
             return value
         if adapter() is None:
@@ -243,7 +244,7 @@ def _by_pydantic(hint: Any) -> Cast:
         try:
             return adapter().validate_python(value)
         except ValueError as error:
-            if isinstance(value, str) and not isinstance(source := _literal(value), str):
+            if isinstance(value, str) and not isinstance(source := value_of(literal(value)), str):
                 with contextlib.suppress(ValueError):
                     return adapter().validate_python(source)
             cause = printable(error.errors()[0]["msg"], 120) if hasattr(error, "errors") else described(error)
@@ -260,22 +261,8 @@ def _inside(place: object, convert: Cast, element: Any) -> Any:
 
 
 def _elements(value: Any) -> list[Any]:
-    source = _literal(plain(value))
+    source = spelling_of(literal(plain(value)))
     if isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
         advice = "for another notation, use field(parse=...)" if isinstance(value, str) and value else ""
         raise mismatch('a list such as [1, 2] or ["a", "b"]', value, advice)
     return list(source)
-
-
-def _literal(value: Any) -> Any:
-    """What JSON or a Python literal stands for; anything else as it is. Nothing is run."""
-    if not isinstance(value, str):
-        return value
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        result = ast.literal_eval(value.strip())
-        # Python would join the strings of ['a' 'b'], which is how NumPy prints an array.
-        if not re.search(r"\0\s*\0", re.sub(_STRING, "\0", value)):
-            return result
-    return value
