@@ -72,6 +72,8 @@ def test_ava(folder):
     videos = read_csv(folder / "ava_sample.csv", row_type, header=False, key="video", many=True)
     seconds = [row.second for rows in videos.values() for row in rows]
     assert (len(seconds), len(videos), sum(seconds)) == (8, 2, 7_218)
+    first_two = make_dataclass("Row", [("video", str), ("second", int)])
+    assert sum(row.second for row in read_csv(folder / "ava_sample.csv", first_two, header=False)) == 7_218
 
 
 def test_csv_spectrum(folder):

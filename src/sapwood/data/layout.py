@@ -63,7 +63,7 @@ def find_layout(source: Source, fields: Sequence[Field], header: bool, delimiter
         raise manifest_error(source.path, "the file is empty")
     if header:
         return _by_name(source, fields, lines, start, delimiter or _DELIMITERS)
-    return _by_position(source, fields, lines, start, delimiter or (_DELIMITERS if len(fields) > 1 else ","))
+    return _by_position(source, fields, lines, start, delimiter)
 
 
 def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiters: str) -> Layout:
@@ -182,8 +182,9 @@ def _refuse_row_above(source: Source, above: list[str], header: _Header, columns
         raise manifest_error(source.path, cause, header.line)
 
 
-def _by_position(source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiters: str) -> Layout:
-    layouts = [_positional(source, fields, lines, start, delimiter) for delimiter in delimiters]
+def _by_position(source: Source, fields: Sequence[Field], lines: list[str], start: int, given: str | None) -> Layout:
+    delimiters = given or (_DELIMITERS if len(fields) > 1 else ",")
+    layouts = [_positional(source, fields, lines, start, delimiter, bool(given)) for delimiter in delimiters]
 
     def merit(layout: Layout) -> tuple[int, ...]:
         rows = _sample(source, layout.start, layout.dialect)
@@ -194,7 +195,7 @@ def _by_position(source: Source, fields: Sequence[Field], lines: list[str], star
             len(whole),
             any(len(row) > 1 for row in rows),
             layout.dialect.delimiter != " ",
-            layout.titled,
+            len(layout.columns),
             layout.dialect.delimiter == "\t",  # unlike the others, hardly ever part of a text
             any("," in row[c.index] for row in whole for c in layout.columns if notation_of(c.field.kind)),  # 1,5
         )
@@ -208,13 +209,18 @@ def _by_position(source: Source, fields: Sequence[Field], lines: list[str], star
     return best
 
 
-def _positional(source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiter: str) -> Layout:
+def _positional(
+    source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiter: str, given: bool
+) -> Layout:
     """The layout if `delimiter` is the right one."""
     columns = [Column(field, index, field.name) for index, field in enumerate(fields)]
     least = max((column.index + 1 for column in columns if column.field.required), default=1)
+    loose = Dialect(delimiter, padded=True)
+    below = next(loose.guess(line for line in lines[start:] if not line.startswith("#")), [])
+    most = max(len(fields), len(below))
     for line in lines[start:]:
-        row = next(Dialect(delimiter, padded=True).guess([line]), [])
-        is_row = least <= len(row) <= len(fields) and (_fits(row, columns) or not line.startswith("# "))
+        row = next(loose.guess([line]), [])
+        is_row = least <= len(row) <= most and (_fits(row, columns) or not line.startswith("# "))
         if line.strip() and (is_row or not line.startswith("#")):  # an id may begin with `#`
             break
         start += 1
@@ -223,9 +229,27 @@ def _positional(source: Source, fields: Sequence[Field], lines: list[str], start
     dialect = Dialect(delimiter, padded)
     rows = _sample(source, start, dialect)
     usual = collections.Counter(map(len, rows)).most_common(1)[0][0] if rows else least
-    titled = min(max(usual, least), len(fields))
+    titled = usual if _has_extra_columns(rows, fields, delimiter, given) else min(max(usual, least), len(fields))
     quotes_all = any(next(dialect.quoting(lines[start:]), [])[:1])
     return Layout(dialect, start, columns[:titled], titled, _width(rows, titled, titled), quotes_all=quotes_all)
+
+
+def _has_extra_columns(rows: list[list[str]], fields: Sequence[Field], delimiter: str, given: bool) -> bool:
+    """Whether the cells past the last field are columns of the file, and not pieces of a value that lacks quotes."""
+    wide = [row for row in rows if len(row) == len(rows[0])]
+    if 2 * len(wide) <= len(rows) or all(is_blank(row[len(fields) :]) for row in wide):
+        return False
+    if given:
+        return True
+    if delimiter == " " or len(wide) == 1:  # spaces are common in text, and one row shows no pattern
+        return False
+    if len(fields) > 1:
+        return True
+    # One field is no sign of any delimiter: `1,5` may be one number, and `a;1,5` have another delimiter.
+    notation = notation_of(fields[0].kind)
+    return not all(
+        (notation and notation.readings(delimiter.join(row))) or re.search(r"[;\t|]", row[0]) for row in wide
+    )
 
 
 def _sample(source: Source, start: int, dialect: Dialect) -> list[list[str]]:
