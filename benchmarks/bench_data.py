@@ -8,13 +8,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from benchmarks.harness import Row, compare
-from sapwood.data import read_csv
+from sapwood.data import DataclassFieldCaster, read_csv
 
 ROWS = 200_000
 PEER = "csv.DictReader + pydantic TypeAdapter"
@@ -28,6 +29,16 @@ class Clip:
     frames: int
     split: str
     is_cc: bool
+
+
+FIELDS = list(Clip.__annotations__.items())
+FrozenClip = make_dataclass("FrozenClip", FIELDS, frozen=True)
+CastingClip = make_dataclass("CastingClip", FIELDS, bases=(DataclassFieldCaster,), frozen=True)
+
+
+def with_pydantic(path: Path, adapter: TypeAdapter) -> list[object]:
+    with path.open(newline="") as file:
+        return adapter.validate_python(csv.DictReader(file))
 
 
 def manifest(path: Path, count: int) -> Path:
@@ -55,27 +66,24 @@ def _rise(path: Path) -> int:
 
 
 def rows() -> Iterator[Row]:
-    adapter = TypeAdapter(list[Clip])
     with tempfile.TemporaryDirectory() as folder:
         small, large = manifest(Path(folder, "small.csv"), ROWS), manifest(Path(folder, "large.csv"), 10 * ROWS)
         small_peak, peak = peak_bytes(small), peak_bytes(large)  # first, while there is no freed memory to reuse
 
-        def ours() -> list[Clip]:
-            return read_csv(small, Clip)
-
-        def theirs() -> list[Clip]:
-            with small.open(newline="") as file:
-                return adapter.validate_python(csv.DictReader(file))
-
-        assert ours() == theirs()
-        yield compare("read_csv, 200,000 rows of six columns", ours, PEER, theirs, limit=0.75, pairs=12)
+        # pydantic does its own casting, so it gets a class that does none.
+        cases = ("", Clip, Clip), (", frozen", FrozenClip, FrozenClip), (", frozen caster", CastingClip, FrozenClip)
+        for case, row_type, peers_type in cases:
+            ours = partial(read_csv, small, row_type)
+            theirs = partial(with_pydantic, small, TypeAdapter(list[peers_type]))
+            assert list(map(vars, ours())) == list(map(vars, theirs()))
+            yield compare(f"read_csv, 200,000 rows of six columns{case}", ours, PEER, theirs, limit=0.75, pairs=12)
 
         # The ten results are kept, so that both sides ask the system for as much memory.
         growth = compare(
             "read_csv, 2 million rows: time",
             lambda: read_csv(large, Clip),
             "200,000 rows, ten times",
-            lambda: [ours() for _ in range(10)],
+            lambda: [read_csv(small, Clip) for _ in range(10)],
             limit=1.25,
             pairs=2,
         )

@@ -1,16 +1,16 @@
 """A CSV file as typed rows."""
 
 import dataclasses
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 from sapwood._files import PathLike
+from sapwood.data.building import rows_builder
 from sapwood.data.cells import read_cell, read_cells
 from sapwood.data.chunks import Chunk, chunks
 from sapwood.data.errors import described, manifest_error, quoted
-from sapwood.data.fields import DataclassFieldCaster, Field, ParsedText, fields_of
+from sapwood.data.fields import Field, fields_of
 from sapwood.data.layout import Layout, find_layout
 from sapwood.data.notation import COMMA, Notation, notation_of
 from sapwood.data.source import Source, load
@@ -68,25 +68,6 @@ def read_csv(
     return rows if key is None else _keyed(path, lines, rows, key, many)
 
 
-def row_builder(row_type: type[Row], fields: Sequence[Field]) -> Callable[..., Row]:
-    """A function from the converted values of `fields` to a row."""
-    names = [field.name for field in fields]
-    parameters = inspect.signature(row_type).parameters.values()
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-    parsed = [field.name for field in fields if field.parse and issubclass(row_type, DataclassFieldCaster)]
-    if positional[: len(names)] == names and not parsed:
-        return row_type
-
-    def build(*values: Any) -> Row:
-        arguments = dict(zip(names, values, strict=True))
-        for name in parsed:
-            if type(arguments[name]) is str:
-                arguments[name] = ParsedText(arguments[name])
-        return row_type(**arguments)
-
-    return build
-
-
 class _LocalNotation(Exception):
     """A cell has a notation that only its whole column explains, and that may change how earlier cells read."""
 
@@ -109,7 +90,7 @@ def _read(
 ) -> tuple[Iterator[int], list[Row]]:
     """The line of each row, and the rows."""
     fields = [column.field for column in layout.columns]
-    build = row_builder(row_type, fields)
+    build = rows_builder(row_type, fields)
     lines = []
     rows: list[Row] = []
     for chunk in chunks(source, layout):
@@ -120,7 +101,7 @@ def _read(
         except Exception:  # again row by row, to report the first bad cell of the file and not of a column
             values = list(zip(*_row_by_row(source, layout, chunk, notations, surveyed), strict=True))
         try:
-            rows.extend(map(build, *values))
+            rows.extend(build(*values))
         except Exception as error:
             cause = f"{row_type.__name__} refused the row with {described(error)}"
             raise manifest_error(source.path, cause, chunk.lines[len(rows) - done]) from error

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood._files import PathLike, atomic_write
+from sapwood.data.building import row_builder
 from sapwood.data.errors import CastError, described, manifest_error, quoted
 from sapwood.data.escaping import escape
 from sapwood.data.fields import Field, fields_of, same
-from sapwood.data.reading import row_builder
 from sapwood.data.source import EXPANSION_RULE, expansion_limit
 from sapwood.data.spelling import spell
 from sapwood.data.splitting import CELL_LIMIT
