@@ -63,9 +63,10 @@ def restore(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def restoring(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator[None]:
-    """`restore`, undone if the block raises."""
+    """`restore`, undone if the block raises. The copy for that is on the CPU, since a device may have no room."""
+    homes: dict[int, torch.device] = {}
     with _keeping_random_state():
-        before = capture(objects, copy=True)
+        before = {name: _copy(state, {}, homes) for name, state in capture(objects).items()}
     if problems := mismatches(objects, before, states):
         raise MismatchError(problems)
     touched = []
@@ -79,8 +80,16 @@ def restoring(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator
     except BaseException:
         with _keeping_random_state():
             for name in [*touched, *(name for name in objects if isinstance(objects[name], _GENERATORS))]:
-                _load(objects[name], before[name])
+                _undo(objects[name], before[name], homes)
         raise
+
+
+def _undo(value: Any, state: Any, homes: dict[int, torch.device]) -> None:
+    if homes and not isinstance(value, nn.Module | Optimizer):  # those two know where their tensors belong
+        state = _copy(
+            state, {id(leaf): _moved(leaf, homes[id(leaf)]) for leaf in tree.leaves(state) if id(leaf) in homes}
+        )
+    _load(value, state)
 
 
 def _is_stateful(value: object) -> bool:
@@ -106,8 +115,11 @@ def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[
     return renamed  # type: ignore[no-any-return]
 
 
-def _copy(state: Any, copies: dict[Any, Any]) -> Any:
-    """A deep copy in which tied tensors stay tied. `copies` gives, by id, leaves whose copy is already chosen."""
+def _copy(state: Any, copies: dict[Any, Any], homes: dict[int, torch.device] | None = None) -> Any:
+    """A deep copy in which tied tensors stay tied. `copies` gives, by id, leaves whose copy is already chosen.
+
+    With `homes`, plain tensors are copied to the CPU, and it is told by the id of each copy which device that left.
+    """
 
     def copy(leaf: Any) -> Any:
         if type(leaf) in (int, float, bool, str):
@@ -120,12 +132,27 @@ def _copy(state: Any, copies: dict[Any, Any]) -> Any:
             except TypeError:  # an open file or a lock: a handle, not state
                 return leaf
         key = _view(leaf)
-        if key not in copies:
-            clone = leaf.detach().clone().requires_grad_(leaf.requires_grad)
-            copies[key] = nn.Parameter(clone, leaf.requires_grad) if isinstance(leaf, nn.Parameter) else clone
+        if key in copies:
+            return copies[key]
+        if homes is not None and type(leaf) in (torch.Tensor, nn.Parameter) and not (leaf.is_cpu or leaf.is_meta):
+            copies[key] = _moved(leaf, torch.device("cpu"))
+            homes[id(copies[key])] = leaf.device
+        else:
+            copies[key] = _like(leaf, leaf.detach().clone())
         return copies[key]
 
     return tree.map(copy, state)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return _like(tensor, tensor.detach().to(device))
+
+
+def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values` as a leaf that is as trainable as `original`."""
+    if isinstance(original, nn.Parameter):
+        return nn.Parameter(values, original.requires_grad)
+    return values.requires_grad_(original.requires_grad)
 
 
 def _view(tensor: torch.Tensor) -> object:
@@ -177,7 +204,8 @@ def _load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
     wrapped: Any = OrderedDict()
     for name, value in state.items():
         key = names.get(name, name)
-        wrapped[key] = value if id(live.get(key)) in copied else _copy(value, {})
+        placed = _on_live_devices(_pairs(value, live.get(key))) if key.endswith("_extra_state") else {}
+        wrapped[key] = value if id(live.get(key)) in copied else _copy(value, placed)
     saved_versions = getattr(state, "_metadata", {})
     wrapped._metadata = {
         key: dict(saved_versions.get(plain_name(key, module), version))
@@ -187,7 +215,8 @@ def _load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    own = _copy(state, {})
+    # Torch moves the state to its parameters, but not the tensors among the options, such as a learning rate.
+    own = _copy(state, _on_live_devices(_pairs(state.get("param_groups"), optimizer.param_groups)))
     optimizer.load_state_dict(own)
     # Torch casts floating state to its parameter's dtype, which rounds float32 state beside bfloat16 weights.
     # Only the elementwise state of its own optimizers needs that cast.
@@ -226,7 +255,7 @@ def _pairs(saved: Any, live: Any) -> list[tuple[Any, Any]]:
 def _on_live_devices(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """Files are read onto the CPU; a tensor goes to the device of the one that it replaces."""
     return {
-        id(saved): saved.to(live.device)
+        id(saved): _moved(saved, live.device)
         for saved, live in pairs
         if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor)
         if saved.device != live.device and not live.is_meta
