@@ -150,3 +150,9 @@ def test_counting_mistakes():
         count_parameters(model(), exclude="(")
     with pytest.raises(ValueError, match="'weight' has no size yet"):
         count_parameters(nn.LazyLinear(1))
+
+
+@pytest.mark.parametrize("pattern", ["^aux_*", "aux_*head|other", r"aux_*head\.", "(aux)_*", "aux*", "*_head.*"])
+def test_a_star_does_not_turn_a_regular_expression_into_a_shell_pattern(pattern):
+    model = nn.ModuleDict({"body": nn.Linear(3, 2), "aux_head": nn.Linear(2, 1)})
+    assert count_parameters(model, exclude=pattern) == 8

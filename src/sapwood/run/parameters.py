@@ -12,6 +12,7 @@ Pattern = str | re.Pattern[str]
 
 _WILDCARD = re.compile(r"(?<![.)\]\\])(?<!\\\w)\*")
 """A star that follows nothing that a regular expression would repeat."""
+_REGEX_ONLY = re.compile(r"^\^|[$|\\()+]")
 
 
 def count_parameters(
@@ -40,7 +41,7 @@ def count_parameters(
 
 
 def _compile(pattern: Pattern) -> re.Pattern[str]:
-    if isinstance(pattern, str) and _WILDCARD.search(pattern):
+    if isinstance(pattern, str) and _WILDCARD.search(pattern) and not _REGEX_ONLY.search(pattern):
         return re.compile("^" + fnmatch.translate(pattern))
     try:
         return re.compile(pattern)
