@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pygraphviz
 import pytest
 import torch
@@ -227,6 +228,18 @@ def test_a_layout_that_fails_is_tried_again_with_fewer_boxes(tmp_path, large, mo
     assert "Graphviz could not lay out more. Folded to fit" in (tmp_path / "a.svg").read_text()
 
 
+def test_only_a_very_large_drawing_gets_straight_edges(large):
+    whole = parsed(traced_training(60), backward=True, depth=9)
+    assert len(whole) > 500
+    assert whole.graph_attr["splines"] == "line"
+    assert "splines" not in large.to_dot(backward=True)
+
+
+def test_numpy_integers_are_integers(forward):
+    assert forward.to_dot(depth=np.int64(1), block=np.int32(0)) == forward.to_dot(depth=1, block=0)
+    assert forward.listing(block=np.int64(0)) == forward.listing(block=0)
+
+
 def test_the_time_is_bounded(tmp_path, forward, monkeypatch):
     monkeypatch.setattr(layout, "TIME_LIMIT", 0.001)
     with pytest.raises(OSError, match=r"Graphviz took over 0\.001 s; draw less"):
@@ -240,6 +253,7 @@ def test_the_time_is_bounded(tmp_path, forward, monkeypatch):
         ("a.jpg", {}, r"a\.jpg: expected a name that ends in one of \.svg, \.png, \.pdf, \.dot, \.html"),
         ("a.svg", {"highlight": "("}, r"regular expressions, and '\(' is not one"),
         ("a.svg", {"depth": -1}, "depth must be a number of module levels, 0 or more, or None; found -1"),
+        ("a.svg", {"depth": True}, "depth must be a number of module levels, 0 or more, or None; found True"),
         ("a.svg", {"block": 1}, "from 0 to 0; found 1"),
     ],
 )

@@ -14,6 +14,9 @@ Style = Mapping[str, object]
 _FONT = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": 11, "fontcolor": "#1f2933"}
 # Without the limits on network simplex and crossing reduction, a few hundred nodes with long edges take minutes.
 _GRAPH = {"nslimit": 4, "nslimit1": 4, "mclimit": 0.5, "newrank": "true", "ranksep": 0.28, "nodesep": 0.22, "pad": 0.2}
+_MANY_NODES = 500
+# Beyond that, even those limits allow many seconds, and routing curves around the nodes takes as long again.
+_HASTY = {"nslimit": 0.01, "nslimit1": 0.2, "mclimit": 0.01, "remincross": "false", "splines": "line"}
 _NODES: dict[str, Style] = {
     "operator": {"shape": "box", "style": "rounded,filled", "fillcolor": "#dbeafe", "color": "#5b8fd6"},
     "fold": {"shape": "box3d", "style": "filled", "fillcolor": "#e6e0fa", "color": "#8571cf", "margin": "0.16,0.09"},
@@ -38,8 +41,9 @@ def dot(picture: Picture) -> str:
     """Node `n7` is `picture.nodes[7]`. The user's names stand only in labels."""
     ids = {node: f"n{index}" for index, node in enumerate(picture.nodes)}
     caption = {"label": _label(picture.note), "labelloc": "t", "labeljust": "l"} if picture.note else {}
+    effort = _HASTY if len(picture.nodes) > _MANY_NODES else {}
     lines = [
-        f"graph {_attributes({**_GRAPH, **_FONT, **caption})}",
+        f"graph {_attributes({**_GRAPH, **effort, **_FONT, **caption})}",
         f"node {_attributes({**_FONT, 'height': 0.26, 'width': 0.4, 'margin': '0.11,0.05'})}",
         f"edge {_attributes({'color': '#7b8794', 'arrowsize': 0.6})}",
         *_contents(picture.nodes, 0, ids),

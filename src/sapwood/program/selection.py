@@ -1,12 +1,13 @@
 """What the options `backward` and `block` choose, for the listing and the drawing alike."""
 
 from sapwood.program.record import Block, Operator, Program, Variable
+from sapwood.program.view import is_whole
 
 
 def chosen_blocks(program: Program, block: int | None) -> tuple[Block, ...]:
     if block is None:
         return program.blocks
-    if not isinstance(block, int) or not 0 <= block < len(program.blocks):
+    if not is_whole(block) or not 0 <= block < len(program.blocks):
         raise ValueError(f"block must be the index of a block, from 0 to {len(program.blocks) - 1}; found {block!r}")
     return (program.blocks[block],)
 

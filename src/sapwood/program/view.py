@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 
 Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
@@ -29,8 +30,13 @@ class View:
     route: Route = Route()
 
     def __post_init__(self) -> None:
-        if self.depth is not None and (not isinstance(self.depth, int) or self.depth < 0):
+        if self.depth is not None and not (is_whole(self.depth) and self.depth >= 0):
             raise ValueError(f"depth must be a number of module levels, 0 or more, or None; found {self.depth!r}")
+
+
+def is_whole(number: object) -> bool:
+    """Whether this is an integer, of Python or NumPy. `True` is more likely a mistake than 1."""
+    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def compiled(highlight: Patterns) -> tuple[re.Pattern[str], ...]:
