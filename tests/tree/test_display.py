@@ -80,6 +80,28 @@ def test_a_long_tree_is_cut_but_hides_nothing_that_is_not_finite(printed):
     ]
 
 
+def test_a_long_list_of_plain_values_is_one_line(printed):
+    losses = [0.5] * 99
+    losses[40], losses[41], losses[70] = np.float32("-inf"), math.nan, math.nan
+    batch = {"id": tuple(f"v{i}" for i in range(32)), "loss": losses, "size": [3, 4], "x": torch.tensor(1)}
+    sw.show(batch)
+    assert printed() == [
+        "batch: 5 leaves, 1 value, 1 leaf not finite",
+        "  id      tuple of 32: 'v0', 'v1', 'v2', ..., 'v31'",
+        f"  loss    list of 99: 0.5, 0.5, 0.5, ..., 0.5; {losses[40]!r} at 40  2 NaN, 1 -Inf",
+        "  size.0  3",
+        "  size.1  4",
+        "  x       int64  []  cpu  1",
+    ]
+
+
+def test_a_long_list_hides_no_tensor_and_is_not_cut_if_it_is_not_finite(printed):
+    sw.show(["a"] * 9 + [torch.ones(1)])
+    assert printed()[-1].split()[:2] == ["9", "float32"]
+    sw.show([[10**400, None, "a", math.inf if row == 70 else 0.0, 1j] for row in range(99)])
+    assert [line.split()[0] for line in printed() if line.endswith("inf at 3  1 +Inf")] == ["70"]
+
+
 def test_nothing_crashes_the_display(printed):
     class Broken:
         def __repr__(self):

@@ -1,9 +1,12 @@
 """The table that `show` prints, as text in cells."""
 
+import cmath
 import math
 import reprlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,10 @@ COLUMNS = ("path", "dtype", "shape", "device", "range", "mean", "std", "histogra
 BARS = " ▁▂▃▄▅▆▇█"
 HEAD, TAIL = 40, 10
 """Of a longer tree only so many first and last leaves are shown, and every leaf that is not finite."""
+SHORT_LIST = 4
+"""A longer list or tuple of plain strings and numbers gets one line, as a tensor would."""
+
+_PLAIN = str | bytes | int | float | complex | PurePath | np.number | np.bool_ | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Table:
 
 @dataclass(frozen=True)
 class _Leaf:
-    """`values` and `found` are None for a leaf that has no numbers to read."""
+    """`values` and `found` are None for a leaf that has no numbers to read. A long list has `found` at most."""
 
     path: Path
     content: Any
@@ -74,7 +81,7 @@ def tabulate(tree: Any, label: str) -> Table:
 
 def _contents(tree: Any) -> Iterator[tuple[Path, Any]]:
     """The leaves in the tree's own order. A module stands for its parameters and buffers."""
-    leaves, spec = flatten(tree, none_is_leaf=True, sort=False)
+    leaves, spec = flatten(tree, is_leaf=_is_long_list, none_is_leaf=True, sort=False)
     for path, leaf in zip(spec.paths(), leaves, strict=True):
         if not isinstance(leaf, torch.nn.Module):
             yield path, leaf
@@ -84,9 +91,23 @@ def _contents(tree: Any) -> Iterator[tuple[Path, Any]]:
                 yield (*path, name), tensor
 
 
+def _is_long_list(part: Any) -> bool:
+    return (
+        type(part) in (list, tuple, deque)
+        and len(part) > SHORT_LIST
+        and all(issubclass(cls, _PLAIN) for cls in set(map(type, part)))
+    )
+
+
+def _is_not_finite(item: Any) -> bool:
+    return isinstance(item, float | complex | np.inexact) and not cmath.isfinite(item)
+
+
 def _read(path: Path, content: Any) -> _Leaf:
-    odd_number = isinstance(content, float | complex) and not np.isfinite(content)
-    if not (odd_number or isinstance(content, torch.Tensor | np.ndarray | np.generic)):
+    if _is_long_list(content):
+        odd = [item for item in content if _is_not_finite(item)]
+        return _Leaf(path, content, found=scan(values_of(np.array(odd))) if odd else None)
+    if not (_is_not_finite(content) or isinstance(content, torch.Tensor | np.ndarray | np.generic)):
         return _Leaf(path, content)
     values = None
     try:
@@ -98,6 +119,8 @@ def _read(path: Path, content: Any) -> _Leaf:
 
 def _row(leaf: _Leaf) -> Row:
     path, values = printable(dotted(leaf.path), 120), leaf.values
+    if _is_long_list(leaf.content):
+        return Row((path,), _abridged(leaf.content), leaf.flags)
     if values is None or not isinstance(leaf.content, torch.Tensor | np.ndarray):
         return Row((path,), _brief(leaf.content), leaf.flags)
     shape = ", ".join("*" if size == -1 else str(size) for size in values.shape)
@@ -117,11 +140,19 @@ def _row(leaf: _Leaf) -> Row:
     return Row((*cells, span, mean, std, _bars(leaf.found.finite)), flags=leaf.flags)
 
 
-def _brief(content: Any) -> str:
+def _abridged(items: Sequence[Any]) -> str:
+    """The first items, the last, and where the first number is that is not finite."""
+    shown = [_brief(items[index], 24) for index in (0, 1, 2, -1)]
+    text = f"{type(items).__name__} of {len(items):,}: {', '.join(shown[:-1])}, ..., {shown[-1]}"
+    odd = next((index for index, item in enumerate(items) if _is_not_finite(item)), None)
+    return text if odd is None else f"{text}; {_brief(items[odd])} at {odd}"
+
+
+def _brief(content: Any, width: int = 60) -> str:
     if isinstance(content, np.ndarray):
         return printable(f"array of {content.dtype} {list(content.shape)}", 60)
     short = reprlib.Repr()  # it also survives a `__repr__` that raises
-    short.maxstring = short.maxother = 60
+    short.maxstring = short.maxother = width
     try:
         return printable(short.repr(content), 80)
     except ValueError:  # an int with more digits than Python will print
