@@ -1,4 +1,5 @@
-from collections import OrderedDict
+import math
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
@@ -38,3 +39,14 @@ def test_unique():
     with pytest.raises(ValueError, match="at least one leaf"):
         sw.tree.unique(len, {"a": None})
     assert sw.tree.unique(len, {"b": 3, "a": "four"}, check=False) == 4
+
+
+def test_unique_takes_nan_for_one_value():
+    assert math.isnan(sw.tree.unique(float, ["nan", "nan"]))
+
+
+def test_an_error_in_a_namedtuple_names_the_field():
+    Pair = namedtuple("Pair", "left right")
+    with pytest.raises(ZeroDivisionError) as caught:
+        sw.tree.map(lambda leaf: 1 / leaf, Pair(1, Pair([1], 0)))
+    assert caught.value.__notes__ == ["raised for the leaf at 'right.right'"]

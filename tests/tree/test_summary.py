@@ -173,3 +173,10 @@ def test_what_is_no_tensor(value, found):
 def test_histogram_agrees_with_numpy(array):
     finite = reductions.Finite(lambda: [array], array.size, 0, int(array.min()), int(array.max()))
     assert reductions.histogram(finite, 8) == np.histogram(array.astype(float), 8)[0].tolist()
+
+
+@pytest.mark.parametrize("offset", [0.0, 0.5, 1e9])
+def test_std_is_precise_where_one_value_puts_zero_inside_the_range(offset):
+    values = np.random.default_rng(0).normal(offset, 1.0, 400_000)
+    values[-1] = -1.0
+    assert sw.stats(values).std == pytest.approx(values.std(ddof=1), rel=1e-12)

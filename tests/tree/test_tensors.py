@@ -77,3 +77,8 @@ def test_lining_up_on_the_right(ones):
         sw.tree.unsqueeze_right(source, (2,))
     with pytest.raises(TypeError, match="expected a shape or a tensor as the target, found 3"):
         sw.tree.expand_right(source, 3)
+
+
+def test_with_no_device_and_no_dtype_nothing_is_copied():
+    x = torch.ones(2)
+    assert sw.to_device([x])[0] is x

@@ -145,3 +145,16 @@ def test_optree_options():
 def test_leaves_that_do_not_ravel(leaf, message):
     with pytest.raises(ValueError, match=message):
         sw.tree.ravel({"a": torch.ones(2), "b": leaf})
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (), (4,)], [(2, 3), (0, 2)]])
+def test_many_leaves_of_few_shapes(shapes):
+    tree = [torch.randn(shape) for shape in shapes * 20]
+    flat, unravel = sw.tree.ravel(tree)
+    both = torch.stack([-flat, flat], dim=1)
+    torch.testing.assert_close(unravel(both[:, 1]), tree)
+    torch.testing.assert_close(unravel(flat.double()), [leaf.double() for leaf in tree])
+    torch.testing.assert_close(torch.vmap(unravel, in_dims=1)(both), [torch.stack([-leaf, leaf]) for leaf in tree])
+    torch.testing.assert_close(torch.func.jvp(unravel, (-flat,), (flat,))[1], tree)
+    assert torch.func.grad(lambda v: unravel(v)[0].sum())(flat).tolist() == [1.0] * 6 + [0.0] * (len(flat) - 6)
+    assert unravel(flat)[0].data_ptr() == flat.data_ptr()

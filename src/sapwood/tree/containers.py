@@ -65,8 +65,21 @@ def _blank(cls: type, state: State, *args: Any) -> Any:
     return tree
 
 
+def _is_plain_namedtuple(cls: Any) -> bool:
+    """Whether `list(tree)` opens an instance, and `tuple.__new__` is all that it takes to build one."""
+    is_bare = issubclass(cls, tuple) and not cls.__dictoffset__ and _allocator(cls) is tuple.__new__
+    return is_bare and hasattr(cls, "_fields") and cls.__iter__ is tuple.__iter__
+
+
+def open_namedtuple(tree: Any) -> Node:
+    keys = tree._fields if len(tree._fields) == len(tree) else range(len(tree))
+    return Node(keys, tuple(tree), partial(_build_plain_tuple, tuple.__new__, type(tree)))
+
+
 def tuple_opener(cls: type) -> Opener:
     """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
+    if _is_plain_namedtuple(cls):
+        return open_namedtuple
     fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
     stateless = None if cls.__dictoffset__ else partial(_build_plain_tuple, _allocator(cls), cls)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from sapwood.tree.containers import open_namedtuple
 from sapwood.tree.nodes import opener_of
 from sapwood.tree.paths import Path, rebuild, where
 from sapwood.tree.text import printable
@@ -77,7 +78,7 @@ def unique(fn: Callable[[Any], T], tree: Any, *, is_leaf: IsLeaf | None = None, 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
         return a is b or (np.shape(a) == np.shape(b) and bool((a == b).all()))
-    return a is b or bool(a == b)
+    return a is b or bool(a == b or (a != a and b != b))  # NaN is one value too
 
 
 def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[Any]:
@@ -92,13 +93,16 @@ def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[A
     return results
 
 
-def map_once(fn: Callable[[Any], Any], tree: Any, closed: type | tuple[type, ...] = ()) -> Any:
-    """`map` for one tree, in one pass and so twice as fast. Containers of the `closed` classes go to `fn` whole."""
+def map_once(fn: Callable[[Any], Any], tree: Any, closed: type | tuple[type, ...] = (), *, sort: bool = True) -> Any:
+    """`map` for one tree, in one pass and so twice as fast. Containers of the `closed` classes go to `fn` whole.
+
+    Where the order of the calls does not matter, `sort=False` saves sorting the keys of each dict.
+    """
     openers = _Openers(closed)
     if openers[type(tree)] is None:
         return call_each(fn, Spec(None, 1, ""), [tree])[0]
     try:
-        return _map(fn, tree, (), openers)
+        return _map(fn, tree, (), openers, sort)
     except TooDeep as error:
         raise error.explain(tree) from None
 
@@ -113,20 +117,24 @@ class _Openers(dict[type, Any]):
         return self.setdefault(cls, None if issubclass(cls, self.closed) else opener_of(cls))
 
 
-def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers) -> Any:
+def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers, sort: bool) -> Any:
     """The commonest containers are copied and written over; any other is opened into a list, and rebuilt."""
     cls = type(container)
     node = None
     places: Any
+    names: Any = None  # the key at each place, where the two differ
+    is_tuple = cls is tuple
     if cls is dict or cls is defaultdict:
-        result, places = container.copy(), sorted_keys(container)
-    elif cls is list or cls is tuple:
+        result, places = container.copy(), sorted_keys(container) if sort else container
+    elif cls is list or is_tuple:
         result, places = list(container), range(len(container))
     elif cls is OrderedDict and not vars(container):
         result, places = container.copy(), container
+    elif openers[cls] is open_namedtuple and len(container) == len(cls._fields):
+        result, places, names, is_tuple = list(container), range(len(container)), cls._fields, True
     else:
         node = openers[cls](container)
-        result, places = list(node.children), range(len(node.children))
+        result, places, names = list(node.children), range(len(node.children)), node.keys
     if len(path) >= MAX_DEPTH and places:
         raise TooDeep(path)
     for place in places:
@@ -135,13 +143,13 @@ def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers
             try:
                 result[place] = fn(child)
             except Exception as error:
-                _note(error, (*path, place if node is None else node.keys[place]))
+                _note(error, (*path, place if names is None else names[place]))
                 raise
         elif child is not None:
-            result[place] = _map(fn, child, (*path, place if node is None else node.keys[place]), openers)
+            result[place] = _map(fn, child, (*path, place if names is None else names[place]), openers, sort)
     if node is not None:
         return rebuild(cls, path, node.build, node.keys, result)
-    return tuple(result) if cls is tuple else result
+    return tuple.__new__(cls, result) if is_tuple else result
 
 
 def _note(error: Exception, path: Path) -> None:

@@ -31,6 +31,7 @@ def moments(values: Finite) -> tuple[float, float]:
     shift = min(max(0, values.low), values.high)
     reach = max(values.high - shift, shift - values.low)
     scale = 2.0**-600 if reach > 1e100 else 2.0**600 if reach < 1e-100 else 1.0
+    spread_out = values.low < 0 < values.high  # so that the mean is likely to be small beside the deviations
     count, mean, squares = values.zeros, 0.0, 0.0
     for chunk in values.chunks():
         if shift and chunk.dtype.kind != "f":
@@ -40,10 +41,15 @@ def moments(values: Finite) -> tuple[float, float]:
         if scale != 1.0:
             wide *= scale
         centre = float(wide.sum()) / wide.size
-        wide -= centre
+        excess = centre * centre * wide.size
+        if spread_out and 2 * excess <= (around_zero := _sum_of_squares(wide)):
+            own = around_zero - excess  # loses one bit at most, and saves a pass
+        else:
+            wide -= centre
+            own = _sum_of_squares(wide)
         # Chan's rule for the moments of a union.
         share, gap = wide.size / (count + wide.size), centre - mean
-        squares += _sum_of_squares(wide) + gap * gap * count * share
+        squares += own + gap * gap * count * share
         mean += gap * share
         count += wide.size
     return shift + mean / scale, math.sqrt(squares / (count - 1)) / scale if count > 1 else math.nan

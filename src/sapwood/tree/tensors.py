@@ -43,13 +43,13 @@ def to_device(
         cast_to = dtype if dtype is not None and leaf.is_floating_point() else None
         if to_cpu and cast_to is None and leaf.is_cpu:
             return leaf
-        key = id(leaf)
-        if key not in moved:
-            moved[key] = leaf.to(target, cast_to, non_blocking)
+        if (result := moved.get(key := id(leaf))) is None:
+            # torch takes time over each argument that it is given.
+            result = moved[key] = leaf.to(target, cast_to, non_blocking) if cast_to or non_blocking else leaf.to(target)
             originals.append(leaf)
-        return moved[key]
+        return result
 
-    return cast(T, map_once(move, tree, closed=PackedSequence))
+    return cast(T, map_once(move, tree, closed=PackedSequence, sort=False))
 
 
 def _move_packed(packed: PackedSequence, move: Callable[[Any], Any]) -> Any:
@@ -65,7 +65,7 @@ def to_list(tree: Any) -> Any:
     >>> to_list({"loss": torch.tensor(0.5, requires_grad=True), "ids": np.arange(2)})
     {'loss': 0.5, 'ids': [0, 1]}
     """
-    return map_once(_plain, tree)
+    return map_once(_plain, tree, sort=False)
 
 
 def _plain(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """A tree as one flat vector, and back."""
 
+import contextlib
 import functools
 import sys
 from collections import OrderedDict
@@ -77,6 +78,12 @@ def _alike(shapes: list[torch.Size]) -> bool:
 def _split(flat: torch.Tensor, shapes: list[torch.Size], sizes: list[int]) -> list[torch.Tensor]:
     if _alike(shapes):
         return list(flat.view(len(shapes), *shapes[0]).unbind())
+    # torch can loop in C++, given a tensor of each shape. But it loses the shape of an empty leaf, its backward
+    # takes a whole vector for each leaf, and it has no rule for vmap.
+    if not flat.requires_grad and all(sizes) and 8 * len(distinct := set(shapes)) < len(shapes):
+        like = {shape: torch.empty(shape, device="meta") for shape in distinct}
+        with contextlib.suppress(RuntimeError):
+            return list(torch.ops.aten.unflatten_dense_tensors(flat, [like[shape] for shape in shapes]))
     pieces = zip(flat.split_with_sizes(sizes), shapes, strict=True)
     # torch reads sizes as separate arguments in a third of the time that it takes for a torch.Size.
     return [piece if len(shape) == 1 else piece.view(*shape or [()]) for piece, shape in pieces]
