@@ -44,6 +44,11 @@ class Box:
     visible: bool
 
 
+class Price(typing.TypedDict):
+    amount: "Decimal"
+    count: typing.NotRequired[int]
+
+
 GOOD = [
     *[(text, int, 7) for text in ("007", "7.0", " +7 ", "0.7e1", 7.0, np.int8(7), torch.tensor(7), Decimal(7))],
     ("9007199254740993.0", int, 2**53 + 1),
@@ -101,6 +106,8 @@ GOOD = [
     ('{"a": [1.50, {"b": [2]}]}', dict, {"a": [1.5, {"b": [2]}]}),
     ("[nan, -inf, None]", list[float | None], [math.nan, -math.inf, None]),
     ("[nan, 1.0]", list[int | None], [None, 1]),
+    ('{"amount": 2.50}', Price, {"amount": Decimal("2.50")}),
+    ("[{'amount': 1, 'count': '07'}]", list[Price], [{"amount": Decimal(1), "count": 7}]),
     ("5", NewType("Id", int), 5),
     ("5", Annotated[int, "frames"], 5),
     ("5", Annotated[int, pydantic.Field(gt=0)], 5),
@@ -143,6 +150,7 @@ def test_values(value, annotation, expected):
         ("[1e999]", list[float], "expected a number, found 1e999"),
         *[(v, dict, "expected each key once, found 'a' again") for v in ('{"a": 1, "a": 2}', "{0: {'a': 1, 'a': 2}}")],
         ("{**other}", dict, "expected a dict"),
+        *[(v, Price, r"keys of Price \(amount, count\)") for v in ("{}", '{"amount": 1, "tax": 2}', "[1]")],
         ("[1]", dict, "expected a dict"),
         ('{"1": 1, "01": 2}', dict[int, int], "keys that differ"),
         ('{"depth": 1}', Size, r"the fields of Size \(height, width\)"),

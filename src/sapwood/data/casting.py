@@ -9,7 +9,7 @@ from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from types import NoneType
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, is_typeddict, overload
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, overload
 
 import numpy as np
 import torch
@@ -76,6 +76,8 @@ def caster(hint: Any) -> Cast:
     if isinstance(origin, type):
         if issubclass(origin, enum.Enum):
             return _enum(origin)
+        if issubclass(origin, dict) and hasattr(origin, "__required_keys__"):  # also that of typing_extensions
+            return functools.partial(_to_typed_dict, origin)
         if issubclass(origin, PurePath):
             return functools.partial(_to_path, origin)
         if dataclasses.is_dataclass(origin) or (issubclass(origin, tuple) and hasattr(origin, "_fields")):
@@ -205,6 +207,13 @@ def _to_dict(key: Cast, item: Cast, value: Any) -> dict[Any, Any]:
     return result
 
 
+def _to_typed_dict(cls: Any, value: Any) -> dict[str, Any]:
+    source, hints = spelling_of(literal(value)), cls.__annotations__
+    if not (isinstance(source, Mapping) and cls.__required_keys__ <= source.keys() <= hints.keys()):
+        raise mismatch(f"the keys of {cls.__name__} ({', '.join(hints)})", value)
+    return {name: _inside(name, caster(attribute_hint(cls, name)), element) for name, element in source.items()}
+
+
 def _to_record(cls: Any, value: Any) -> Any:
     """A dataclass or named tuple inside another value."""
     if isinstance(value, cls):
@@ -222,9 +231,9 @@ def _to_record(cls: Any, value: Any) -> Any:
 
 
 def _by_pydantic(hint: Any) -> Cast:
-    """The cast for any other type: UUID, bytes, a TypedDict, a model, a constrained number."""
+    """The cast for any other type: UUID, bytes, a model, a constrained number."""
     origin = get_origin(hint) or hint
-    checkable = isinstance(origin, type) and origin is not Annotated and not is_typeddict(origin)  # type: ignore[comparison-overlap]
+    checkable = isinstance(origin, type) and origin is not Annotated  # type: ignore[comparison-overlap]
 
     @functools.cache
     def adapter() -> Any:

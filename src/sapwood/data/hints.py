@@ -9,7 +9,7 @@ import pathlib
 import sys
 import types
 import typing
-from typing import Annotated, Any, Final, Union, get_args, get_origin
+from typing import Annotated, Any, Final, NotRequired, Required, Union, get_args, get_origin
 
 from sapwood.tree.text import printable
 
@@ -53,7 +53,9 @@ def members(hint: Any) -> list[Any]:
     origin = get_origin(hint)
     if origin in (Union, types.UnionType):
         return [member for argument in get_args(hint) for member in members(argument)]
-    if origin is Final or (origin is Annotated and not any(map(_is_constraint, hint.__metadata__))):
+    if origin in (Final, Required, NotRequired) or (
+        origin is Annotated and not any(map(_is_constraint, hint.__metadata__))
+    ):
         return members(get_args(hint)[0])
     if isinstance(hint, dataclasses.InitVar):
         return members(hint.type)
