@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils import _python_dispatch, _pytree
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Containers
 
@@ -84,6 +86,11 @@ def is_sharded(value: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_zero(tensor: Tensor) -> bool:
+    """Whether this is autograd's tensor of zeros, which claims memory and has none: reading it is a segfault."""
+    return tensor._is_zerotensor()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -185,6 +192,14 @@ def saved_input(node: Node) -> Tensor | None:
     return node._saved_self if saved is not None and saved.unpack_hook is None else None  # type: ignore[attr-defined]
 
 
+def uncompiled(function: F, *, callees: bool = True) -> F:
+    """Keep `torch.compile` out of `function`, and its `callees`. Unlike `compiler.disable`, it costs nothing a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+    return function
+
+
 def is_compile_wrapper(code: CodeType) -> bool:
     """Whether `code` is that of the function that `torch.compile` returns."""
     return code.co_name == "compile_wrapper"
@@ -202,11 +217,21 @@ def forget_overflow(scaler: torch.amp.GradScaler, optimizers: Iterable[torch.opt
             vars(optimizer).pop(name, None)
 
 
+def _sharded(modules: Iterable[nn.Module]) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in modules if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
 def fsdp_parameters(modules: Iterable[nn.Module]) -> list[Any]:
     """FSDP2's records of the parameters that `modules` shard."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    sharded: list[Any] = [m for m in modules if isinstance(m, fsdp.FSDPModule)] if fsdp else []
-    return [p for m in sharded for group in m._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
+    return [p for m in _sharded(modules) for group in m._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
+
+
+def recover_fsdp(modules: Iterable[nn.Module]) -> None:
+    """Make FSDP2 ready for a new step, after one that raised."""
+    for module in _sharded(modules):
+        if module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
 
 
 def unreduced_gradients(record: Any) -> tuple[Tensor | None, Tensor | None]:

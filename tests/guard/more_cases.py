@@ -73,6 +73,15 @@ def gradient_penalty():
     return loop(Net(fwd, enc=lin()), with_zero_row())
 
 
+@case("backward", {"sqrt"}, bad_step=2)
+def beside_a_tensor_of_zeros_that_has_no_memory():
+    def fwd(m, b):
+        h = m.enc(b["x"])
+        return h.sgn().sum() + h.square().sum(1).sqrt().sum()  # <- origin
+
+    return loop(Net(fwd, enc=lin()), with_zero_row())
+
+
 @case("forward", {"div"}, bad_step=2)
 def through_a_python_number():
     def fwd(m, b):
@@ -369,6 +378,17 @@ def ok_overflow_under_a_scaler_that_the_guard_is_not_given():
         return loss
 
     return model, optimizer, step, data()
+
+
+@case(None)
+def ok_a_sloped_mask_written_into_a_buffer():
+    def fwd(m, b):
+        m.bias.copy_(torch.arange(4.0) + torch.full((6, 4), -INF).triu(1))
+        return (m.enc(b["x"]) + m.bias).softmax(-1)[:, 0].mean()
+
+    model = Net(fwd, enc=lin())
+    model.register_buffer("bias", torch.zeros(6, 4))
+    return loop(model, data())
 
 
 @case(None)

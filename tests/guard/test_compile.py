@@ -68,3 +68,11 @@ def test_a_fault_of_the_compiled_run_alone():
     model, optimizer, step = training(model=torch.compile(Model(), backend=broken))
     finding = fault(sw.Guard(model, optimizer)(step), batch())
     assert not finding.reproduced and finding.op is None and "only the compiled run fails" in str(finding)
+
+
+def test_a_guarded_step_can_be_compiled():
+    runs = []
+    model, optimizer, step = training(torch.optim.SGD)
+    step = torch.compile(sw.Guard(model, optimizer)(step), backend=counting(runs))
+    step(batch())
+    assert "ran" in runs and origin(fault(step, batch(3))) == ORIGIN

@@ -69,10 +69,12 @@ def test_replay_tells_whether_a_fix_works_and_puts_the_live_state_back(failed):
     assert guard.findings == [finding] and os.listdir("cores") == ["step-1"]
 
 
-def test_an_optimizer_built_with_another_eps_is_a_fix():
+def test_another_eps_is_a_fix():
     model, optimizer, step, batches = cases.adam_eps_underflow_fp16()
     guarded = sw.Guard(model, optimizer, snapshot=True)(step)
     path = fault(lambda: [guarded(b) for b in batches]).core_path
+    optimizer.param_groups[0]["eps"] = 1e-4
+    assert sw.Guard(model, optimizer).replay(path, step) is None
     model, optimizer, step = training(torch.optim.Adam, model, eps=1e-4)
     assert sw.Guard(model, optimizer).replay(path, step) is None
 
@@ -116,6 +118,14 @@ def test_a_full_disk_does_not_hide_the_finding(monkeypatch):
     finding = fault(sw.Guard([])(torch.log), -torch.ones(1))
     assert (finding.op, finding.core_path, os.listdir("cores")) == ("log", None, [])
     assert "no core was written to cores: [Errno 28] No space left" in str(finding)
+
+
+def test_an_optimizer_that_will_not_give_its_state():
+    model, optimizer, step = training()
+    optimizer.state_dict = lambda: 1 / 0
+    guard = sw.Guard(model, optimizer)
+    finding = fault(guard(step), batch(3))
+    assert "the state of optimizer 0" in str(finding) and origin(guard.replay(finding.core_path, step)) == ORIGIN
 
 
 def test_an_input_that_cannot_be_stored():

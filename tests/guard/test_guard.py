@@ -154,6 +154,39 @@ class TestSkipping:
         assert accumulate(batch()) and model.encoder.weight.grad is not None
         assert accumulate(batch(3)) is None and model.encoder.weight.grad is None
 
+    def test_healthy_calls_that_only_accumulate_do_not_reset_the_count(self):
+        model, optimizer, step = training()
+        guard = sw.Guard(model, optimizer, on_fault="skip", max_skips=2)
+        accumulate = guard(lambda batch: model(batch).backward())
+        assert fault(lambda: [(accumulate(batch()), guard(step)(batch(1))) for _ in range(3)]).step == 5
+
+    def test_leaves_no_poison_in_state_or_plain_attributes(self):
+        model, optimizer, inner = training()
+        model.normaliser, model.bank, teacher, baseline = 1.0, [], nn.BatchNorm1d(4), {"mean": torch.zeros(())}
+
+        @sw.Guard(model, optimizer, state={"teacher": teacher, "baseline": baseline}, on_fault="skip")
+        def step(batch):
+            teacher(batch["x"])
+            baseline["mean"] += batch["x"].mean()
+            model.normaliser += batch["x"].mean().item()
+            model.bank.append(batch["x"])
+            return inner(batch) + baseline["mean"] + model.normaliser + sum(model.bank).sum()
+
+        assert [step(b) is None for b in (batch(), {"x": batch()["x"] * NAN}, batch())] == [False, True, False]
+        assert len(model.bank) == 2 and teacher.running_mean.isfinite().all()
+
+    def test_an_evaluation_leaves_the_trainings_gradients(self):
+        model = Model()
+        model(batch()).backward()
+        assert sw.Guard(model, on_fault="skip")(lambda batch: model(batch).detach() / 0)(batch()) is None
+        assert model.encoder.weight.grad is not None
+
+    def test_a_snapshot_does_not_take_back_the_schedule(self):
+        model, optimizer, inner = training()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        sw.Guard(model, optimizer, snapshot=True, on_fault="skip")(lambda b: (inner(b) / 0, scheduler.step()))(batch())
+        assert (scheduler.last_epoch, optimizer.param_groups[0]["lr"]) == (1, 5e-4)
+
     def test_the_step_count_survives_a_resume(self):
         model, optimizer, step = training()
         first, second = sw.Guard(model, optimizer), sw.Guard(model, optimizer)
@@ -342,6 +375,43 @@ class TestUpdates:
         step(batch())
         finding = fault(step, batch(3))
         assert (finding.op, finding.weights) == (("sqrt", "intact") if snapshot else (None, "damaged"))
+
+    @pytest.mark.parametrize(
+        ("write", "weights"),
+        [
+            (lambda weight: weight.data.clamp_(-9, 9), "intact"),
+            (lambda weight: weight.data.mul_(2), "updated"),
+            (lambda weight: setattr(weight, "data", weight.data * 2), "updated"),
+        ],
+    )
+    def test_a_write_of_the_steps_own_before_the_fault(self, write, weights):
+        model, optimizer, inner = training()
+        before = model.encoder.weight.clone()
+        assert (
+            fault(sw.Guard(model, optimizer)(lambda b: (write(model.encoder.weight), inner(b))), batch(3)).weights
+            == weights
+        )
+        assert model.encoder.weight.equal(before * (1 if weights == "intact" else 2))
+
+    def test_an_optimizer_that_the_guard_was_not_given_is_not_replayed(self):
+        (model, optimizer, inner), (_, other, step_other) = training(), training()
+        fault(sw.Guard(model, optimizer)(lambda b: (other.zero_grad(), step_other(batch()), inner(b))), batch(3))
+        assert {state["step"].item() for state in other.state.values()} == {1}
+
+    def test_an_argument_that_comes_with_a_graph(self):
+        model, optimizer, _ = training()
+        guard = sw.Guard(model, optimizer)
+        step = guard(lambda h: (model.length(h).sum().backward(), optimizer.step()))
+        finding = fault(step, model.encoder(batch(3)["x"]))
+        assert origin(finding) == ORIGIN == origin(guard.replay(finding.core_path, step))
+
+    @pytest.mark.filterwarnings("ignore:.*torch.jit")
+    def test_a_scripted_model(self):
+        model = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        guarded = sw.Guard(model)(lambda x: model(x).sum())
+        guarded(torch.randn(3, 4))
+        assert fault(guarded, torch.full((3, 4), NAN)).phase == "input"
+        assert all(buffer.isfinite().all() for buffer in model.buffers())
 
     def test_a_second_optimizer(self):
         (first, one, step_first), (second, other, step_second) = training(), training(torch.optim.SGD)

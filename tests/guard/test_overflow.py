@@ -58,3 +58,34 @@ class TestScaler:
         guard(step)(batch())
         assert not model.encoder.weight.equal(before[0]["encoder.weight"])
         assert origin(guard.replay(guard.findings[0].core_path, step)) == ORIGIN
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_telling_an_overflow_from_a_fault_leaves_no_trace(draws):
+    def run(guarded):
+        model, optimizer, _ = training()
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=2)
+        batches = [batch(rows=rows) for rows in range(4, 44)]
+        source, calls, losses = iter(batches) if draws else batches, 0, []
+
+        def step():
+            nonlocal calls
+            calls += 1
+            spike = 1e3 if calls % 9 == 0 else 1
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = model(next(source) if draws else source[calls - 1]).float() * spike
+            losses.append(loss.item())
+            scaler.scale(loss).backward()
+            if calls % 2:
+                return None
+            scaler.unscale_(optimizer)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            return None if draws else {"loss": loss.item(), "norm": norm}
+
+        step = sw.Guard(model, optimizer, scaler=scaler)(step) if guarded else step
+        for _ in batches:
+            step()
+        return calls, losses, state_of(model, scaler)
+
+    assert_same(run(True), run(False))

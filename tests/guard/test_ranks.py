@@ -99,6 +99,24 @@ def accumulating(rank, kind):
     return guard.findings, weights(model)
 
 
+def parts_that_raise(rank, kind):
+    """The step raises on any part of the batch that lacks row 7."""
+    model, optimizer, _ = training(model=wrapped(kind))
+    guard = sw.Guard(model, optimizer, on_fault="skip", core_dir=None)
+
+    @guard
+    def step(batch):
+        loss = model(batch)
+        (loss * batch["weight"][batch["weight"] > 1].max()).backward()
+        optimizer.step()
+        return loss
+
+    batches = sample(rank, x=0.0), sample(rank)
+    for values in batches:
+        values["weight"][7] = 2
+    return [step(values) is None for values in batches], origin(guard.findings[0]), weights(model)
+
+
 def bad_shard(rank):
     model, optimizer, step = training(model=wrapped("fsdp"))
     guarded = sw.Guard(model, optimizer, core_dir=None)(step)
@@ -125,6 +143,7 @@ def scenarios(rank, kind, folder):
     if rank == 0:  # an evaluation on one rank asks no other
         sw.Guard(Model())(lambda: torch.ones(1))()
     dist.barrier()
+    found["raising"] = parts_that_raise(rank, kind)
     shard = bad_shard(rank) if kind == "fsdp" else None
     return found | {"accumulating": accumulating(rank, kind), "collectives": collectives(rank, kind), "shard": shard}
 
@@ -141,7 +160,7 @@ def test_all_ranks_name_the_one_at_fault(results, name, on_fault):
     finding = first["finding"]
     assert first == second and first["outcome"] == {"raise": "raised", "skip": None}[on_fault]
     assert (finding.rank, finding.step, finding.phase, finding.op) == (1, 1, *FAULTS[name][1:])
-    assert finding.rows == [3] or name == "buffer"
+    assert finding.rows == [3]
     assert first["intact"] == (finding.weights == "intact") == (name not in ("buffer", "loss"))
     assert first["again"] == finding.op and "born on rank 1" in str(finding)
 
@@ -157,6 +176,11 @@ def test_a_fault_while_gradients_are_not_synced(results):
     (first, weights), second = (result["accumulating"] for result in results)
     assert (first, weights) == second and torch.tensor(weights[0]).isfinite().all()
     assert [(f.step, f.rank, f.rows, origin(f)) for f in first] == [(1, 1, [3], ORIGIN)]
+
+
+def test_a_part_that_raises_leaves_no_rank_waiting(results):
+    first, second = (result["raising"] for result in results)
+    assert first == second and first[:2] == ([True, False], ORIGIN)
 
 
 def test_a_healthy_step_costs_two_collectives(results):

@@ -92,3 +92,37 @@ def test_a_batch_that_is_only_text():
 def test_a_pair_in_a_batch_of_two():
     pair = [torch.ones(2, 3), torch.tensor([1.0, 0])]
     assert fault(sw.Guard([])(lambda pair: (pair[0].sum(1) / pair[1]).sum()), pair).rows == [1]
+
+
+def with_a_zero(*shape, at):
+    return torch.ones(shape).index_put(tuple(map(torch.tensor, at)), torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        ([[torch.ones(3, 2, 2)] * 4 + [with_a_zero(3, 2, 2, at=(1, 0, 0))]], [4]),
+        (
+            [[{"x": torch.ones(4), "id": 0}, {"x": with_a_zero(4, at=(3,)), "id": 1}, {"x": torch.ones(4), "id": 2}]],
+            [1],
+        ),
+        ([with_a_zero(7, 3, 2, at=(5, 1, 0)), torch.ones(3)], [1]),
+        ([torch.ones(4, 2), torch.ones(4), with_a_zero(12, 2, at=(9, 0))], [9]),
+        ([[torch.ones(6, 2), with_a_zero(6, 2, at=(5, 0))]], [5]),
+    ],
+    ids=["images", "records", "time first", "two sizes", "two views"],
+)
+def test_other_layouts(arguments, rows):
+    guarded = sw.Guard([])(lambda *args: sum(t.log().sum() for t in sw.tree.leaves(args) if torch.is_tensor(t)))
+    assert fault(guarded, *arguments).rows == rows
+
+
+def test_a_bad_input_in_a_list_of_samples_and_one_that_is_minus_inf():
+    images = [torch.ones(3, 2, 2)] * 4 + [with_a_zero(3, 2, 2, at=(1, 0, 0)).reciprocal()]
+    assert fault(sw.Guard([])(lambda images: torch.stack(images).sum()), images).rows == [4]
+    assert fault(sw.Guard([])(lambda x: (x + x).sum()), with_a_zero(5, 2, at=(2, 1)).log()).rows == [2]
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_row_that_alone_fails_earlier_for_another_reason():
+    assert fault(sw.Guard([])(lambda x: x.std() + x.log().sum()), with_a_zero(8, at=(5,))).rows == [5]

@@ -116,3 +116,15 @@ def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample():
     (finding,) = callback.findings
     assert (finding.step, finding.op, finding.rows) == (1, "div", [2]) and "' '" in finding.samples[0]
     assert all(p.isfinite().all() for p in module.parameters())
+
+
+@pytest.mark.parametrize("sample", [0, 14])
+def test_a_skipped_loss_does_not_spoil_the_epochs_mean(sample):
+    class Logging(Module):
+        def training_step(self, batch):
+            loss = self(batch) + batch["x"].abs().log().sum()
+            self.log("loss", loss.detach() * 0 + 3, on_epoch=True, on_step=False, batch_size=4)
+            return loss
+
+    _, trainer = fit([GuardCallback(on_fault="skip", core_dir=None)], [sample], Logging)
+    assert trainer.callback_metrics["loss"] == 3

@@ -1,7 +1,5 @@
 """One run of a step, live or replayed, with its gradients read before each update and its outcome after."""
 
-import contextlib
-import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -52,6 +50,10 @@ class Attempt:
     def __post_init__(self) -> None:
         self.wounds: Wounds = {}
         self.failed = self.damaged = self.stopped = self.overflowed = False
+        self.accumulated = False
+        """Whether the call left gradients that no update has used."""
+        self.doubtful = False
+        """Whether an overflow came with a bad result, which may be the gradients' norm or may be the loss."""
         self.updates = 0
         """How often an optimizer has been about to update."""
         self.updated: dict[Optimizer, list[Tensor]] = {}
@@ -64,7 +66,7 @@ class Attempt:
 
     def __enter__(self) -> Self:
         for optimizer in self.subject.optimizers:
-            self._handles.append(optimizer.register_step_pre_hook(functools.partial(_uncompiled(), self)))
+            self._handles.append(optimizer.register_step_pre_hook(self._before_update))
             if self.undo is not None:
                 self._handles.append(optimizer.register_step_post_hook(self._after_update))
         return self
@@ -89,7 +91,9 @@ class Attempt:
     def finish(self, result: Any, *, low_scale: bool = False) -> None:
         """Read what the step left behind. With a scaler, bad gradients are an overflow, unless at a `low_scale`."""
         scaler = None if low_scale else self.subject.scaler
-        if not self.stopped and (wounds := self.read_gradients(self._unread_gradients())):
+        unread = [] if self.stopped else self._unread_gradients()
+        self.accumulated = bool(unread and self.subject.optimizers and not self.updated)
+        if wounds := self.read_gradients(unread):
             self.wounds |= wounds
             self.overflowed = True
         if scaler is None:
@@ -97,11 +101,13 @@ class Attempt:
         elif self.entry.scaler and len(self.updated) < len(self.subject.optimizers):
             self.overflowed |= scaler.get_scale() < self.entry.scaler["scale"]
         self._read_outcome(result)
-        harmful = self.stopped or any(d.kind != "gradient" or not self.overflowed for d in self.wounds)
+        harmful = self.stopped or any(not (self.overflowed and _may_be_scaled(*wound)) for wound in self.wounds.items())
+        doubtful = any(d.kind == "result" for d in self.wounds)
         if self.overflowed and not any(d.kind == "gradient" for d in self.wounds):
             self.wounds[Damage("gradient", "", nan=False)] = None
         damaged = any(d.in_weights for d in self.wounds)
-        self.failed, self.overflowed, self.damaged = self.agree(harmful, self.overflowed, damaged)
+        verdict = self.agree(harmful, self.overflowed, damaged, doubtful)
+        self.failed, self.overflowed, self.damaged, self.doubtful = verdict
 
     def _read_outcome(self, result: Any) -> None:
         leaves = [result] if isinstance(result, Tensor) else tree.leaves(result)
@@ -109,7 +115,7 @@ class Attempt:
         buffers = self.census.buffers()
         # A hit that lasts, such as a mask, must not make each step read the parameters twice.
         weights = check.size(self.census.parameters)
-        if not math.isfinite(check.size(tensors)) or any(map(damage.is_non_finite_number, leaves)):
+        if not math.isfinite(check.size(tensors)) or any(map(check.is_non_finite_number, leaves)):
             self.wounds |= damage.in_result(result)
         if buffers and not math.isfinite(check.size(buffers)):
             self.wounds |= damage.in_buffers(self.subject, self.entry)
@@ -133,24 +139,27 @@ class Attempt:
             return {}
         return damage.in_gradients(self.subject, gradients)
 
-    def before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @_torch.uncompiled
+    def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-
-        def inspect() -> None:
-            with _torch.unwatched() if self.watched else contextlib.nullcontext():
-                self._judge(optimizer)
-
         if not callable(closure):
-            return inspect()
+            return self._inspect(optimizer)
 
         def inspected() -> Any:  # the gradients do not exist until the closure has run
             loss = closure()
-            inspect()
+            self._inspect(optimizer)
             return loss
 
         if "closure" in kwargs:
             return args, kwargs | {"closure": inspected}
         return (args[0], inspected, *args[2:]), kwargs
+
+    @_torch.uncompiled
+    def _inspect(self, optimizer: Optimizer) -> None:
+        if not self.watched:
+            return self._judge(optimizer)
+        with _torch.unwatched():
+            return self._judge(optimizer)
 
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
@@ -203,6 +212,11 @@ class _Reading:
         return gradient is not None and self._gradient() is gradient and self._version == _torch.version(gradient)
 
 
+def _may_be_scaled(wound: Damage, tensor: Tensor | None) -> bool:
+    """Whether a loss scale can have caused `wound`: it is in a gradient, or in a result outside the graph."""
+    return wound.kind == "gradient" or (wound.kind == "result" and (tensor is None or not tensor.requires_grad))
+
+
 def _is_predictable(optimizer: Optimizer, gradients: list[Tensor]) -> bool:
     """Whether the optimizer's state can overflow only through large gradients or weights."""
     known = is_torchs_own(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
@@ -211,10 +225,3 @@ def _is_predictable(optimizer: Optimizer, gradients: list[Tensor]) -> bool:
 
 def _keeps_state(optimizer: Optimizer) -> bool:
     return type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in optimizer.param_groups)
-
-
-@functools.cache
-def _uncompiled() -> Callable[..., Any]:
-    """The hook, hidden from `torch.compile` when the optimizer's step is compiled. Made late: it imports Dynamo."""
-    hook: Callable[..., Any] = torch.compiler.disable(Attempt.before_update)
-    return hook

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from sapwood import _torch
 from sapwood.guard.attribution import BORN, Attribution, Causes, outputs_of, substituted
-from sapwood.guard.damage import Wounds, is_non_finite_number
+from sapwood.guard.damage import Wounds
 from sapwood.guard.taint import Birth, Hop, Marks, Origin, Taint, precedence
 from sapwood.program.sites import Site
 from sapwood.program.watch import Call, tensors_in
 from sapwood.run import check
-from sapwood.run.check import Found
+from sapwood.run.check import Found, is_non_finite_number
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -170,7 +170,9 @@ class Blame:
 
         def keep(tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:
-                copies[id(tensor)] = tensor.detach().clone() if check.stored(tensor) is not None else tensor.detach()
+                copies[id(tensor)] = (
+                    tensor.detach().clone() if check.stored(tensor) is not None else torch.zeros_like(tensor)
+                )
             return copies[id(tensor)]
 
         args, kwargs, named = substituted((call.args, call.kwargs, call.named()), keep)

@@ -16,7 +16,8 @@ from sapwood import _torch, tree
 from sapwood._files import PathLike
 from sapwood.guard.attribution import same_random_state, substituted
 from sapwood.guard.finding import Finding
-from sapwood.guard.moment import Arguments, put_back
+from sapwood.guard.inputs import Arguments
+from sapwood.guard.moment import put_back
 from sapwood.guard.subject import Subject, parameters_of
 from sapwood.program.record import Program
 from sapwood.program.sites import Site
@@ -116,7 +117,7 @@ def restore_into(core: Core, subject: Subject) -> None:
         count = sum(name.startswith(f"{noun} ") for name in content["states"])
         if given and len(given) != count:
             raise ValueError(f"{printable(core.path)} holds {count} {noun}(s), and {len(given)} were given")
-    objects = {name: value for name, value in objects.items() if name in content["states"]}
+    objects = {name: value for name, value in objects.items() if content["states"].get(name) is not None}
     states.restore(objects, shards.put_back({n: content["states"][n] for n in objects}, objects, None, ()))
     for prefix, module in subject.named_modules():
         module.training = content["training"].get(prefix, module.training)

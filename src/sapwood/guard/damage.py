@@ -93,17 +93,11 @@ def in_result(result: Any) -> Wounds:
         if not (found.could_be_mask and _has_others(tensor)):
             wounds[Damage("result", name, found.nan)] = tensor
     for name, leaf in items:
-        if is_non_finite_number(leaf) and not np.sum(~np.isfinite(leaf)) == np.sum(leaf == -np.inf) < np.size(leaf):
+        if check.is_non_finite_number(leaf) and not np.sum(~np.isfinite(leaf)) == np.sum(leaf == -np.inf) < np.size(
+            leaf
+        ):
             wounds[Damage("result", name, bool(np.isnan(leaf).any()))] = None
     return wounds
-
-
-def is_non_finite_number(value: Any) -> bool:
-    """Whether this is a Python or NumPy number, or an array, with NaN or Inf in it."""
-    if isinstance(value, float):
-        return not math.isfinite(value)
-    numeric = isinstance(value, complex | np.inexact) or (isinstance(value, np.ndarray) and value.dtype.kind in "fc")
-    return numeric and not np.isfinite(value).all()
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -133,9 +127,9 @@ def _has_others(tensor: Tensor) -> bool:
 
 
 def _is_new_mask(buffer: Tensor, before: Tensor | None) -> bool:
-    """Whether a buffer's first -Inf is a mask that the step built: the buffer is new, or holds zeros beside it."""
+    """Whether a buffer's first -Inf is a mask that the step built: the buffer is new or a matrix, or else zeros."""
     values = check.stored(buffer.detach())
     if values is None or values.numel() == 1 or values.is_complex():
         return False
-    zeros = not check.computable(values).nan_to_num(neginf=0).any()
-    return before is None or before.shape != buffer.shape or (zeros and _has_others(buffer))
+    shaped = values.dim() > 1 or not check.computable(values).nan_to_num(neginf=0).any()
+    return before is None or before.shape != buffer.shape or (shaped and _has_others(buffer))

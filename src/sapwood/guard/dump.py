@@ -80,9 +80,11 @@ class Folder:
             fs.rm_file(file)
 
 
-def gather(subject: Subject, *, mine: bool) -> dict[str, Any]:
-    """The states for a core, with sharded tensors whole. Every rank calls it, and one for which it is not `mine`
-    keeps nothing.
+def gather(subject: Subject, *, mine: bool | None) -> dict[str, Any]:
+    """The states for a core; None for an object that will not give its state.
+
+    To make sharded tensors whole, every rank calls this, and says whether the core is `mine`. With None, no other
+    rank takes part and they stay as they are.
     """
 
     def whole(leaf: Any) -> Any:
@@ -91,8 +93,12 @@ def gather(subject: Subject, *, mine: bool) -> dict[str, Any]:
         full = leaf.detach().full_tensor()
         return full.cpu() if mine else None
 
-    held = states.capture(core.stateful_objects(subject))
-    return dict(tree.map(whole, held)) if any(map(_torch.is_sharded, tree.leaves(held))) else held
+    held: dict[str, Any] = {}
+    for name, value in core.stateful_objects(subject).items():
+        held[name] = None
+        with contextlib.suppress(Exception):  # ZeroRedundancyOptimizer, for one, must be consolidated first
+            held |= states.capture({name: value})
+    return dict(tree.map(whole, held)) if mine is not None and any(map(_torch.is_sharded, tree.leaves(held))) else held
 
 
 def _content(stage: Stage, finding: Finding, outcome: Outcome, held: dict[str, Any]) -> tuple[Any, list[str]]:
@@ -130,7 +136,7 @@ def _content(stage: Stage, finding: Finding, outcome: Outcome, held: dict[str, A
         },
     }
     roles = {id(value): name for name, value in core.stateful_objects(subject).items()}
-    stand_ins, lost = [], []
+    stand_ins, lost = [], [f"the state of {name}" for name, state in held.items() if state is None]
 
     def refused(path: Path, value: Any) -> str:
         stand_ins.append(core.stand_in(roles.get(id(value), type(value).__name__)))

@@ -218,7 +218,10 @@ def _overflow(f: Facts) -> Explanation | None:
         return None
     dtype = f.birth.output.dtype
     largest = max(_largest(tensor) for tensor in f.tensors)
-    at = f.argument("self") if torch.Tag.pointwise in f.birth.operator.tags and len(f.tensors) == 1 else None
+    here = [f.value(tensor) for tensor in f.tensors] if torch.Tag.pointwise in f.birth.operator.tags else []
+    if 0 in here or "linalg" in f.operator or (largest <= 1 and "div" not in f.operator):  # a pole, then
+        return None
+    at = here[0] if len(here) == 1 else None
     inputs = f"its inputs reached {number(largest)}" if at is None else f"its input was {number(at)}"
     name = str(dtype).removeprefix("torch.")
     fix = "clamp or rescale its input; if values grow from step to step, lower the learning rate"

@@ -12,18 +12,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from sapwood import tree
+from sapwood import _torch, tree
 from sapwood._files import PathLike
 from sapwood.guard.core import Core
 from sapwood.guard.dump import Folder
 from sapwood.guard.finding import Finding, NonFiniteError, noted
+from sapwood.guard.inputs import Arguments
 from sapwood.guard.inquest import Inquest, dump_error
 from sapwood.guard.live import Live
-from sapwood.guard.moment import Arguments
 from sapwood.guard.overflow import Overflows
 from sapwood.guard.recheck import recheck
 from sapwood.guard.replay import Step
-from sapwood.guard.subject import Subject, surroundings
+from sapwood.guard.subject import Subject
+from sapwood.guard.surroundings import surroundings
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,14 +93,14 @@ class Guard:
         called = False
 
         @functools.wraps(step, updated=() if isinstance(step, nn.Module) else functools.WRAPPER_UPDATES)
+        @functools.partial(_torch.uncompiled, callees=False)
         def guarded(*args: P.args, **kwargs: P.kwargs) -> Any:
             nonlocal called
             if self._busy:  # inside another call of this guard's, or a replay
                 return step(*args, **kwargs)
             if not called:
                 called = True
-                near = surroundings(step) | self._subject.state
-                self._subject.adopt([*near.values(), *tree.leaves((args, kwargs))])
+                self._meet(step, (args, kwargs))
             result = None
             live = self._begin(step, (args, kwargs), self._steps)
             try:
@@ -116,6 +117,7 @@ class Guard:
         """Run `step` on the inputs and state in `core`, then put the live state back. None: the fault is gone."""
         loaded = core if isinstance(core, Core) else Core.load(core)
         step = inspect.unwrap(step, stop=lambda f: getattr(f, "__globals__", None) is not globals())  # if guarded
+        self._meet(step, ((), {}))
         self._busy = True
         try:
             return recheck(self._subject, loaded, step)
@@ -130,6 +132,12 @@ class Guard:
         self._steps, self._skips = operator.index(state["step"]), operator.index(state["skips"])
         self._weights_read = False
 
+    @_torch.uncompiled
+    def _meet(self, step: Step, arguments: Arguments) -> None:
+        near = surroundings(step) | self._subject.state
+        self._subject.adopt([*near.values(), *tree.leaves(arguments)])
+
+    @_torch.uncompiled
     def _begin(self, step: Step, arguments: Arguments, number: int, **options: Any) -> Live:
         first = not self._weights_read
         live = Live(self._subject, step, arguments, number, self._snapshot, self._every_op, first, **options)
@@ -137,12 +145,14 @@ class Guard:
         self._weights_read = self._busy = True
         return live
 
+    @_torch.uncompiled
     def _end(self, live: Live, result: Any) -> bool:
         """Close a call that has run. It was healthy (True) or is skipped (False), or this raises."""
         try:
             live.attempt.finish(result)
             if not (live.attempt.failed or self._overflows.is_incurable(live)):
-                self._skips = 0
+                if not live.attempt.accumulated:  # a window that never reaches its update is no progress
+                    self._skips = 0
                 return True
             finding = Inquest(live, self._folder).hold()
         finally:
@@ -160,6 +170,7 @@ class Guard:
         self.findings.append(finding)
         raise NonFiniteError(finding)
 
+    @_torch.uncompiled
     def _abandon(self, live: Live, error: BaseException | None) -> None:
         """Close a call that raised `error`."""
         self._busy = False

@@ -5,15 +5,11 @@ import traceback
 from dataclasses import dataclass
 
 from sapwood import _ranks
-from sapwood.guard import damage, dump, report
-from sapwood.guard.core import stateful_objects
+from sapwood.guard import damage, dump, report, samples
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.live import Live
 from sapwood.guard.replay import Outcome, Stage
-from sapwood.guard.rows import Batch, Search, Verdict
-from sapwood.guard.taint import Origin
 from sapwood.program.sites import is_users
-from sapwood.run import state as states
 
 _SNAPSHOT = "pass snapshot=True to the Guard: it then undoes such a step and names the operator"
 _EVERY_OP = "pass every_op=True to the Guard, to trace the live step; give any other state that it reads as state="
@@ -31,18 +27,25 @@ class Inquest:
         self.damage = list(attempt.wounds)
         traced = live.tracer.outcome(attempt) if live.tracer and not attempt.overflowed else None
         self.hit = self._hit_by_update()
+        rates = [(group, group["lr"]) for o in live.subject.optimizers for group in o.param_groups if "lr" in group]
         self._undo()
         with live.stage() as stage:
             outcome = traced or (Outcome() if self.hit else self._replay(stage))
             finding = self._finding(stage, outcome)
             finding = self._agreed(finding, outcome)
-            finding = self._with_rows(finding, stage, outcome)
+            mine = not attempt.shared or finding.rank == _ranks.rank()
+            if finding.phase in ("input", "forward", "backward") and finding.weights != "damaged":
+                if mine and outcome.hop is not None:
+                    finding = samples.with_samples(finding, live, stage, outcome.hop.origin, self.damage)
+                else:
+                    samples.assist(live, stage, finding.rank)
             if self.folder is not None:
                 stage.rewind()
-                mine = not attempt.shared or finding.rank == _ranks.rank()
                 held = dump.gather(live.subject, mine=mine)
                 if mine:
                     finding = self.folder.dump(stage, finding, outcome, held, f"step-{live.number}")
+        for group, rate in rates:  # a scheduler goes on from where the step left it, even after a snapshot's undo
+            group["lr"] = rate
         return _ranks.gather(finding)[finding.rank] if attempt.shared else finding
 
     def _hit_by_update(self) -> bool:
@@ -57,8 +60,9 @@ class Inquest:
 
     def _undo(self) -> None:
         live, attempt = self.live, self.live.attempt
+        if live.subject.optimizers or any(d.kind == "gradient" for d in self.damage) or attempt.shared:
+            live.subject.drop_gradients()  # else this is an evaluation, and they are the training's
         attempt.wounds.clear()  # they hold the gradients, and a replay needs that memory
-        live.subject.drop_gradients()
         live.entry.undo()
         self.damaged = attempt.damaged
         if live.snapshot is not None:
@@ -86,8 +90,8 @@ class Inquest:
         )
         finding = Finding(live.number, rank, weights=weights, headline=title, then=report.reached(self.damage) or None)
         by_hand = self.damaged and outcome.wrote_weights and not live.snapshot and not live.began_damaged
-        (again,) = attempt.agree(bool(outcome.damage))
-        only_compiled = not again and attempt.agree(outcome.compiled)[0] and self._fails_compiled(stage)
+        again, raised, compiled = attempt.agree(bool(outcome.damage), bool(outcome.error), outcome.compiled)
+        only_compiled = not (again or raised) and compiled and self._fails_compiled(stage)
 
         if outcome.hop is not None and outcome.hop.origin.phase != "remote" and not by_hand:
             finding = report.with_origin(finding, outcome.hop, outcome.hidden, outcome.damage)
@@ -95,13 +99,10 @@ class Inquest:
         if self.hit or by_hand:
             hit = [d.name if d.kind == "parameter" else d.name.rpartition(".")[0] for d in self.damage if d.in_weights]
             leaf = hit[0] if hit else None
-            origin = (
-                "the optimizer's update"
-                if self.hit
-                else "the step's own update, made with no optimizer that the guard knows"
-            )
+            by = "the optimizer's update of" if self.hit else "the step's own write to"
+            origin = f"{by} {leaf}" + ", unless other code wrote to it since the last step" * self.hit
             fix = f"go back to a checkpoint, and {_SNAPSHOT}"
-            return dataclasses.replace(finding, phase="optimizer", leaf=leaf, origin=f"{origin} (of {leaf})", fix=fix)
+            return dataclasses.replace(finding, phase="optimizer", leaf=leaf, origin=origin, fix=fix)
         if again:
             origin = "not an operator of torch's: the value was made in Python, in NumPy or by an extension"
             return dataclasses.replace(finding, reproduced=True, origin=origin)
@@ -124,47 +125,6 @@ class Inquest:
         claims = _ranks.gather(((born is None, born or 0, not own, not self.damage, finding.rank), finding))
         return min(claims, key=lambda claim: claim[0])[1]
 
-    def _with_rows(self, finding: Finding, stage: Stage, outcome: Outcome) -> Finding:
-        if finding.phase not in ("input", "forward", "backward") or finding.weights == "damaged":
-            return finding
-        shared = self.live.attempt.shared
-        if shared and finding.rank != _ranks.rank():
-            while _ranks.gather(False)[finding.rank]:  # its replays have collectives, which need partners
-                stage.replay([], blame=False)
-            return finding
-        assert outcome.hop is not None
-        try:
-            batch = Batch(self.live.inputs.kept())
-            verdict = self._search(batch, stage, outcome.hop.origin)
-            samples = batch.describe(verdict.rows, self.live.caption) if verdict.rows else []
-        except Exception as error:  # a batch of a kind that cannot be taken apart
-            verdict, samples = Verdict(None, f"not known, since the search raised {error!r}"), []
-        if shared:
-            _ranks.gather(False)
-        return dataclasses.replace(finding, rows=verdict.rows, samples=(*samples, *filter(None, [verdict.note])))
-
-    def _search(self, batch: Batch, stage: Stage, origin: Origin) -> Verdict:
-        shared = self.live.attempt.shared
-
-        def fails(rows: list[int], exactly: bool) -> bool | None:
-            taken = batch.take(rows)
-            if shared:
-                _ranks.gather(True)
-            outcome = stage.replay(self.damage, arguments=taken, blame=exactly)
-            if outcome.error:
-                return None
-            if not exactly or outcome.hop is None:
-                return bool(outcome.damage)
-            return (outcome.hop.origin.site, outcome.hop.origin.leaf) == (origin.site, origin.leaf)
-
-        suspects = batch.bad_rows(origin.values) if origin.phase == "input" else None
-        if origin.phase == "input" and not suspects:
-            return Verdict()
-        if self.live.every_op:  # such a step is not run again
-            return Verdict(suspects)
-        # On a smaller batch the step might raise on this rank alone, and leave the others waiting.
-        return Search(batch.size, fails, tile=shared).run(suspects)
-
 
 def dump_error(live: Live, folder: dump.Folder, error: Exception) -> Finding:
     """Write a core for any other exception, and change nothing. Other ranks are not asked: they may be fine."""
@@ -183,4 +143,4 @@ def dump_error(live: Live, folder: dump.Folder, error: Exception) -> Finding:
     name = f"step-{live.number}" + (f"-rank-{finding.rank}" if _ranks.world_size() > 1 else "")
     with live.stage() as stage:
         stage.rewind()
-        return folder.dump(stage, finding, Outcome(), states.capture(stateful_objects(live.subject)), name)
+        return folder.dump(stage, finding, Outcome(), dump.gather(live.subject, mine=None), name)

@@ -1,16 +1,18 @@
 """One guarded call, from what is kept when it begins to what is read when it ends."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from sapwood import _torch
 from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt
-from sapwood.guard.moment import Arguments, Inputs, Moment
+from sapwood.guard.batch import Caption
+from sapwood.guard.inputs import Arguments, Inputs
+from sapwood.guard.moment import Moment
 from sapwood.guard.replay import Stage, Step, Tracer
 from sapwood.guard.snapshot import Snapshot
 from sapwood.guard.subject import Subject
@@ -36,7 +38,7 @@ class Live:
     every_op: bool = False
     first: bool = False
     unwind: bool = True
-    caption: Callable[[Arguments, int], str | None] | None = None
+    caption: Caption | None = None
 
     def __post_init__(self) -> None:
         subject = self.subject
@@ -44,7 +46,7 @@ class Live:
         self.began_damaged = False
         if self.first:
             subject.masked_parameters = damage.masked_parameters(subject)
-            self.began_damaged = bool(damage.in_parameters(subject))
+            self.began_damaged = bool(damage.in_parameters(subject) or damage.in_optimizer_state(subject))
         self.inputs = Inputs.keep(self.arguments, census)
         self.entry = Moment(subject, census)
         self.snapshot: Snapshot | None = None
@@ -58,12 +60,14 @@ class Live:
         self.attempt = Attempt(subject, census, self.entry, self.every_op, thorough, self.unwind)
         self._watcher = Watcher(self.tracer.observers, subject.models) if self.tracer else None
 
+    @_torch.uncompiled
     def __enter__(self) -> Self:
         self.attempt.__enter__()
         if self._watcher is not None:
             self._watcher.__enter__()
         return self
 
+    @_torch.uncompiled
     def __exit__(self, *error: Any) -> bool:
         if self._watcher is not None and self.tracer is not None:
             with contextlib.closing(self.tracer):

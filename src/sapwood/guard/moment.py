@@ -1,66 +1,20 @@
 """What is kept when a step begins, so that it can be undone and run again: all but the weights."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from sapwood import _torch
+from sapwood import _torch, tree
 from sapwood.guard.subject import Census, Subject, holds_tensors
-from sapwood.run import rng
+from sapwood.run import check, rng
 from sapwood.run import state as states
-from sapwood.tree.paths import Path, dotted
-from sapwood.tree.walk import Spec, flatten
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass(slots=True)
-class Inputs:
-    """A step's arguments, safe from what the step does to them."""
-
-    leaves: list[Any]
-    spec: Spec
-
-    @classmethod
-    def keep(cls, arguments: Arguments, census: Census) -> "Inputs":
-        leaves, spec = flatten(arguments, sort=False)
-        return cls(_copies(leaves, census), spec)
-
-    def fresh(self, census: Census) -> Arguments:
-        """The arguments for one more run."""
-        arguments: Arguments = self.spec.unflatten(_copies(self.leaves, census))
-        return arguments
-
-    def kept(self) -> Arguments:
-        """The arguments, to be read and not written."""
-        arguments: Arguments = self.spec.unflatten(self.leaves)
-        return arguments
-
-
-def leaf_name(path: Path, arguments: Arguments) -> str:
-    """The dotted name of the leaf at `path` in `(args, kwargs)`: within a lone argument, from that argument."""
-    args, kwargs = arguments
-    return dotted(path[2:] if len(args) + len(kwargs) == 1 and len(path) > 2 else path[1:])
-
-
-def _copies(leaves: list[Any], census: Census) -> list[Any]:
-    copies: dict[int, Any] = {}
-    for leaf in leaves:
-        if id(leaf) in copies:
-            continue
-        if isinstance(leaf, Tensor):
-            if not leaf.requires_grad:
-                copies[id(leaf)] = leaf.clone()
-            elif not any(leaf is parameter for parameter in census.parameters):
-                copies[id(leaf)] = leaf.detach().clone().requires_grad_()
-        elif isinstance(leaf, np.ndarray | torch.Generator | np.random.Generator | np.random.RandomState):
-            copies[id(leaf)] = copy.deepcopy(leaf)
-    return [copies.get(id(leaf), leaf) for leaf in leaves]
+_CHANGEABLE = {Tensor, list, deque}
+"""The types of a module's attributes that a step may change in place."""
 
 
 def put_back(tensor: Tensor, saved: Tensor) -> None:
@@ -76,25 +30,34 @@ def put_back(tensor: Tensor, saved: Tensor) -> None:
 class Moment:
     """The random state, the buffers, the modules' other tensors, the scaler and the user's `state` at one time.
 
-    A module or an optimizer given as `state` is as large as the weights, so only a `whole` moment copies it.
+    A module or an optimizer given as `state` is as large as the weights. Only a `whole` moment copies all of it.
     """
 
     def __init__(self, subject: Subject, census: Census, *, whole: bool = False) -> None:
         self.subject = subject
         self.random = rng.capture()
         self.scaler = subject.scaler and subject.scaler.state_dict()
-        large = () if whole else (nn.Module, torch.optim.Optimizer)
-        self.objects = {name: value for name, value in subject.state.items() if not isinstance(value, large)}
+        self.objects = subject.state
+        self.state_buffers: list[tuple[Tensor, Tensor]] = []
         if whole:
-            self.objects |= {f"scheduler {index}": value for index, value in enumerate(subject.schedulers)}
+            self.objects = subject.state | {f"scheduler {index}": s for index, s in enumerate(subject.schedulers)}
+        elif subject.state:
+            self.objects = {k: v for k, v in subject.state.items() if not isinstance(v, nn.Module | Optimizer)}
+            others = [b for v in subject.state.values() if isinstance(v, nn.Module) for b in v.buffers()]
+            self.state_buffers = _copied(others)
         self.state = states.capture(self.objects, copy=True) if self.objects else {}
-        self.modules = [(module, vars(module).copy(), _torch.members(module)[2].copy()) for module in census.modules]
-        tensors = [b for _, _, buffers in self.modules for b in buffers.values() if b is not None]
-        for _, attributes, _ in self.modules:
-            if Tensor in map(type, attributes.values()):
-                tensors += [v for v in attributes.values() if type(v) is Tensor and not v.requires_grad]
         self.trained = [(parameter, parameter.requires_grad) for parameter in census.parameters]
-        self.tensors = [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
+        self.modules: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self.lists: list[tuple[Any, list[Any]]] = []
+        tensors: list[Tensor | None] = []
+        for module in census.modules:
+            attributes, buffers = vars(module).copy(), _torch.members(module)[2]
+            self.modules.append((module, attributes, dict(buffers.items()) if buffers else {}))
+            tensors += buffers.values()
+            if not _CHANGEABLE.isdisjoint(map(type, attributes.values())):
+                tensors += [v for v in attributes.values() if type(v) is Tensor and not v.requires_grad]
+                self.lists += [(v, list(v)) for v in attributes.values() if type(v) in (list, deque)]
+        self.tensors = _copied(tensors)
 
     def buffers(self) -> dict[tuple[int, str], Tensor]:
         """The values that buffers had, by their module's id and their name."""
@@ -107,9 +70,28 @@ class Moment:
         }
 
     def undo(self) -> None:
-        """Put back what a failed step may have poisoned. Random state and the user's `state` go on from here."""
+        """Put back what a failed step may have poisoned. Random state, and `state` that is finite, go on from here."""
+        self._put_back()
+        now = states.capture(self.objects)
+        poisoned = [name for name in now if _count_non_finite(now[name]) > _count_non_finite(self.state[name])]
+        states.restore({name: self.objects[name] for name in poisoned}, self.state)
+        for buffer, saved in self.state_buffers:
+            if _count_non_finite(buffer) > _count_non_finite(saved):
+                put_back(buffer, saved)
+
+    def restore(self) -> None:
+        """Put back everything."""
+        self._put_back()
+        states.restore(self.objects, self.state)
+        rng.restore(self.random)
+
+    def _put_back(self) -> None:
         for module, attributes, buffers in self.modules:
             _rebind(module, attributes, buffers)
+        for live, items in self.lists:
+            if holds_tensors(items) or holds_tensors(live) or _count_non_finite(live) > _count_non_finite(items):
+                live.clear()
+                live.extend(items)
         for tensor, saved in self.tensors:
             put_back(tensor, saved)
         for parameter, trained in self.trained:  # a step that is cut short does not unfreeze what it froze
@@ -120,32 +102,32 @@ class Moment:
                 self.subject.scaler.load_state_dict(self.scaler)
             _torch.forget_overflow(self.subject.scaler, self.subject.optimizers)
 
-    def restore(self) -> None:
-        """Put back everything."""
-        self.undo()
-        states.restore(self.objects, self.state)
-        rng.restore(self.random)
+
+def _copied(tensors: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+    return [(t, t.detach().clone()) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
 
 
 def _rebind(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
-    """Point the module's tensor attributes and buffers at what they were. Its counters and flags stay as they are."""
-    live, live_buffers = vars(module), _torch.members(module)[2]
-    pairs = [(attributes, live), (buffers, live_buffers)]
+    """Point the module's tensors at what they were. Its numbers, which may be counters, stay unless they are spoilt."""
+    changes = []
+    for old, table in (attributes, vars(module)), (buffers, _torch.members(module)[2]):
+        new = dict(table.items())
+        changes += [(old, table, name, old.get(name), new.get(name)) for name in old | new]
+    changes = [change for change in changes if change[3] is not change[4]]
     # A cache that grew has its length in a plain number, and the two must go back together.
-    regrown = any(_differ(old, new, lambda value: getattr(value, "shape", None)) for old, new in pairs)
-    for old, new in pairs:
-        for name in _differ(old, new, id, every=regrown):
+    regrown = any(getattr(was, "shape", None) != getattr(now, "shape", None) for *_, was, now in changes)
+    for old, table, name, was, now in changes:
+        number = isinstance(was, int | float) or isinstance(now, int | float)
+        if holds_tensors(was) or holds_tensors(now) or (number and regrown) or check.is_non_finite_number(now):
             if name in old:
-                new[name] = old[name]
+                table[name] = was
             else:
-                del new[name]
+                del table[name]
     if "training" in attributes:  # a compiled wrapper has none of its own
         module.training = attributes["training"]
 
 
-def _differ(old: dict[str, Any], new: dict[str, Any], key: Callable[[Any], Any], every: bool = False) -> list[str]:
-    def counts(value: Any) -> bool:
-        return holds_tensors(value) or (every and isinstance(value, int | float))
-
-    values = {name: (old.get(name), new.get(name)) for name in old | new}
-    return [name for name, (a, b) in values.items() if (counts(a) or counts(b)) and key(a) != key(b)]
+def _count_non_finite(state: Any) -> int:
+    leaves = tree.leaves(state)
+    found = check.find([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    return sum(map(bool, found)) + sum(map(check.is_non_finite_number, leaves))

@@ -12,7 +12,7 @@ from torch import Tensor
 from sapwood import tree
 from sapwood._files import PathLike
 from sapwood.guard.core import Core
-from sapwood.guard.moment import leaf_name
+from sapwood.guard.inputs import leaf_name
 from sapwood.guard.report import place
 from sapwood.program import drawing
 from sapwood.program.page import page, templates

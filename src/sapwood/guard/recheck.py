@@ -1,13 +1,20 @@
 """Runs a step on what a core holds, to tell whether a fix works."""
 
+from typing import Any
+
+from torch.optim import Optimizer
+
 from sapwood import _ranks
 from sapwood.guard import report
 from sapwood.guard.core import Core, arguments_for, restore_into, setting
 from sapwood.guard.finding import Finding
-from sapwood.guard.moment import Inputs, Moment
+from sapwood.guard.inputs import Inputs
+from sapwood.guard.moment import Moment
 from sapwood.guard.replay import Stage, Step
 from sapwood.guard.snapshot import Snapshot
 from sapwood.guard.subject import Subject
+
+_SCHEDULED = ("lr", "momentum", "betas")
 
 
 def recheck(subject: Subject, core: Core, step: Step) -> Finding | None:
@@ -16,8 +23,10 @@ def recheck(subject: Subject, core: Core, step: Step) -> Finding | None:
     inputs = Inputs.keep(arguments_for(core, subject), census)
     weights, now = Snapshot(subject, census), Moment(subject, census, whole=True)
     try:
+        changed = _changed_settings(subject, core)
         restore_into(core, subject)
-        _keep_changed_settings(subject, core)
+        for optimizer, index, settings in changed:
+            optimizer.param_groups[index].update(settings)
         named = dict(subject.named_parameters())
         gradients = [(named[n], g.to(named[n].device)) for n, g in setting(core, "gradients").items() if n in named]
         hold = core.finding.weights == "updated"
@@ -37,10 +46,15 @@ def recheck(subject: Subject, core: Core, step: Step) -> Finding | None:
     return report.with_origin(finding, outcome.hop, outcome.hidden, outcome.damage)
 
 
-def _keep_changed_settings(subject: Subject, core: Core) -> None:
-    """A setting that the optimizer is now built with, such as a larger eps, is part of the fix."""
+def _changed_settings(subject: Subject, core: Core) -> list[tuple[Optimizer, int, dict[str, Any]]]:
+    """For each group, the settings that are part of a fix, such as a larger eps: those that the user has changed.
+
+    A scheduler changes some too, so those count only if the optimizer is built with another value.
+    """
+    changed = []
     for optimizer, defaults in zip(subject.optimizers, setting(core, "defaults"), strict=False):
-        for name, value in optimizer.defaults.items():
-            if isinstance(value, float | int | tuple) and value != defaults.get(name, value):
-                for group in optimizer.param_groups:
-                    group[name] = value
+        numbers = {name: value for name, value in defaults.items() if isinstance(value, float | int | tuple)}
+        for index, group in enumerate(optimizer.param_groups):
+            now = {name: (optimizer.defaults if name in _SCHEDULED else group).get(name) for name in numbers}
+            changed.append((optimizer, index, {k: v for k, v in now.items() if v is not None and v != numbers[k]}))
+    return changed

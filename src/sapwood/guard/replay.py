@@ -9,18 +9,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from sapwood import tree
+from sapwood import _torch, tree
 from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt, Stop
 from sapwood.guard.blame import Blame
 from sapwood.guard.damage import Damage
-from sapwood.guard.moment import Arguments, Inputs, Moment, leaf_name
+from sapwood.guard.inputs import Arguments, Inputs, leaf_name
+from sapwood.guard.moment import Moment
 from sapwood.guard.snapshot import Snapshot
-from sapwood.guard.subject import Subject, attributes, named_tensors, surroundings
+from sapwood.guard.subject import Subject
+from sapwood.guard.surroundings import surroundings, tensors_near
 from sapwood.guard.taint import Hop
 from sapwood.program.record import Program
 from sapwood.program.sites import Site
-from sapwood.program.trace import Recorder
+from sapwood.program.tracer import Recorder
 from sapwood.program.watch import Call, Observer, Watcher
 
 Step = Callable[..., Any]
@@ -42,7 +44,7 @@ class Outcome:
     error: str | None = None
     compiled: bool = False
     wrote_weights: bool = False
-    """Whether the step wrote to parameters by itself, with no optimizer of the guard's."""
+    """Whether the step changed parameters by itself, with no optimizer of the guard's."""
 
 
 class Tracer:
@@ -50,7 +52,8 @@ class Tracer:
 
     def __init__(self, subject: Subject, step: Step, arguments: Arguments, *, record: bool) -> None:
         inputs = [(leaf_name(path, arguments), leaf) for path, leaf in tree.items(arguments)]
-        inputs += [pair for name, leaf in inputs if not isinstance(leaf, torch.nn.Module) for pair in _held(name, leaf)]
+        objects = [(name, leaf) for name, leaf in inputs if not isinstance(leaf, Tensor | torch.nn.Module)]
+        inputs += [pair for name, leaf in objects for pair in tensors_near(name, leaf)]
         self.blame = Blame(inputs, _named_state(subject, step))
         self.recorder = Recorder(subject.models, *arguments, step) if record else None
         self.observers: list[Observer] = [self.blame, *filter(None, [self.recorder])]
@@ -115,6 +118,7 @@ class Stage:
         blame: bool = True,
         record: bool = False,
         compiled: bool = False,
+        gradients_only: bool = False,
         catch: bool = True,
     ) -> Outcome:
         """Run the step on its inputs, or on other `arguments`. With `compiled` it runs as it did live, unwatched."""
@@ -129,10 +133,9 @@ class Stage:
         attempt = Attempt(subject, census, self.entry, not compiled, not self.hold, stop_at=self.stop_at, undo=undo)
         tracer = Tracer(subject, self.step, arguments, record=record) if blame and not compiled else None
         observers: list[Observer] = [snapshot, *(tracer.observers if tracer else ())]
-        watcher = Watcher(
-            [_Unscaling(attempt, like is None and not blame), *observers] if self.overflowed else observers,
-            subject.models,
-        )
+        if self.overflowed:
+            observers.insert(0, _Unscaling(attempt, gradients_only))
+        watcher = Watcher(observers, subject.models)
         result = error = None
         try:
             try:
@@ -140,17 +143,23 @@ class Stage:
                     warnings.simplefilter("ignore")  # the live step has given its warnings
                     result = self.step(*args, **kwargs)
             except Exception as raised:
+                _torch.recover_fsdp(census.modules)
                 if not catch:
                     raise
                 error = f"{type(raised).__name__}: {raised}"
             attempt.finish(result, low_scale=self.overflowed)
+            if not attempt.wounds and (like or not damage.gradients_of(census.parameters)):
+                # An argument may have come with a graph. Its copy stands in for the parameters that lay behind it.
+                copies = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_leaf]
+                attempt.wounds = attempt.read_gradients(damage.gradients_of(copies))
+                attempt.failed |= bool(attempt.wounds) and not attempt.shared
             outcome = tracer.outcome(attempt, like) if tracer else Outcome(attempt.failed, list(_shared(attempt, like)))
         finally:
             snapshot.restore()
             if tracer is not None:
                 tracer.close()
         outcome.error, outcome.compiled = error, watcher.locator.compiled
-        outcome.wrote_weights = snapshot.wrote_weights and not attempt.updated
+        outcome.wrote_weights = snapshot.changed_weights and not attempt.updated
         return outcome
 
 
@@ -181,14 +190,13 @@ def _shared(attempt: Attempt, like: list[Damage] | None) -> damage.Wounds:
     if like is None:
         return attempt.wounds
     known = {(d.kind, d.name) for d in like}
-    unnamed = ("gradient", "") in known  # a scaler saw them, and the guard did not
-    return {d: t for d, t in attempt.wounds.items() if (d.kind, d.name) in known or (unnamed and d.kind == "gradient")}
 
+    def is_shared(wound: Damage) -> bool:  # a gradient with no name may be any
+        if wound.kind == "gradient" and (("gradient", "") in known or not wound.name):
+            return any(d.kind == "gradient" for d in like)
+        return (wound.kind, wound.name) in known
 
-def _held(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in the attributes of an object that is no container."""
-    if not isinstance(value, Tensor):
-        yield from ((f"{name}.{key}", held) for key, held in attributes(value).items() if isinstance(held, Tensor))
+    return {wound: tensor for wound, tensor in attempt.wounds.items() if is_shared(wound)}
 
 
 def _named_state(subject: Subject, step: Step) -> Iterator[tuple[str, Tensor]]:
@@ -199,13 +207,4 @@ def _named_state(subject: Subject, step: Step) -> Iterator[tuple[str, Tensor]]:
     yield from subject.named_optimizer_state()
     yield from ((f"{name}.grad", p.grad) for name, p in subject.named_parameters() if p.grad is not None)
     for name, value in (subject.state | surroundings(step)).items():
-        if isinstance(value, torch.nn.Module):
-            yield from named_tensors(dict(value.named_parameters()) | dict(value.named_buffers()), name)
-        elif isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, dict | list | tuple):
-            entries = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from (
-                (f"{name}.{k}", v) for (k, v), _ in zip(entries, range(1000), strict=False) if isinstance(v, Tensor)
-            )
-        yield from _held(name, value)
+        yield from tensors_near(name, value)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sapwood import tree
+from sapwood import _torch, tree
 from sapwood.guard.moment import put_back
-from sapwood.guard.subject import Census, Subject
+from sapwood.guard.subject import Census, Subject, parameters_of
 from sapwood.program.watch import Call
 from sapwood.run import check
 
@@ -20,13 +20,16 @@ class Snapshot:
     """
 
     def __init__(self, subject: Subject, census: Census, *, lazy: bool = False) -> None:
-        self.weights = [(p, p.data) for p in census.parameters if not nn.parameter.is_lazy(p)]
+        others = [p for optimizer in subject.bystanders for p in parameters_of(optimizer)]
+        parameters = {id(p): p for p in (*census.parameters, *others)}.values()
+        self.weights = [(p, p.data) for p in parameters if not nn.parameter.is_lazy(p)]
         self.optimizers = [
             (optimizer, optimizer.state, _outline(optimizer.state), optimizer.param_groups, _settings(optimizer))
-            for optimizer in subject.optimizers
+            for optimizer in (*subject.optimizers, *subject.bystanders)
         ]
-        self.wrote_weights = False
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self.changed_weights = False
+        """Whether a lazy snapshot's `restore` has had to change a parameter."""
+        self._copies: list[tuple[Tensor, Tensor, bool]] = []
         self._waiting: dict[Any, list[tuple[Tensor, bool]]] = defaultdict(list)
         rest = tree.leaves([(list(state.values()), groups) for _, _, state, _, groups in self.optimizers])
         tensors = [(data, True) for _, data in self.weights] + [(t, False) for t in rest if isinstance(t, Tensor)]
@@ -34,24 +37,25 @@ class Snapshot:
             if lazy and (values := check.stored(tensor)) is not None and not tensor.is_sparse:
                 self._waiting[values.untyped_storage()].append((tensor, is_weight))
             else:
-                self._copies.append((tensor, tensor.detach().clone()))
+                self._copies.append((tensor, tensor.detach().clone(), False))
 
     def before(self, call: Call) -> None:
         for written in call.written():
             if (values := check.stored(written)) is not None:
                 for tensor, is_weight in self._waiting.pop(values.untyped_storage(), ()):
-                    self._copies.append((tensor, tensor.detach().clone()))
-                    self.wrote_weights |= is_weight
+                    self._copies.append((tensor, tensor.detach().clone(), is_weight))
 
     def after(self, call: Call, result: Any) -> None:
         pass
 
     def restore(self) -> None:
-        for tensor, saved in self._copies:
+        for tensor, saved, is_weight in self._copies:
+            self.changed_weights |= is_weight and not _torch.local(tensor).equal(_torch.local(saved))
             put_back(tensor, saved)
         for parameter, data in self.weights:
             if type(data) is Tensor and not data.is_meta and not data.is_sparse and not parameter.is_set_to(data):
-                parameter.data = data  # the step said `p.data = ...`
+                self.changed_weights |= not parameter.equal(data)  # the step said `p.data = ...`
+                parameter.data = data
         for optimizer, table, state, groups, settings in self.optimizers:
             optimizer.state, optimizer.param_groups = table, groups
             table.clear()

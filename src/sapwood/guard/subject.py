@@ -1,8 +1,8 @@
 """What a guard looks after: models, optimizers, a scaler and other state, and the names of their tensors."""
 
-import contextlib
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from sapwood import _ranks, _torch, tree
+from sapwood.guard.surroundings import attributes
 from sapwood.program.sites import labels
 from sapwood.program.watch import tensors_in
 from sapwood.run import state as states
@@ -43,6 +44,8 @@ class Subject:
     state: dict[str, Any]
     schedulers: list[LRScheduler] = field(default_factory=list)
     """Those that a step was seen to use. No replay may advance them, whether or not they were given as state."""
+    bystanders: list[Optimizer] = field(default_factory=list)
+    """Optimizers that a step was seen to use and the guard was not given. No replay may update through them."""
     masked_parameters: set[str] = field(default_factory=set)
     """The parameters that held -Inf, as a mask, when the guard first saw them."""
 
@@ -50,10 +53,7 @@ class Subject:
     def of(cls, model: Any, optimizer: Any, scaler: Any = None, state: Mapping[str, Any] | None = None) -> "Subject":
         """A subject from a user's arguments, checked."""
         models = _listed("model", model, nn.Module)
-        optimizers = [] if optimizer is None else _listed("optimizer", optimizer, Optimizer)
-        for index, outer in enumerate(optimizers):  # Accelerate and Lightning wrap the one that runs the hooks
-            while isinstance(inner := getattr(outer, "optimizer", None), Optimizer) and inner is not outer:
-                optimizers[index] = outer = inner
+        optimizers = [] if optimizer is None else [*map(_innermost, _listed("optimizer", optimizer, Optimizer))]
         if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
             raise TypeError(f"scaler: expected a torch.amp.GradScaler, found {type(scaler).__name__}")
         if not (state is None or isinstance(state, Mapping)):
@@ -67,14 +67,16 @@ class Subject:
         return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, objects)
 
     def adopt(self, near: Iterable[Any]) -> None:
-        """Take the scaler and the schedulers that a step refers to, from among `near` and their attributes."""
+        """Take the scaler, schedulers and optimizers that a step refers to, among `near` and their attributes."""
         found = {id(thing): thing for value in near for thing in (value, *attributes(value).values())}.values()
         scalers = [thing for thing in found if isinstance(thing, torch.amp.GradScaler) and thing.is_enabled()]
         if self.scaler is None and len(scalers) == 1:
             self.scaler = scalers[0]
         for thing in found:
-            if isinstance(thing, LRScheduler) and thing.optimizer in self.optimizers and thing not in self.schedulers:
+            if isinstance(thing, LRScheduler) and thing not in self.schedulers:
                 self.schedulers.append(thing)
+            elif isinstance(thing, Optimizer) and _innermost(thing) not in (*self.optimizers, *self.bystanders):
+                self.bystanders.append(_innermost(thing))
 
     def census(self) -> Census:
         """Taken anew for each step, since layers are added, frozen and replaced while a run goes on."""
@@ -161,7 +163,15 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def holds_tensors(value: Any) -> bool:
-    return next(tensors_in(list(value.values()) if isinstance(value, dict) else value), None) is not None
+    return (
+        next(
+            tensors_in(
+                list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
+            ),
+            None,
+        )
+        is not None
+    )
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
@@ -179,22 +189,10 @@ def named_tensors(value: Any, name: str) -> Named:
     return ((dotted((name, *path)), leaf) for path, leaf in tree.items(value) if isinstance(leaf, Tensor))
 
 
-def surroundings(step: Callable[..., Any]) -> dict[str, Any]:
-    """What `step` refers to by name: its closure, its globals and, for a method or a partial, what is bound to it."""
-    found: dict[str, Any] = {}
-    if isinstance(step, functools.partial):
-        found |= {f"args.{index}": value for index, value in enumerate(step.args)} | step.keywords
-        step = step.func
-    found |= {f"self.{name}": value for name, value in attributes(getattr(step, "__self__", step)).items()}
-    with contextlib.suppress(TypeError, ValueError):  # not a function, or one whose closure is not filled yet
-        variables = inspect.getclosurevars(inspect.unwrap(step))
-        found |= {**variables.globals, **variables.nonlocals}
-    return found
-
-
-def attributes(value: Any) -> Mapping[str, Any]:
-    """The attributes of an instance."""
-    return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning wrap the optimizer that runs the hooks."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 
 
 def _is_ddp(model: nn.Module) -> bool:

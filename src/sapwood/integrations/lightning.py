@@ -10,6 +10,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from sapwood.guard import Finding
 from sapwood.integrations.loop import LoopGuard
 
+_TOTALS = ("value", "cumulated_batch_size")
+
 
 class GuardCallback(Callback):
     """Guards each training batch. `options` are those of `Guard`.
@@ -20,6 +22,7 @@ class GuardCallback(Callback):
     def __init__(self, **options: Any) -> None:
         self.guard = LoopGuard(**options)
         self._updates = False
+        self._totals: dict[str, dict[str, Any]] = {}
 
     @property
     def findings(self) -> list[Finding]:
@@ -30,13 +33,20 @@ class GuardCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._updates = False
+        self._totals = {
+            key: {name: vars(m)[name] for name in _TOTALS if name in vars(m)} for key, m in _logged(trainer).items()
+        }
         self.guard.open(functools.partial(self._step, trainer, pl_module, batch_idx), batch, trainer.global_step)
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._updates = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        self.guard.close(outputs)
+        if not self.guard.close(outputs):  # one NaN would spoil the epoch's mean, on which training may be stopped
+            for key, metric in _logged(trainer).items():
+                if metric.meta.on_epoch and not metric.value.isfinite().all():
+                    metric.reset()
+                    vars(metric).update(self._totals.get(key, {}), has_reset=False)
 
     def on_train_epoch_end(self, *_: Any) -> None:
         self.guard.abort(None)  # a module may end its epoch after a batch has begun
@@ -69,3 +79,8 @@ class GuardCallback(Callback):
         finally:
             del vars(module)["log"]
         return outputs
+
+
+def _logged(trainer: Trainer) -> dict[str, Any]:
+    """The running totals of the numbers given to `self.log`. Lightning has no public way to them."""
+    return {key: metric for key, metric in (getattr(trainer, "_results", None) or {}).items() if metric.is_tensor}

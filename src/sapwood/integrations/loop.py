@@ -1,11 +1,10 @@
 """A guard for a loop that belongs to a framework, opened and closed from its callbacks."""
 
-from collections.abc import Callable
 from typing import Any
 
 from sapwood.guard import Guard
+from sapwood.guard.batch import Caption
 from sapwood.guard.live import Live
-from sapwood.guard.moment import Arguments
 from sapwood.guard.replay import Step
 from sapwood.guard.subject import Subject
 
@@ -25,17 +24,15 @@ class LoopGuard(Guard):
         self._subject = Subject.of(model, optimizer, scaler or self._subject.scaler, self._subject.state)
         self._weights_read = False
 
-    def open(
-        self, step: Step, batch: Any, number: int, caption: Callable[[Arguments, int], str | None] | None = None
-    ) -> None:
+    def open(self, step: Step, batch: Any, number: int, caption: Caption | None = None) -> None:
         """Begin a call. `step(batch)` does what the framework is about to do, for a replay."""
         self.abort(None)
         self._live = self._begin(step, ((batch,), {}), number, unwind=False, caption=caption).__enter__()
 
-    def close(self, result: Any) -> None:
-        """End the open call, if there is one."""
-        if (live := self._leave()) is not None:
-            self._end(live, result)
+    def close(self, result: Any) -> bool:
+        """End the open call, if there is one. False if it is skipped."""
+        live = self._leave()
+        return live is None or self._end(live, result)
 
     def abort(self, error: BaseException | None) -> None:
         """End the open call, if there is one, with no verdict."""

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from sapwood.guard import Guard
-from sapwood.guard.moment import Arguments
+from sapwood.guard.inputs import Arguments
 from sapwood.integrations.loop import LoopGuard
 
 

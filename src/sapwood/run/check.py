@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -50,7 +51,7 @@ def stored(tensor: Tensor) -> Tensor | None:
         tensor = tensor.to_dense()
     elif tensor.is_nested or tensor.layout is not torch.strided:
         tensor = tensor.detach().values()
-    if _torch.is_wrapper(tensor):  # quantised weights, for one
+    if _torch.is_wrapper(tensor) or _torch.is_zero(tensor):  # quantised weights are a wrapper
         return None
     return tensor if tensor.numel() and tensor.untyped_storage().nbytes() else None  # FSDP frees storages
 
@@ -130,6 +131,14 @@ def find_in(values: Tensor) -> Found:
         return Found()
     low, high = _extremes(values)
     return Found.between(low.item(), high.item())
+
+
+def is_non_finite_number(value: Any) -> bool:
+    """Whether this is a Python or NumPy number, or an array, with NaN or Inf in it."""
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    numeric = isinstance(value, complex | np.inexact) or (isinstance(value, np.ndarray) and value.dtype.kind in "fc")
+    return numeric and not np.isfinite(value).all()
 
 
 def _is_dense(tensor: Tensor) -> bool:
