@@ -1,20 +1,19 @@
 """The guard's cost on a healthy step, and the time and memory that it takes to explain a fault. Two threads."""
 
-import dataclasses
-import functools
 import statistics
 import tempfile
+import time
 
 import torch
 
 import sapwood as sw
 from benchmarks import workloads
-from benchmarks.harness import Row, compare, seconds
+from benchmarks.harness import Row, compare, median_interval, seconds
 
 # Each with its limit, its number of pairs, and the steps in one timing.
 WORKLOADS = {
-    "GPT-2": (workloads.gpt2, 1.02, 150, 1),
-    "ResNet-18": (workloads.resnet18, 1.04, 150, 1),
+    "GPT-2": (workloads.gpt2, 1.02, 100, 1),
+    "ResNet-18": (workloads.resnet18, 1.04, 100, 1),
     "MLP": (workloads.mlp, 1.12, 300, 10),
 }
 
@@ -35,6 +34,35 @@ def with_isfinite_loop(model, optimizer, step, batch):
         check([step(batch), *model.parameters(), *model.buffers()])
 
 
+def own_time(work, model, optimizer, step, batch, steps, limit=None):
+    """A guarded step over the same step less the time inside the guard, which the noise between steps cannot blur."""
+    inside = []
+
+    def stamp(*_):
+        inside.append(time.perf_counter())
+
+    def stamped(batch):
+        stamp()
+        with optimizer.register_step_pre_hook(stamp):  # this one runs after the guard's
+            loss = step(batch)
+        stamp()
+        return loss
+
+    guarded, ratios = sw.Guard(model, optimizer, core_dir=None)(stamped), []
+    guarded(batch)
+    with optimizer.register_step_pre_hook(stamp):
+        for _ in range(steps):
+            inside.clear()
+            whole = seconds(lambda: guarded(batch))
+            start, hook, update, end = inside
+            ratios.append(whole / (hook - start + end - update))
+    size = f"{sw.run.count_parameters(model) / 1e6:.1f}M parameters in {len(list(model.parameters()))} tensors"
+    peer = "itself less the guard's time"
+    return Row(
+        f"{work}: guarded, timed from inside", peer, statistics.median(ratios), median_interval(ratios), limit, size
+    )
+
+
 def healthy(name):
     make, limit, pairs, repeat = WORKLOADS[name]
     model, optimizer, step, batch = make()
@@ -44,21 +72,17 @@ def healthy(name):
     for work, ours, bar, count in [
         ("guarded", lambda: guarded(batch), limit, pairs),
         ("control (the plain step)", lambda: step(batch), None, pairs // 2),
-        ("isfinite loop", lambda: with_isfinite_loop(model, optimizer, step, batch), None, pairs // 8),
-        ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 8),
+        ("isfinite loop", lambda: with_isfinite_loop(model, optimizer, step, batch), None, pairs // 12),
+        ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 12),
     ]:
         yield compare(f"{name}: {work}", ours, "plain step", lambda: step(batch), limit=bar, pairs=count, repeat=repeat)
+    yield own_time(name, model, optimizer, step, batch, pairs * repeat // 6)
 
 
 def scaled():
     """The cost with ten times GPT-2's parameters, in as many tensors, and with ten times its tensors."""
     for work, shape in {"10x the parameters": (4, 896), "10x the tensors": (44, 64)}.items():
-        model, optimizer, step, batch = workloads.gpt2(*shape)
-        guarded = sw.Guard(model, optimizer, core_dir=None)(step)
-        ours, plain = functools.partial(guarded, batch), functools.partial(step, batch)
-        row = compare(f"GPT-2, {work}: guarded", ours, "plain step", plain, limit=1.02, pairs=30)
-        size = f"{sw.run.count_parameters(model) / 1e6:.0f}M in {len(list(model.parameters()))} tensors"
-        yield dataclasses.replace(row, note=f"{row.note}; {size}")
+        yield own_time(f"GPT-2, {work}", *workloads.gpt2(*shape), steps=10, limit=1.02)
 
 
 def poisoned(batch):

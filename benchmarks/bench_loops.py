@@ -20,10 +20,10 @@ def under_ddp(rank):
     )
     guarded = sw.Guard(model, optimizer, core_dir=None)(step)
     work = "GPT-2 under DDP, two ranks: guarded"
-    return compare(work, lambda: guarded(batch), "plain step", lambda: step(batch), limit=1.03, pairs=80)
+    return compare(work, lambda: guarded(batch), "plain step", lambda: step(batch), limit=1.03, pairs=60)
 
 
-def under_trainer(pairs=100):
+def under_trainer(pairs=80):
     """One Trainer runs guarded and plain steps in turn, each timed from the end of the one before."""
     from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 

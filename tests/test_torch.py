@@ -54,7 +54,10 @@ def test_tensors():
     assert _torch.coo_values(tensor.to_sparse()).tolist() == [2] * 4
     assert _torch.local(tensor) is tensor and not _torch.is_sharded(tensor) and not _torch.is_wrapper(tensor)
     assert [norm.item() for norm in _torch.norms([tensor, torch.ones(1)])] == [4, 1]
-    assert _torch.joined([tensor.T, torch.tensor(5.0)]).tolist() == [2, 2, 2, 2, 5]
+    assert _torch.is_zero(torch._efficientzerotensor(2)) and not _torch.is_zero(tensor)
+    with torch.enable_grad():
+        _torch.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
 
 
 def test_schemas():
@@ -102,6 +105,22 @@ def test_unwatched_and_faking():
     assert spy.seen == [] and not _torch.is_faking()
     with torch._subclasses.FakeTensorMode():
         assert _torch.is_faking()
+
+
+def test_an_entry_in_the_table_of_hooks_is_a_hook():
+    optimizer, calls = torch.optim.SGD(nn.Linear(1, 1).parameters()), []
+    _torch.step_pre_hooks(optimizer)["any key"] = lambda *arguments: calls.append(arguments)
+    optimizer.step()
+    assert calls == [(optimizer, (optimizer,), {})]
+
+
+def test_an_uncompiled_function_is_left_alone():
+    def compiling(x):
+        return x + 1, torch.compiler.is_compiling()
+
+    assert torch.compile(compiling, backend="eager")(torch.ones(1))[1]
+    torch.compiler.reset()
+    assert not torch.compile(_torch.uncompiled(compiling), backend="eager")(torch.ones(1))[1]
 
 
 def test_a_scaler_can_unscale_again_after_forgetting():

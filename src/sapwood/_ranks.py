@@ -7,9 +7,11 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
+_AVAILABLE = dist.is_available()
+
 
 def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _AVAILABLE and dist.group.WORLD is not None
 
 
 def rank() -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType
@@ -98,14 +98,13 @@ def is_wrapper(tensor: Tensor) -> bool:
     return _python_dispatch.is_traceable_wrapper_subclass(tensor)
 
 
-def norms(tensors: list[Tensor]) -> Iterable[Tensor]:
+def norms(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The L2 norm of each tensor. On an accelerator it is one kernel for all."""
-    return torch._foreach_norm(tensors)
+    return torch._foreach_norm(tuple(tensors))
 
 
-def joined(tensors: list[Tensor]) -> Tensor:
-    """The values of dense tensors in one vector, without a Python call for each."""
-    return torch._C._nn.flatten_dense_tensors(tensors)
+set_grad_enabled = torch._C._set_grad_enabled
+"""What `torch.no_grad` does, at a tenth of the cost."""
 
 
 # Operators
@@ -205,7 +204,12 @@ def is_compile_wrapper(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper"
 
 
-# Mixed precision and sharding
+# Optimizers, mixed precision and sharding
+
+
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    """The table behind `register_step_pre_hook`, whose handles cost too much to make and remove at each step."""
+    return optimizer._optimizer_step_pre_hooks
 
 
 def forget_overflow(scaler: torch.amp.GradScaler, optimizers: Iterable[torch.optim.Optimizer]) -> None:
@@ -232,6 +236,11 @@ def recover_fsdp(modules: Iterable[nn.Module]) -> None:
     for module in _sharded(modules):
         if module._get_fsdp_state()._is_root:
             module.reset_iter_state()
+
+
+def sharded_parameter(record: Any) -> tuple[Tensor | None, Tensor]:
+    """A parameter as FSDP2 gathers it, into memory that it frees again, and as it keeps it."""
+    return getattr(record, "_unsharded_param", None), record.sharded_param
 
 
 def unreduced_gradients(record: Any) -> tuple[Tensor | None, Tensor | None]:

@@ -218,3 +218,10 @@ def test_two_ranks():
 def test_mistakes(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_the_epoch_can_be_read_back():
+    sampler = MultiProcessSampler(range(3))
+    assert sampler.epoch is None
+    sampler.set_epoch(4, skip_batches=1)
+    assert sampler.epoch == 4

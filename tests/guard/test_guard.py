@@ -111,6 +111,15 @@ def test_an_update_outside_a_guarded_call_is_left_alone():
     assert model.encoder.weight.isnan().any()
 
 
+def test_a_layer_that_is_added_later_is_guarded():
+    model, optimizer, step = training()
+    guarded = sw.Guard(model, optimizer)(step)
+    guarded(batch())
+    model.length.added = nn.Linear(1, 1)
+    nn.init.constant_(model.length.added.bias, NAN)
+    assert fault(guarded, batch()).leaf == "length.added.bias"
+
+
 def test_a_step_cannot_catch_the_stop_and_update_anyway():
     model, optimizer, _ = training()
 

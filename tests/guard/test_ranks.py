@@ -121,6 +121,9 @@ def bad_shard(rank):
     model, optimizer, step = training(model=wrapped("fsdp"))
     guarded = sw.Guard(model, optimizer, core_dir=None)(step)
     guarded(sample(rank))
+    with torch.no_grad():  # this leaves gathered parameters in place, whose memory the next step frees
+        model(sample(rank))
+    sw.Guard(model, optimizer, snapshot=True)(step)(sample(rank))
     if rank == 1:
         model.encoder.weight.data.to_local()[0, 0] = torch.nan
     with pytest.raises(sw.NonFiniteError) as caught:

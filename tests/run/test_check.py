@@ -39,6 +39,16 @@ def test_agrees_with_isfinite(form, rows, value, bound, data):
     assert check.find(tensors) == [expected] + [check.Found()] * 5
 
 
+@pytest.mark.parametrize("form", ["plain", "parameter", "transposed", "half", "coo"])
+@pytest.mark.parametrize("value", [1e20, math.nan, -math.inf])
+def test_a_reader_agrees_whatever_the_tensors_have_become(form, value):
+    reader, good = check.Reader([torch.ones(1, 2)] * 2), torch.ones(1)
+    bad = FORMS[form](torch.tensor([[1, value], [0, 0]]))
+    for tensors, others in ([good, bad], []), ([good], [bad]), ([good], [good, bad]):
+        assert not reader.size(tensors, others, bound=True) < 1e20
+        assert reader.size([good]) < 9 and torch.is_grad_enabled()
+
+
 def test_a_bound_does_not_cancel_and_an_overflow_is_not_confirmed():
     assert check.size([torch.tensor([1e20, -1e20])], bound=True) >= 1e20
     large = torch.full((9,), 3e38)

@@ -67,6 +67,12 @@ class MultiProcessSampler(Sampler[T]):
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
+    @property
+    def epoch(self) -> int | None:
+        """What `set_epoch` was last given. A checkpoint of a StatefulDataLoader reads it."""
+        epoch = int(self._position[0])
+        return None if epoch == _NO_EPOCH else epoch
+
     def __len__(self) -> int:
         """The number of indices that this rank's workers yield together, without the skipped batches."""
         return max(0, self._epoch_length() - int(self._position[1]) * self.batch_size)

@@ -13,9 +13,10 @@ from torch.utils.hooks import RemovableHandle
 
 from sapwood import _ranks, _torch, tree
 from sapwood.guard import damage
+from sapwood.guard.census import Census
 from sapwood.guard.damage import Damage, Wounds
 from sapwood.guard.moment import Moment
-from sapwood.guard.subject import Census, Subject, parameters_of
+from sapwood.guard.subject import Subject, parameters_of
 from sapwood.run import check
 from sapwood.run.mismatch import is_torchs_own
 
@@ -66,12 +67,14 @@ class Attempt:
 
     def __enter__(self) -> Self:
         for optimizer in self.subject.optimizers:
-            self._handles.append(optimizer.register_step_pre_hook(self._before_update))
+            _torch.step_pre_hooks(optimizer)[self] = self._before_update
             if self.undo is not None:
                 self._handles.append(optimizer.register_step_post_hook(self._after_update))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        for optimizer in self.subject.optimizers:
+            _torch.step_pre_hooks(optimizer).pop(self, None)
         while self._handles:
             self._handles.pop().remove()
         return isinstance(error, Stop) and error.args[0] is self
@@ -93,7 +96,7 @@ class Attempt:
         scaler = None if low_scale else self.subject.scaler
         unread = [] if self.stopped else self._unread_gradients()
         self.accumulated = bool(unread and self.subject.optimizers and not self.updated)
-        if wounds := self.read_gradients(unread):
+        if unread and (wounds := self.read_gradients(unread)):
             self.wounds |= wounds
             self.overflowed = True
         if scaler is None:
@@ -101,6 +104,8 @@ class Attempt:
         elif self.entry.scaler and len(self.updated) < len(self.subject.optimizers):
             self.overflowed |= scaler.get_scale() < self.entry.scaler["scale"]
         self._read_outcome(result)
+        if not (self.wounds or self.stopped or self.overflowed or self.shared):
+            return
         harmful = self.stopped or any(not (self.overflowed and _may_be_scaled(*wound)) for wound in self.wounds.items())
         doubtful = any(d.kind == "result" for d in self.wounds)
         if self.overflowed and not any(d.kind == "gradient" for d in self.wounds):
@@ -110,15 +115,18 @@ class Attempt:
         self.failed, self.overflowed, self.damaged, self.doubtful = verdict
 
     def _read_outcome(self, result: Any) -> None:
-        leaves = [result] if isinstance(result, Tensor) else tree.leaves(result)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        buffers = self.census.buffers()
-        # A hit that lasts, such as a mask, must not make each step read the parameters twice.
-        weights = check.size(self.census.parameters)
-        if not math.isfinite(check.size(tensors)) or any(map(check.is_non_finite_number, leaves)):
-            self.wounds |= damage.in_result(result)
-        if buffers and not math.isfinite(check.size(buffers)):
-            self.wounds |= damage.in_buffers(self.subject, self.entry)
+        others, bad_number = self.census.buffers(), False
+        for leaf in (result,) if type(result) is Tensor else tree.leaves(result):
+            if isinstance(leaf, Tensor):
+                others.append(leaf)
+            else:
+                bad_number |= check.is_non_finite_number(leaf)
+        # Masks are a hit at every step. Once one is known, the weights are read apart, and so only once.
+        apart = self.subject.has_masks
+        weights = self.census.reader.size(self.census.parameters, () if apart else others)
+        if not math.isfinite(check.size(others) if apart else weights) or bad_number:
+            self.wounds |= damage.in_result(result) | damage.in_buffers(self.subject, self.entry)
+            self.subject.has_masks |= not self.wounds
         if not math.isfinite(weights):
             self.wounds |= damage.in_parameters(self.subject)
         if self.updated and (self.thorough or not weights < _LARGE):
@@ -126,13 +134,15 @@ class Attempt:
 
     def _unread_gradients(self) -> list[Tensor]:
         """The gradients that no update was shown. One that was there before, and is no optimizer's, is not ours."""
-        untouched = {id(reading.parameter) for reading in self._found if reading.is_current()}
-        parameters = [p for p in self.census.unowned if id(p) not in untouched]
+        parameters = self.census.unowned.copy()
+        if self._found:
+            untouched = {id(reading.parameter) for reading in self._found if reading.is_current()}
+            parameters = [p for p in parameters if id(p) not in untouched]
         for optimizer in self.subject.optimizers:
             if not (optimizer in self._read and self._read[optimizer].is_current()):
                 parameters += parameters_of(optimizer)
         unreduced = damage.unreduced_gradients(self.census.modules) if self.shared and not self.updated else []
-        return damage.gradients_of(parameters) + unreduced
+        return damage.gradients_of(parameters) + unreduced if parameters else unreduced
 
     def read_gradients(self, gradients: list[Tensor]) -> Wounds:
         if not gradients or math.isfinite(check.size(gradients)):
@@ -164,7 +174,7 @@ class Attempt:
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
             return self.stop({})
-        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         if parameters:
             self._read[optimizer] = _Reading(parameters[-1])
         found_inf = getattr(optimizer, "found_inf", None)
@@ -173,15 +183,16 @@ class Attempt:
             return None
         self.updates += 1
         gradients = damage.gradients_of(parameters)
-        size = check.size(gradients, bound=_keeps_state(optimizer))
+        size = self.census.reader.size(gradients, bound=True)
         wounds = {} if math.isfinite(size) else damage.in_gradients(self.subject, gradients)
         # DDP's all-reduce gives every rank the same gradients, so only the first update asks the others.
-        alone = self.updates > 1 and self.shared and self.subject.is_replicated
+        alone = not self.shared or (self.updates > 1 and self.subject.is_replicated)
         if wounds if alone else self.agree(bool(wounds))[0]:
             return self.stop(wounds)
         if self.updates == self.stop_at:
             raise Stop(self)
-        self.thorough |= not size < _LARGE or not _is_predictable(optimizer, gradients)
+        self.thorough |= not size < _LARGE or not _is_predictable(optimizer)
+        self.thorough |= torch.float16 in [gradient.dtype for gradient in gradients]
         if parameters:
             self.updated[optimizer] = parameters
         if self.undo is not None and is_torchs_own(optimizer):  # these pass over a parameter with no gradient
@@ -217,11 +228,6 @@ def _may_be_scaled(wound: Damage, tensor: Tensor | None) -> bool:
     return wound.kind == "gradient" or (wound.kind == "result" and (tensor is None or not tensor.requires_grad))
 
 
-def _is_predictable(optimizer: Optimizer, gradients: list[Tensor]) -> bool:
-    """Whether the optimizer's state can overflow only through large gradients or weights."""
-    known = is_torchs_own(optimizer) and not isinstance(optimizer, torch.optim.LBFGS)
-    return known and not any(gradient.dtype is torch.float16 for gradient in gradients)
-
-
-def _keeps_state(optimizer: Optimizer) -> bool:
-    return type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in optimizer.param_groups)
+def _is_predictable(optimizer: Optimizer) -> bool:
+    """Whether the state of the optimizer can overflow only through large gradients or weights."""
+    return is_torchs_own(optimizer) and type(optimizer) is not torch.optim.LBFGS

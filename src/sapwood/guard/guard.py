@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from sapwood import _torch, tree
 from sapwood._files import PathLike
+from sapwood.guard.census import Census
 from sapwood.guard.core import Core
 from sapwood.guard.dump import Folder
 from sapwood.guard.finding import Finding, NonFiniteError, noted
@@ -83,6 +84,7 @@ class Guard:
         self._folder = None if core_dir is None else Folder(os.fspath(core_dir), keep)
         self._snapshot, self._every_op, self._dump_errors = snapshot, every_op, dump_errors
         self._overflows = Overflows()
+        self._census: Census | None = None
         self._steps = self._skips = 0
         self._weights_read = self._busy = False
 
@@ -140,7 +142,11 @@ class Guard:
     @_torch.uncompiled
     def _begin(self, step: Step, arguments: Arguments, number: int, **options: Any) -> Live:
         first = not self._weights_read
-        live = Live(self._subject, step, arguments, number, self._snapshot, self._every_op, first, **options)
+        if first or self._census is None or not self._census.is_current():
+            self._census = self._subject.census()
+        live = Live(
+            self._subject, self._census, step, arguments, number, self._snapshot, self._every_op, first, **options
+        )
         self._steps += 1
         self._weights_read = self._busy = True
         return live

@@ -1,43 +1,47 @@
 """A step's arguments, kept so that it can be run on them again."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.guard.subject import Census
+from sapwood.guard.census import Census
+from sapwood.tree.nodes import ATOMS
 from sapwood.tree.paths import Path, dotted
-from sapwood.tree.walk import Spec, flatten
+from sapwood.tree.walk import flatten
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _CHANGEABLE = (np.ndarray, torch.Generator, np.random.Generator, np.random.RandomState)
 
 
-@dataclass(slots=True)
 class Inputs:
     """A step's arguments, safe from what the step does to them."""
 
-    leaves: list[Any]
-    spec: Spec
-
-    @classmethod
-    def keep(cls, arguments: Arguments, census: Census) -> "Inputs":
-        leaves, spec = flatten(arguments, sort=False)
-        return cls(_copies(leaves, census), spec)
+    def __init__(self, arguments: Arguments, census: Census) -> None:
+        args, kwargs = arguments
+        self._build: Callable[[list[Any]], Arguments]
+        # The two commonest calls need no walk, which is a tenth of the guard's cost on a small model.
+        if not kwargs and ATOMS.issuperset(map(type, args)):
+            leaves, self._build = list(args), lambda leaves: (tuple(leaves), {})
+        elif not kwargs and len(args) == 1 and type(args[0]) is dict and ATOMS.issuperset(map(type, args[0].values())):
+            keys = list(args[0])
+            leaves, self._build = [*args[0].values()], lambda leaves: ((dict(zip(keys, leaves, strict=True)),), {})
+        else:
+            leaves, spec = flatten(arguments, sort=False)
+            self._build = spec.unflatten
+        self._leaves = _copies(leaves, census)
 
     def fresh(self, census: Census) -> Arguments:
         """The arguments for one more run."""
-        arguments: Arguments = self.spec.unflatten(_copies(self.leaves, census))
-        return arguments
+        return self._build(_copies(self._leaves, census))
 
     def kept(self) -> Arguments:
         """The arguments, to be read and not written."""
-        arguments: Arguments = self.spec.unflatten(self.leaves)
-        return arguments
+        return self._build(self._leaves)
 
 
 def leaf_name(path: Path, arguments: Arguments) -> str:

@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from sapwood import _torch
 from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt
 from sapwood.guard.batch import Caption
+from sapwood.guard.census import Census
 from sapwood.guard.inputs import Arguments, Inputs
 from sapwood.guard.moment import Moment
 from sapwood.guard.replay import Stage, Step, Tracer
@@ -31,6 +31,7 @@ class Live:
     """
 
     subject: Subject
+    census: Census
     step: Step
     arguments: Arguments
     number: int
@@ -41,18 +42,17 @@ class Live:
     caption: Caption | None = None
 
     def __post_init__(self) -> None:
-        subject = self.subject
-        census = subject.census()
+        subject, census = self.subject, self.census
         self.began_damaged = False
         if self.first:
             subject.masked_parameters = damage.masked_parameters(subject)
             self.began_damaged = bool(damage.in_parameters(subject) or damage.in_optimizer_state(subject))
-        self.inputs = Inputs.keep(self.arguments, census)
+        self.inputs = Inputs(self.arguments, census)
         self.entry = Moment(subject, census)
         self.snapshot: Snapshot | None = None
         self.gradients: list[tuple[Tensor, Tensor]] = []
         # LBFGS moves the weights between calls of its closure, so stopping it does not keep them intact.
-        if self.keep_weights or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in subject.optimizers):
+        if self.keep_weights or subject.has_lbfgs:
             self.snapshot = Snapshot(subject, census)
             self.gradients = [(p, p.grad.detach().clone()) for p in census.parameters if p.grad is not None]
         self.tracer = Tracer(subject, self.step, self.arguments, record=True) if self.every_op else None

@@ -1,7 +1,7 @@
 """What is kept when a step begins, so that it can be undone and run again: all but the weights."""
 
 from collections import deque
-from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sapwood import _torch, tree
-from sapwood.guard.subject import Census, Subject, holds_tensors
+from sapwood.guard.census import Census
+from sapwood.guard.subject import Subject, holds_tensors
 from sapwood.run import check, rng
 from sapwood.run import state as states
 
@@ -46,25 +47,24 @@ class Moment:
             others = [b for v in subject.state.values() if isinstance(v, nn.Module) for b in v.buffers()]
             self.state_buffers = _copied(others)
         self.state = states.capture(self.objects, copy=True) if self.objects else {}
-        self.trained = [(parameter, parameter.requires_grad) for parameter in census.parameters]
-        self.modules: list[tuple[nn.Module, dict[str, Any], dict[str, Any]]] = []
+        self.census = census
+        self.trained = [parameter.requires_grad for parameter in census.parameters]
+        self.attributes = [*map(dict.copy, census.attributes)]
+        self.buffer_tables = [dict(table.items()) if table else {} for table in census.buffer_tables]
         self.lists: list[tuple[Any, list[Any]]] = []
-        tensors: list[Tensor | None] = []
-        for module in census.modules:
-            attributes, buffers = vars(module).copy(), _torch.members(module)[2]
-            self.modules.append((module, attributes, dict(buffers.items()) if buffers else {}))
-            tensors += buffers.values()
-            if not _CHANGEABLE.isdisjoint(map(type, attributes.values())):
-                tensors += [v for v in attributes.values() if type(v) is Tensor and not v.requires_grad]
-                self.lists += [(v, list(v)) for v in attributes.values() if type(v) in (list, deque)]
-        self.tensors = _copied(tensors)
+        tensors = census.buffers()
+        if not _CHANGEABLE.isdisjoint(map(type, chain(*map(dict.values, self.attributes)))):
+            values = [v for v in chain(*map(dict.values, self.attributes)) if type(v) in _CHANGEABLE]
+            tensors += [v for v in values if type(v) is Tensor and not v.requires_grad]
+            self.lists = [(v, list(v)) for v in values if type(v) is not Tensor]
+        self.tensors = _copied(tensors) if tensors else []
 
     def buffers(self) -> dict[tuple[int, str], Tensor]:
         """The values that buffers had, by their module's id and their name."""
         saved = {id(tensor): values for tensor, values in self.tensors}
         return {
             (id(module), name): saved[id(buffer)]
-            for module, _, buffers in self.modules
+            for module, buffers in zip(self.census.modules, self.buffer_tables, strict=True)
             for name, buffer in buffers.items()
             if id(buffer) in saved
         }
@@ -86,7 +86,7 @@ class Moment:
         rng.restore(self.random)
 
     def _put_back(self) -> None:
-        for module, attributes, buffers in self.modules:
+        for module, attributes, buffers in zip(self.census.modules, self.attributes, self.buffer_tables, strict=True):
             _rebind(module, attributes, buffers)
         for live, items in self.lists:
             if holds_tensors(items) or holds_tensors(live) or _count_non_finite(live) > _count_non_finite(items):
@@ -94,7 +94,8 @@ class Moment:
                 live.extend(items)
         for tensor, saved in self.tensors:
             put_back(tensor, saved)
-        for parameter, trained in self.trained:  # a step that is cut short does not unfreeze what it froze
+        # A step that is cut short does not unfreeze what it froze.
+        for parameter, trained in zip(self.census.parameters, self.trained, strict=True):
             if parameter.requires_grad != trained:
                 parameter.requires_grad_(trained)
         if self.subject.scaler is not None:
@@ -103,8 +104,8 @@ class Moment:
             _torch.forget_overflow(self.subject.scaler, self.subject.optimizers)
 
 
-def _copied(tensors: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
-    return [(t, t.detach().clone()) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
+def _copied(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
 
 
 def _rebind(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:

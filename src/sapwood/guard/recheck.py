@@ -20,7 +20,7 @@ _SCHEDULED = ("lr", "momentum", "betas")
 def recheck(subject: Subject, core: Core, step: Step) -> Finding | None:
     """The finding of `step` on the core's inputs and state; None if it is finite. The live state is put back."""
     census = subject.census()
-    inputs = Inputs.keep(arguments_for(core, subject), census)
+    inputs = Inputs(arguments_for(core, subject), census)
     weights, now = Snapshot(subject, census), Moment(subject, census, whole=True)
     try:
         changed = _changed_settings(subject, core)

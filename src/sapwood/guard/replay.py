@@ -127,7 +127,7 @@ class Stage:
         if self.overflowed and subject.scaler is not None:
             subject.scaler.load_state_dict(subject.scaler.state_dict() | {"scale": _LOW_SCALE})
         census = subject.census()
-        args, kwargs = arguments = (Inputs.keep(arguments, census) if arguments else self.inputs).fresh(census)
+        args, kwargs = arguments = (Inputs(arguments, census) if arguments else self.inputs).fresh(census)
         snapshot = Snapshot(subject, census, lazy=not compiled)
         undo = snapshot.restore if self.hold else None
         attempt = Attempt(subject, census, self.entry, not compiled, not self.hold, stop_at=self.stop_at, undo=undo)

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from sapwood import _torch, tree
+from sapwood.guard.census import Census
 from sapwood.guard.moment import put_back
-from sapwood.guard.subject import Census, Subject, parameters_of
+from sapwood.guard.subject import Subject, parameters_of
 from sapwood.program.watch import Call
 from sapwood.run import check
 

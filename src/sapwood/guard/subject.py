@@ -5,7 +5,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from sapwood import _ranks, _torch, tree
+from sapwood.guard.census import Census
 from sapwood.guard.surroundings import attributes
 from sapwood.program.sites import labels
 from sapwood.program.watch import tensors_in
@@ -23,17 +24,6 @@ from sapwood.run.wrappers import plain_name
 from sapwood.tree.paths import dotted
 
 Named = Iterator[tuple[str, Tensor]]
-
-
-class Census(NamedTuple):
-    """The modules and parameters of a subject at one time. `unowned` are the parameters that no optimizer has."""
-
-    modules: list[nn.Module]
-    parameters: list[Tensor]
-    unowned: list[Tensor]
-
-    def buffers(self) -> list[Tensor]:
-        return [b for module in self.modules for b in _torch.members(module)[2].values() if b is not None]
 
 
 @dataclass
@@ -46,6 +36,8 @@ class Subject:
     """Those that a step was seen to use. No replay may advance them, whether or not they were given as state."""
     bystanders: list[Optimizer] = field(default_factory=list)
     """Optimizers that a step was seen to use and the guard was not given. No replay may update through them."""
+    has_masks: bool = False
+    """Whether a healthy step has had an Inf in its result or a buffer."""
     masked_parameters: set[str] = field(default_factory=set)
     """The parameters that held -Inf, as a mask, when the guard first saw them."""
 
@@ -79,22 +71,11 @@ class Subject:
                 self.bystanders.append(_innermost(thing))
 
     def census(self) -> Census:
-        """Taken anew for each step, since layers are added, frozen and replaced while a run goes on."""
-        modules = {id(model): model for model in map(_torch.unwrap, self.models)}
-        parameters: dict[int, Tensor] = {}
-        pending = list(modules.values())
-        for module in pending:
-            children, own, _ = _torch.members(module)
-            for child in children.values():
-                if child is not None and id(child) not in modules:
-                    modules[id(child)] = child
-                    pending.append(child)
-            for parameter in own.values():
-                if parameter is not None:
-                    parameters[id(parameter)] = parameter
-        owned = {id(p): p for optimizer in self.optimizers for p in parameters_of(optimizer)}
-        unowned = [p for key, p in parameters.items() if key not in owned]
-        return Census(pending, list((parameters | owned).values()), unowned)
+        return Census(self.models, self.optimizers)
+
+    @functools.cached_property
+    def has_lbfgs(self) -> bool:
+        return any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.optimizers)
 
     @property
     def is_replicated(self) -> bool:

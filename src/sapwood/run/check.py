@@ -1,8 +1,10 @@
 """Reading tensors for NaN and Inf: a fused reading for every step, and an exact one to confirm a hit."""
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +17,8 @@ _PLAIN = (Tensor, nn.Parameter)
 _WIDE = (torch.float32, torch.float64, torch.bfloat16)
 """Types in which a sum of ordinary values does not overflow."""
 
-_SMALL = 4096
-"""Up to this many values, a call to torch costs more than the reading, so such tensors are joined first."""
-_JOINED = 256
-"""How many are joined at once, which bounds the scratch memory."""
+_form = operator.attrgetter("__class__", "dtype", "layout", "is_nested", "is_meta")
+_ORDINARY = {(cls, dtype, torch.strided, False, False) for cls in _PLAIN for dtype in _WIDE}
 
 
 class Found(NamedTuple):
@@ -76,38 +76,61 @@ def anywhere(mask: Tensor) -> bool:
     return bool(mask.numel() and mask.view(torch.uint8).max())
 
 
-def size(tensors: Iterable[Tensor], *, bound: bool = False) -> float:
+def size(tensors: Sequence[Tensor], *, bound: bool = False) -> float:
     """One number for all of `tensors`, with one transfer from each device.
 
     It is finite only if every value is. The converse does not hold, since finite values can overflow it: confirm a
-    hit with `find`. With `bound`, no value is larger in magnitude; on a CPU that takes about twice the time.
+    hit with `find`. With `bound`, no value is larger in magnitude, which on a CPU takes a little longer.
     """
-    read: dict[torch.device, list[Tensor]] = defaultdict(list)
-    large: list[Tensor] = []
-    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    remote: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    with torch.no_grad():
+    with torch.no_grad():  # on a CPU, a reduction for each tensor beats `_foreach_norm`, which runs on one thread
+        readings: list[Tensor] = []
+        remote: dict[torch.device, list[Tensor]] = {}
         for tensor in tensors:
-            if type(tensor) not in _PLAIN or tensor.dtype not in _WIDE or not _is_dense(tensor):
+            if _form(tensor) not in _ORDINARY:
                 if (values := floating(tensor)) is None:
                     continue
                 tensor = _real(values)
             if not tensor.is_cpu:
-                remote[tensor.device, tensor.dtype].append(tensor)
-            elif (count := tensor.numel()) > _SMALL:
-                large.append(tensor)
-            elif count:
-                small[tensor.dtype].append(tensor)
-        here: list[Tensor] = []
-        for tensor in large:
-            here += _reading(tensor, bound)
-        for group in small.values():
-            for start in range(0, len(group), _JOINED):
-                here += _reading(_torch.joined(group[start : start + _JOINED]), bound)
-        for (device, _), group in remote.items():
-            read[device] += _torch.norms(group)
-        readings = [torch.stack(group).tolist() for group in (here, *read.values()) if group]
-    return sum(sum(map(abs, numbers)) for numbers in readings)
+                remote.setdefault(tensor.device, []).append(tensor)
+            elif not bound and tensor.dtype in _WIDE:
+                readings.append(tensor.sum())
+            elif tensor.numel():
+                readings += _extremes(tensor)
+        groups = [readings, *map(_torch.norms, remote.values())] if remote else [readings]
+        return sum([sum(map(abs, torch.stack([*group]).tolist())) for group in groups if group])
+
+
+class Reader:
+    """`size`, made ready for `parameters` or their gradients.
+
+    A step leaves the caches cold, so on a small model a look at each tensor's type, or a new tensor for its reading,
+    costs as much as the reading. For float32 on a CPU, this does without both.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._slots: list[tuple[Tensor, Tensor]] = []
+        if all(map(_is_simple, parameters)):
+            with torch.inference_mode(False):
+                self._numbers = torch.zeros(len(parameters) + 1, 2, dtype=torch.float32, device="cpu")
+                self._slots = [(low, high) for low, high in self._numbers]
+
+    def size(self, tensors: list[Tensor], others: Sequence[Tensor] = (), *, bound: bool = False) -> float:
+        """The size of `tensors`, which are such parameters or gradients, and of any `others`."""
+        if len(others) == 1 and _is_simple(others[0]):  # the loss
+            tensors, others = [*tensors, *others], ()
+        if 0 < len(tensors) <= len(self._slots):
+            recording = torch.is_grad_enabled()
+            _torch.set_grad_enabled(False)
+            try:
+                for tensor, slot in zip(tensors, self._slots):  # noqa: B905
+                    torch.aminmax(tensor, out=slot)
+                numbers = self._numbers.tolist()[: len(tensors)]
+                return sum(map(abs, chain(*numbers))) + (size(others) if others else 0.0)
+            except RuntimeError:  # a sparse gradient, or the model has moved
+                self._slots = []
+            finally:
+                _torch.set_grad_enabled(recording)
+        return size([*tensors, *others], bound=bound)
 
 
 def find(tensors: Sequence[Tensor]) -> list[Found]:
@@ -141,8 +164,9 @@ def is_non_finite_number(value: Any) -> bool:
     return numeric and not np.isfinite(value).all()
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_meta
+def _is_simple(tensor: Tensor) -> bool:
+    simple = _form(tensor) in _ORDINARY and tensor.dtype is torch.float32 and tensor.is_cpu
+    return simple and tensor.is_contiguous() and tensor.numel() > 0
 
 
 def _real(values: Tensor) -> Tensor:
@@ -151,10 +175,6 @@ def _real(values: Tensor) -> Tensor:
     if values.is_complex():
         return torch.view_as_real(values.conj() if values.is_conj() else values)
     return computable(values)
-
-
-def _reading(values: Tensor, bound: bool) -> tuple[Tensor, ...]:
-    return _extremes(values) if bound or values.dtype not in _WIDE else (values.sum(),)
 
 
 def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:

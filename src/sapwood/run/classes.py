@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from sapwood._torch import pytree_node
-from sapwood.tree.containers import _blank
+from sapwood.tree.containers import blank
 
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
@@ -95,8 +95,8 @@ def _fits(cls: type, parts: dict[str, Any]) -> bool:
 def _instance(cls: type, parts: dict[str, Any]) -> Any:
     values, attributes = parts["values"], parts["attributes"]
     if issubclass(cls, tuple):
-        return _blank(cls, attributes, values)
-    container = _blank(cls, attributes or {})
+        return blank(cls, attributes, values)
+    container = blank(cls, attributes or {})
     if isinstance(container, list):
         list.extend(container, values)
     elif isinstance(container, deque):

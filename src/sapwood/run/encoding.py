@@ -13,7 +13,7 @@ from torch import nn
 
 from sapwood.run import classes, storages
 from sapwood.run.values import FORMS
-from sapwood.tree.containers import _state
+from sapwood.tree.containers import state_of
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path, where
 
@@ -144,7 +144,7 @@ class _Encoder:
     def attributes(self, container: Any, path: Path) -> dict[str, Any]:
         """What a container holds besides, or around, its children. These are encoded already, and are not again."""
         found = {}
-        for name, value in _state(container).items():
+        for name, value in state_of(container).items():
             private = name.startswith("_")
             refused, self.refused = self.refused, None if private else self.refused
             try:

@@ -41,7 +41,7 @@ def _allocator(cls: type) -> Callable[..., Any]:
     return next(base.__new__ for base in bases if not isinstance(vars(base)["__new__"], staticmethod))
 
 
-def _state(tree: Any, without: Any = ()) -> State:
+def state_of(tree: Any, without: Any = ()) -> State:
     """The attributes of `tree`, less those in `without` and cached properties, which would go stale."""
     cls: type = type(tree)
     found = dict(vars(tree)) if cls.__dictoffset__ else {}
@@ -55,7 +55,7 @@ def _state(tree: Any, without: Any = ()) -> State:
     }
 
 
-def _blank(cls: type, state: State, *args: Any) -> Any:
+def blank(cls: type, state: State, *args: Any) -> Any:
     tree = _allocator(cls)(cls, *args)
     for name, value in state.items():
         if name in _slots(cls):
@@ -86,7 +86,7 @@ def tuple_opener(cls: type) -> Opener:
     def opener(tree: Any) -> Node:
         children = tuple.__getitem__(tree, slice(None))
         keys = fields if fields and len(fields) == len(children) else range(len(children))
-        return Node(keys, children, stateless or partial(_build_tuple, cls, _state(tree)))
+        return Node(keys, children, stateless or partial(_build_tuple, cls, state_of(tree)))
 
     return opener
 
@@ -96,7 +96,7 @@ def _build_plain_tuple(new: Callable[..., Any], cls: type, keys: Sequence[Any], 
 
 
 def _build_tuple(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    return _blank(cls, state, children)
+    return blank(cls, state, children)
 
 
 def list_opener(cls: type) -> Opener:
@@ -105,24 +105,24 @@ def list_opener(cls: type) -> Opener:
     def opener(tree: Any) -> Node:
         if isinstance(tree, UserList):
             children = tuple(tree.data)
-            build = partial(_build_wrapper, cls, _state(tree, ("data",)), "data", build_list)
+            build = partial(_build_wrapper, cls, state_of(tree, ("data",)), "data", build_list)
         elif isinstance(tree, deque):
-            children, build = tuple(deque.__iter__(tree)), partial(_build_deque, cls, _state(tree), tree.maxlen)
+            children, build = tuple(deque.__iter__(tree)), partial(_build_deque, cls, state_of(tree), tree.maxlen)
         else:
-            children, build = tuple(list.__iter__(tree)), partial(_build_list_subclass, cls, _state(tree))
+            children, build = tuple(list.__iter__(tree)), partial(_build_list_subclass, cls, state_of(tree))
         return Node(range(len(children)), children, build)
 
     return opener
 
 
 def _build_list_subclass(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = _blank(cls, state)
+    tree = blank(cls, state)
     list.extend(tree, children)
     return tree
 
 
 def _build_deque(cls: type, state: State, maxlen: int | None, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = _blank(cls, state)
+    tree = blank(cls, state)
     deque.__init__(tree, children, maxlen)
     return tree
 
@@ -138,7 +138,7 @@ def dict_opener(cls: type) -> Opener:
             return Node(keys, children, partial(_build_own_namespace, cls, base))
         mirrored = {name for name, value in attributes.items() if dict.get(tree, name, tree) is value}
         factory = tree.default_factory if isinstance(tree, defaultdict) else None
-        state = _state(tree, mirrored)
+        state = state_of(tree, mirrored)
         return Node(keys, children, partial(_build_dict_subclass, cls, base, state, bool(mirrored), factory))
 
     return opener
@@ -150,7 +150,7 @@ def _build_dict_subclass(
     items = dict(zip(keys, children, strict=True))
     if mirrored:
         state = state | {key: child for key, child in items.items() if isinstance(key, str) and state.get(key) is None}
-    tree = _blank(cls, state)
+    tree = blank(cls, state)
     if factory is not None:
         defaultdict.__init__(tree, factory)
     for key, child in items.items():
@@ -171,7 +171,7 @@ def mapping_opener(cls: type) -> Opener:
     def opener(tree: Any) -> Node:
         keys = tuple(tree)
         children = tuple(tree[key] for key in keys)
-        state = _state(tree)
+        state = state_of(tree)
         stores = [name for name, value in state.items() if value is not tree and _holds(value, keys, children)]
         if stores and (keys or len(stores) == 1):
             build_store = _mapping_builder(state.pop(stores[0]))
@@ -179,7 +179,7 @@ def mapping_opener(cls: type) -> Opener:
         if dataclasses.is_dataclass(cls):
             return record_opener(cls)(tree)
         if keys and all(key in state and state[key] is child for key, child in zip(keys, children, strict=True)):
-            return Node(keys, children, partial(_build_record, cls, _state(tree, keys)))
+            return Node(keys, children, partial(_build_record, cls, state_of(tree, keys)))
         return Node(keys, children, partial(_construct_mapping, cls))
 
     return opener
@@ -202,7 +202,7 @@ def _mapping_builder(store: Any) -> Build:
 def _build_wrapper(
     cls: type, state: State, name: str, build_store: Build, keys: Sequence[Any], children: Sequence[Any]
 ) -> Any:
-    return _blank(cls, {**state, name: build_store(keys, children)})
+    return blank(cls, {**state, name: build_store(keys, children)})
 
 
 def _construct_mapping(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -224,13 +224,13 @@ def record_opener(cls: type) -> Opener:
 
     def opener(tree: Any) -> Node:
         items = vars(tree) if fields is None else {name: getattr(tree, name) for name in fields if hasattr(tree, name)}
-        return Node(tuple(items), tuple(items.values()), partial(_build_record, cls, _state(tree, items)))
+        return Node(tuple(items), tuple(items.values()), partial(_build_record, cls, state_of(tree, items)))
 
     return opener
 
 
 def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = _blank(cls, state)
+    tree = blank(cls, state)
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(tree, key, child)
     return tree
@@ -238,7 +238,7 @@ def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequen
 
 def with_attribute(record: Any, name: str, value: Any) -> Any:
     """A shallow copy of `record` whose attribute `name` is `value`."""
-    return _blank(type(record), {**_state(record), name: value})
+    return blank(type(record), {**state_of(record), name: value})
 
 
 def build_dict(keys: Sequence[Any], children: Sequence[Any]) -> dict[Any, Any]:
