@@ -97,7 +97,7 @@ def test_clips_of_real_videos_hold_exactly_their_frames(tmp_path, suffix, base, 
         stream = container.add_stream(
             "libx264", Fraction(30000, 1001), {"x264-params": "bframes=2:b-adapt=0:scenecut=0"}
         )
-        stream.width = stream.height = 32
+        stream.codec_context.width = stream.codec_context.height = 32
         stream.codec_context.time_base = base
         for index, tick in enumerate(ticks):
             frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 6 * index, np.uint8), format="rgb24")

@@ -84,7 +84,8 @@ def test_killed_at_random_times(tmp_path, processes):
 
 def test_killed_before_each_call_that_changes_the_disk(tmp_path, processes):
     save_one(tmp_path / "start", 1), save_one(tmp_path / "start", 2)
-    moments = save_one(shutil.copytree(tmp_path / "start", tmp_path / "whole"), 3)
+    with processes.Pool(1) as pool:  # a new process makes more calls than this one, whose caches are warm
+        moments = pool.apply(save_one, (shutil.copytree(tmp_path / "start", tmp_path / "whole"), 3))
     reached = set()
     for moment in sorted({*range(0, moments, 8), *range(moments - 16, moments)}):  # most are small writes
         directory = shutil.copytree(tmp_path / "start", tmp_path / str(moment))

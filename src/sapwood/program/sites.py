@@ -1,12 +1,13 @@
 """Where an operator ran: its phase, module and source line, read from the Python stack and the autograd engine."""
 
 import enum
+import inspect
 import os
 import sysconfig
 from collections import Counter
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -46,6 +47,7 @@ class Role(enum.Enum):
 
     USER = enum.auto()
     FORWARD = enum.auto()
+    FUNCTION = enum.auto()
     MODULE_CALL = enum.auto()
     CUSTOM_FORWARD = enum.auto()
     CUSTOM_BACKWARD = enum.auto()
@@ -83,7 +85,9 @@ def role(code: CodeType) -> Role:
         ours = file.startswith(_SAPWOOD) and not file.startswith(_DEMO)
         if ours or file.startswith("<frozen") or os.path.dirname(file) == sysconfig.get_path("stdlib"):
             return Role.LIBRARY
-        return Role.FORWARD if code.co_name == "forward" else Role.USER
+        if not code.co_qualname.endswith(".forward"):
+            return Role.USER
+        return Role.FUNCTION if _is_forward_of(torch.autograd.Function, code) else Role.FORWARD
     file = file.removeprefix(_TORCH).replace(os.sep, "/")
     if code is _torch.MODULE_CALL_CODE:
         return Role.MODULE_CALL
@@ -105,7 +109,7 @@ def role(code: CodeType) -> Role:
 
 def is_users(code: CodeType) -> bool:
     """Whether `code` is outside torch, Sapwood and the standard library."""
-    return role(code) in (Role.USER, Role.FORWARD)
+    return role(code) in (Role.USER, Role.FORWARD, Role.FUNCTION)
 
 
 class Locator:
@@ -159,6 +163,9 @@ class Locator:
                 if kind is Role.FORWARD and not self._is_call(frame.f_back):
                     owner = frame.f_locals.get("self")  # `module.forward(x)`, which goes round `__call__`
                     modules += [owner] if isinstance(owner, nn.Module) else []
+            elif kind is Role.FUNCTION:  # since torch 2.14, `apply` has no frame of its own
+                user = user or frame
+                custom = custom or (code.co_qualname.split(".")[-2].lower(), self._user(frame.f_back), len(modules))
             elif kind is Role.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
             elif kind is Role.ENGINE and node is not None:
@@ -237,6 +244,12 @@ def labels(models: Sequence[nn.Module]) -> list[str]:
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return [""] if len(models) == 1 else names
+
+
+def _is_forward_of(function: Any, code: CodeType) -> bool:
+    """Whether `code` is the forward of this autograd Function or of one derived from it."""
+    own = getattr(inspect.unwrap(function.forward), "__code__", None) is code
+    return own or any(_is_forward_of(derived, code) for derived in function.__subclasses__())
 
 
 def _in_closure(step: FrameType) -> bool:
