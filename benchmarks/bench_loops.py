@@ -20,7 +20,7 @@ def under_ddp(rank):
     )
     guarded = sw.Guard(model, optimizer, core_dir=None)(step)
     work = "GPT-2 under DDP, two ranks: guarded"
-    return compare(work, lambda: guarded(batch), "plain step", lambda: step(batch), limit=1.03, pairs=60)
+    return compare(work, lambda: guarded(batch), "plain step", lambda: step(batch), limit=1.03, pairs=120)
 
 
 def under_trainer(pairs=80):

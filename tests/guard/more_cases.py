@@ -39,6 +39,19 @@ def forward_fault_inside_a_checkpoint():
     return loop(Net(fwd, enc=lin(), inner=Net(inner)), with_zero_row())
 
 
+@case("forward", {"softmax"}, bad_step=2)
+def a_mask_inside_a_reentrant_checkpoint():
+    def attend(h, pad):
+        scores = h.masked_fill(pad, -INF)
+        scores[:, 0] = -INF
+        return scores.softmax(-1)  # <- origin
+
+    def fwd(m, b):
+        return checkpoint(attend, m.enc(b["y"]), b["x"] == 0, use_reentrant=True).square().mean()
+
+    return loop(Net(fwd, enc=lin()), with_zero_row())
+
+
 @case("backward", {"sqrt"}, bad_step=2)
 def backward_of_an_in_place_write_to_a_view():
     def fwd(m, b):

@@ -163,7 +163,8 @@ class Blame:
             if carried and (nan or made.posinf or not numbers) and not carried[-1].origin.deliberate:
                 return Hop(carried[-1].origin, call.index, call.site, made.nan, carried[-1])
             computed = call.site.op in _ARITHMETIC and not made.could_be_mask and -math.inf not in numbers
-            if not (made.nan or computed or call.site.function):
+            computed |= not numbers and call.site.function is not None  # a custom Function that works in NumPy
+            if not (made.nan or computed):
                 return Hop(Origin(_phase(call.site), call.index, call.site, True), call.index, call.site, False)
 
         copies: dict[int, Tensor] = dict(self._overwritten)

@@ -187,7 +187,9 @@ class Locator:
         if custom is None:
             return site, None
         name, caller, depth = custom
-        return site._replace(function=name), self._site(phase, name, caller, modules[depth:])
+        if name != "checkpointfunction":  # which only passes on what the user's code computes
+            site = site._replace(function=name)
+        return site, self._site(phase, name, caller, modules[depth:])
 
     def _in_backward(self, own: Site, node: Node, roles: set[Role], in_module: bool, engine: FrameType | None) -> Site:
         call, write = self._nodes.get(_torch.node_number(node), (None, None))
