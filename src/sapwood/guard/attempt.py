@@ -174,7 +174,12 @@ class Attempt:
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
             return self.stop({})
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        parameters, gradients = [], []
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    parameters.append(parameter)
+                    gradients.append(gradient)
         if parameters:
             self._read[optimizer] = _Reading(parameters[-1])
         found_inf = getattr(optimizer, "found_inf", None)
@@ -182,7 +187,6 @@ class Attempt:
             self.overflowed = True
             return None
         self.updates += 1
-        gradients = damage.gradients_of(parameters)
         size = self.census.reader.size(gradients, bound=True)
         wounds = {} if math.isfinite(size) else damage.in_gradients(self.subject, gradients)
         # DDP's all-reduce gives every rank the same gradients, so only the first update asks the others.
@@ -192,7 +196,7 @@ class Attempt:
         if self.updates == self.stop_at:
             raise Stop(self)
         self.thorough |= not size < _LARGE or not _is_predictable(optimizer)
-        self.thorough |= torch.float16 in [gradient.dtype for gradient in gradients]
+        self.thorough |= self.census.reader.any_half(gradients)
         if parameters:
             self.updated[optimizer] = parameters
         if self.undo is not None and is_torchs_own(optimizer):  # these pass over a parameter with no gradient

@@ -156,7 +156,7 @@ class Guard:
         """Close a call that has run. It was healthy (True) or is skipped (False), or this raises."""
         try:
             live.attempt.finish(result)
-            if not (live.attempt.failed or self._overflows.is_incurable(live)):
+            if not (live.attempt.failed or (live.entry.scaler and self._overflows.is_incurable(live))):
                 if not live.attempt.accumulated:  # a window that never reaches its update is no progress
                     self._skips = 0
                 return True

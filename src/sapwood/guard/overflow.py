@@ -21,9 +21,8 @@ class Overflows:
         self._worked = _SEARCHING_ABOVE
 
     def is_incurable(self, live: Live) -> bool:
-        """Whether a call that showed nothing worse than an overflow is a fault."""
-        if not live.entry.scaler:
-            return False
+        """Whether a call with a scaler, which showed nothing worse than an overflow, is a fault."""
+        assert live.entry.scaler
         attempt, scale = live.attempt, live.entry.scaler["scale"]
         if not attempt.overflowed:
             self._worked = max(self._worked, scale) if attempt.updated else self._worked

@@ -4,7 +4,6 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,8 +110,12 @@ class Reader:
         self._slots: list[tuple[Tensor, Tensor]] = []
         if all(map(_is_simple, parameters)):
             with torch.inference_mode(False):
-                self._numbers = torch.zeros(len(parameters) + 1, 2, dtype=torch.float32, device="cpu")
-                self._slots = [(low, high) for low, high in self._numbers]
+                self._numbers = torch.zeros(2 * len(parameters) + 2, dtype=torch.float32, device="cpu")
+                self._slots = [(low, high) for low, high in self._numbers.view(-1, 2)]
+
+    def any_half(self, tensors: list[Tensor]) -> bool:
+        """Whether any of `tensors`, whose size has just been read, is in float16."""
+        return not self._slots and any(tensor.dtype is torch.float16 for tensor in tensors)
 
     def size(self, tensors: list[Tensor], others: Sequence[Tensor] = (), *, bound: bool = False) -> float:
         """The size of `tensors`, which are such parameters or gradients, and of any `others`."""
@@ -124,8 +127,8 @@ class Reader:
             try:
                 for tensor, slot in zip(tensors, self._slots):  # noqa: B905
                     torch.aminmax(tensor, out=slot)
-                numbers = self._numbers.tolist()[: len(tensors)]
-                return sum(map(abs, chain(*numbers))) + (size(others) if others else 0.0)
+                numbers = self._numbers.tolist()[: 2 * len(tensors)]
+                return sum(map(abs, numbers)) + (size(others) if others else 0.0)
             except RuntimeError:  # a sparse gradient, or the model has moved
                 self._slots = []
             finally:
