@@ -1,6 +1,7 @@
 """Adds the guilty samples to a finding. Ranks that share the step replay each part of the batch together."""
 
 import dataclasses
+import functools
 import pickle
 from typing import Any
 
@@ -61,7 +62,7 @@ def _search(live: Live, stage: Stage, origin: Origin, damage: list[Damage]) -> t
             break
         if live.every_op:  # such a step is not run again
             return batch, Verdict(suspects)
-        search = Search(batch.size, lambda rows, exactly, batch=batch: fails(batch, rows, exactly), budget)  # type: ignore[misc]
+        search = Search(batch.size, functools.partial(fails, batch), budget)
         verdict = search.run(suspects)
         if verdict.rows:
             return batch, verdict

@@ -86,8 +86,7 @@ class Subject:
         """Whether other ranks run this step too. A plain model that is only evaluated may be on one rank alone."""
         if _ranks.world_size() == 1:
             return False
-        wrapped = any(_is_ddp(model) or _torch.fsdp_parameters(model.modules()) for model in self.models)
-        return bool(self.optimizers) or wrapped
+        return bool(self.optimizers) or any(_is_ddp(m) or _torch.fsdp_parameters(m.modules()) for m in self.models)
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         """Each module with the prefix of its members' names: empty, or ending in a dot."""
@@ -144,15 +143,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def holds_tensors(value: Any) -> bool:
-    return (
-        next(
-            tensors_in(
-                list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
-            ),
-            None,
-        )
-        is not None
-    )
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif isinstance(value, deque):
+        value = list(value)
+    return next(tensors_in(value), None) is not None
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
