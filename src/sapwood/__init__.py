@@ -6,6 +6,8 @@ Names are imported on first use, so that `sapwood --help` does not wait for torc
 import importlib
 from typing import TYPE_CHECKING
 
+from sapwood._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from sapwood import data, run, space, tree
     from sapwood.guard import Core, Finding, Guard, NonFiniteError
@@ -13,7 +15,6 @@ if TYPE_CHECKING:
     from sapwood.run import AverageMeter, AverageMeterGroup, Checkpoints, set_seed
     from sapwood.tree import Stats, show, stats, to_device
 
-__version__ = "0.1.0"
 __all__ = [
     "AverageMeter",
     "AverageMeterGroup",

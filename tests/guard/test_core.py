@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import sapwood as sw
+from sapwood._state import file as stored
 from sapwood.guard import core as cores
-from sapwood.run import stored
 from tests.guard import cases
 from tests.guard.steps import ORIGIN, Model, assert_same, batch, fault, origin, state_of, training
 

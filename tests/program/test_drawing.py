@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.program import Block, Variable, drawing, layout
-from sapwood.program.picture import BUDGET, picture
-from sapwood.program.routes import route_through
-from sapwood.program.view import View
+from sapwood.program import Block, Variable, layout
+from sapwood.program.graph.routes import route_through
+from sapwood.program.render import drawing
+from sapwood.program.render.picture import BUDGET, picture
+from sapwood.program.render.view import View
 from tests.program.helpers import (
     HOSTILE,
     ONNX_DATA,

@@ -21,7 +21,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import sapwood as sw
-from sapwood.run import stored
+from sapwood._state import file as stored
 from tests.run.training import train
 
 ROOT = pathlib.Path(__file__).parents[2]

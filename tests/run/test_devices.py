@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from sapwood.run.state import capture, restore, restoring
+from sapwood._state.objects import capture, restore, restoring
 
 DEVICE = "lazy"
 

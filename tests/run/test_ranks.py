@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sapwood as sw
-from sapwood.run.summary import summarise
+from sapwood.run.checkpoints.summary import summarise
 from tests.ranks import on_ranks
 from tests.run.training import network, train, weights
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import sapwood as sw
-from sapwood.run.directory import VERSION
-from sapwood.run.summary import summarise
+from sapwood.run.checkpoints.directory import VERSION
+from sapwood.run.checkpoints.summary import summarise
 
 STORED = pathlib.Path(__file__).parents[1] / "stored"
 

@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sapwood import Core, Program
+    from sapwood._state import file as stored
     from sapwood.guard import page
-    from sapwood.run import stored
 
     if stored.kind_of(args.file) == "core":
         page.draw(Core.load(args.file), args.output, highlight=args.highlight, depth=args.depth)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import sapwood
+from sapwood._version import __version__
 from sapwood.cli import demo, draw, replay, show
 
 _COMMANDS = {"demo": demo, "show": show, "draw": draw, "replay": replay}
@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="sapwood", description="Shows what is inside a PyTorch training run.")
-    parser.add_argument("--version", action="version", version=f"sapwood {sapwood.__version__}")
+    parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]

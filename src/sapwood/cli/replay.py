@@ -11,8 +11,8 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from sapwood import Core, show, tree
-    from sapwood.run import check
-    from sapwood.tree.text import printable
+    from sapwood._finite import exact
+    from sapwood._text import printable
 
     core = Core.load(args.core)
     try:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     print(*(printable(str(line)) for line in (core.finding.origin, *core.finding.source)), sep="\n", end="\n\n")
     show(core.origin_inputs, f"the inputs of {core.operator}")
     show(outputs, "its outputs")
-    found = check.find([leaf for leaf in tree.leaves(outputs) if isinstance(leaf, torch.Tensor)])
+    found = exact.find([leaf for leaf in tree.leaves(outputs) if isinstance(leaf, torch.Tensor)])
     if any(found):
         print(f"\nReproduced: it made {'NaN' if any(f.nan for f in found) else 'Inf'} again.")
     else:

@@ -10,7 +10,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sapwood import Program, _files, show
-    from sapwood.run import stored, summary
+    from sapwood._state import file as stored
+    from sapwood.run.checkpoints import summary
     from sapwood.tree import files
 
     fs, name = _files.resolve(args.file)
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _show_core(path: str, backward: bool) -> None:
     from sapwood import Core, show
-    from sapwood.tree.text import printable
+    from sapwood._text import printable
 
     core = Core.load(path)
     print(core.finding, end="\n\n")

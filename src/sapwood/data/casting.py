@@ -14,11 +14,11 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, overl
 import numpy as np
 import torch
 
+from sapwood._text import printable
 from sapwood.data.errors import CastError, described, mismatch, quoted
 from sapwood.data.hints import attribute_hint, members, name_of, resolve
 from sapwood.data.literals import Written, literal, spelling_of, value_of
 from sapwood.data.scalars import SCALARS
-from sapwood.tree.text import printable
 
 T = TypeVar("T")
 Cast = Callable[[Any], Any]

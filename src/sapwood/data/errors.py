@@ -4,7 +4,7 @@ import os
 import reprlib
 
 from sapwood._files import PathLike
-from sapwood.tree.text import printable
+from sapwood._text import printable
 
 
 class CastError(ValueError):

@@ -11,7 +11,7 @@ import types
 import typing
 from typing import Annotated, Any, Final, NotRequired, Required, Union, get_args, get_origin
 
-from sapwood.tree.text import printable
+from sapwood._text import printable
 
 _USUAL_MODULES = (typing, pathlib, datetime, decimal, fractions)
 

@@ -7,12 +7,12 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sapwood._text import printable
 from sapwood.data.errors import manifest_error, quoted
 from sapwood.data.fields import Field
 from sapwood.data.notation import notation_of
 from sapwood.data.source import Source
 from sapwood.data.splitting import CELL_LIMIT, Dialect, is_blank, parser, unreadable
-from sapwood.tree.text import printable
 
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 500  # how far down the header may stand

@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sapwood import _ranks, _torch, tree
+from sapwood._finite import exact, reading
+from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard import damage
 from sapwood.guard.census import Census
 from sapwood.guard.damage import Damage, Wounds
 from sapwood.guard.moment import Moment
 from sapwood.guard.subject import Subject, parameters_of
-from sapwood.run import check
-from sapwood.run.mismatch import is_torchs_own
 
 _LARGE = 1e12
 """Below this, no gradient or weight overflows the state of one of torch's optimizers, unless that is in float16."""
@@ -120,11 +120,11 @@ class Attempt:
             if isinstance(leaf, Tensor):
                 others.append(leaf)
             else:
-                bad_number |= check.is_non_finite_number(leaf)
+                bad_number |= exact.is_non_finite_number(leaf)
         # Masks are a hit at every step. Once one is known, the weights are read apart, and so only once.
         apart = self.subject.has_masks
         weights = self.census.reader.size(self.census.parameters, () if apart else others)
-        if not math.isfinite(check.size(others) if apart else weights) or bad_number:
+        if not math.isfinite(reading.size(others) if apart else weights) or bad_number:
             self.wounds |= damage.in_result(result) | damage.in_buffers(self.subject, self.entry)
             self.subject.has_masks |= not self.wounds
         if not math.isfinite(weights):
@@ -145,7 +145,7 @@ class Attempt:
         return damage.gradients_of(parameters) + unreduced if parameters else unreduced
 
     def read_gradients(self, gradients: list[Tensor]) -> Wounds:
-        if not gradients or math.isfinite(check.size(gradients)):
+        if not gradients or math.isfinite(reading.size(gradients)):
             return {}
         return damage.in_gradients(self.subject, gradients)
 

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood import _random
+from sapwood._finite import exact
+from sapwood._observe.calls import Call, tensors_in
+from sapwood._tensors import computable, floating_values
 from sapwood.guard.taint import Hop, Taint, precedence
-from sapwood.program.watch import Call, tensors_in
-from sapwood.run import check, rng
 
 BORN = 0
 """The label of an element that no input explains."""
@@ -37,7 +39,7 @@ class Causes(NamedTuple):
 def outputs_of(call: Call, result: Any) -> list[Tensor]:
     """The values that a call returned or wrote, each once, of those that can be non-finite."""
     tensors = {id(tensor): tensor for tensor in (*tensors_in(result), *call.written())}
-    return [values for tensor in tensors.values() if (values := check.floating(tensor)) is not None]
+    return [values for tensor in tensors.values() if (values := floating_values(tensor)) is not None]
 
 
 def substituted(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
@@ -66,24 +68,24 @@ class Attribution:
         self.masks = [origin.label for origin in ordered if origin.deliberate]
         self._outcomes: dict[frozenset[int], list[Tensor]] = {frozenset(self.hops): self.outputs}
 
-    def causes(self, position: int, found: check.Found) -> Causes:
+    def causes(self, position: int, found: exact.NonFiniteKinds) -> Causes:
         """The causes of the non-finite elements of one output, which holds `found`."""
         if not self.hops:
-            return Causes(BORN, check.non_finite(self.outputs[position]))
+            return Causes(BORN, exact.non_finite(self.outputs[position]))
         try:
             return self._compare(position, found)
         except (RuntimeError, ValueError, IndexError):  # it cannot be run again, or gives another shape
             if self.faults or not found.nan:
                 return Causes((self.faults or self.masks)[0])
-            return Causes(BORN, check.computable(self.outputs[position]).isnan())
+            return Causes(BORN, computable(self.outputs[position]).isnan())
 
-    def _compare(self, position: int, found: check.Found) -> Causes:
+    def _compare(self, position: int, found: exact.NonFiniteKinds) -> Causes:
         def with_only(labels: Collection[int]) -> Tensor:
             return self._outcome(frozenset(labels))[position]
 
-        if len(self.faults) == 1 and not check.find_in(with_only(self.masks)):
+        if len(self.faults) == 1 and not exact.find_in(with_only(self.masks)):
             return Causes(self.faults[0])
-        if not self.faults and not found.nan and not check.find_in(with_only(())):
+        if not self.faults and not found.nan and not exact.find_in(with_only(())):
             return Causes(self.masks[0])
 
         actual = _grades(self.outputs[position])
@@ -94,10 +96,10 @@ class Attribution:
         if len(self.faults) > 1:
             self._tell_apart(labels, (actual > 0) & ~own, actual, with_only)
         if self.masks:
-            masked = own & (actual == 1) & ~check.non_finite(with_only(()))
+            masked = own & (actual == 1) & ~exact.non_finite(with_only(()))
             labels.masked_fill_(masked, self.masks[0])
             own &= ~masked
-        return Causes(labels.masked_fill_(own, BORN), own if check.anywhere(own) else None)
+        return Causes(labels.masked_fill_(own, BORN), own if exact.anywhere(own) else None)
 
     def _tell_apart(
         self, labels: Tensor, open_: Tensor, actual: Tensor, with_only: Callable[[list[int]], Tensor]
@@ -111,7 +113,7 @@ class Attribution:
             labels.masked_fill_(exact | (unclaimed & (grades > 0)), label)
             open_ = open_ & ~exact
             unclaimed &= grades == 0
-            if not check.anywhere(open_):
+            if not exact.anywhere(open_):
                 break
 
     def _outcome(self, kept: frozenset[int]) -> list[Tensor]:
@@ -145,7 +147,7 @@ class Attribution:
         for tensor in tensors_in(self.call.args):
             if (taint := self.taints.get(id(tensor))) is not None:
                 values = self.overwritten.get(id(tensor), tensor)
-                touched |= check.non_finite(values) & ~check.non_finite(_healed(values, taint, self.masks))
+                touched |= exact.non_finite(values) & ~exact.non_finite(_healed(values, taint, self.masks))
         return touched
 
 
@@ -157,11 +159,11 @@ def same_random_state(operator: Any, kwargs: dict[str, Any]) -> Iterator[None]:
         return
     if kwargs.get("generator") is not None:
         kwargs["generator"] = kwargs["generator"].clone_state()
-    state = rng.capture()
+    state = _random.capture()
     try:
         yield
     finally:
-        rng.restore(state)
+        _random.restore(state)
 
 
 def _healed(values: Tensor, taint: Taint, kept: Collection[int]) -> Tensor:
@@ -169,13 +171,13 @@ def _healed(values: Tensor, taint: Taint, kept: Collection[int]) -> Tensor:
     gone = [label for label in taint.hops if label not in kept]
     if not gone:
         return values
-    wide = check.computable(values)
+    wide = computable(values)
     if taint.labels is None or len(gone) == len(taint.hops):
         return wide.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS).to(values.dtype)
-    heal = torch.isin(taint.labels, taint.labels.new_tensor(gone)) & check.non_finite(values)
+    heal = torch.isin(taint.labels, taint.labels.new_tensor(gone)) & exact.non_finite(values)
     return wide.masked_fill(heal, _HARMLESS).to(values.dtype)
 
 
 def _grades(values: Tensor) -> Tensor:
     """0 for a finite element, 1 for an Inf, 2 for a NaN."""
-    return check.non_finite(values).to(torch.uint8) + check.computable(values).isnan()
+    return exact.non_finite(values).to(torch.uint8) + computable(values).isnan()

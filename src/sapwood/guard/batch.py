@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sapwood import tree
+from sapwood._finite import exact
+from sapwood._tensors import computable
+from sapwood._text import printable
 from sapwood.guard.inputs import Arguments, leaf_name
-from sapwood.run import check
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path
-from sapwood.tree.text import printable
 from sapwood.tree.walk import flatten
 
 Caption = Callable[[Arguments, int], str | None]
@@ -150,7 +151,7 @@ def _is_list_of_samples(value: Any) -> bool:
 
 def _bad_rows(array: Any, axis: int, masks: bool) -> list[int]:
     values = torch.as_tensor(array).detach()
-    values = check.computable(values if values.layout is torch.strided else values.to_dense())
-    bad = check.non_finite(values) & (masks | (values != -torch.inf))
+    values = computable(values if values.layout is torch.strided else values.to_dense())
+    bad = exact.non_finite(values) & (masks | (values != -torch.inf))
     rows: list[int] = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1).nonzero().flatten().tolist()
     return rows

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood._finite import exact
+from sapwood._finite.exact import NonFiniteKinds, is_non_finite_number
+from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.sites import Site
+from sapwood._tensors import computable, dense_values, floating_values
 from sapwood.guard.attribution import BORN, Attribution, Causes, outputs_of, substituted
 from sapwood.guard.damage import Wounds
 from sapwood.guard.taint import Birth, Hop, Marks, Origin, Taint, precedence
-from sapwood.program.sites import Site
-from sapwood.program.watch import Call, tensors_in
-from sapwood.run import check
-from sapwood.run.check import Found, is_non_finite_number
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 
@@ -45,7 +46,7 @@ class Blame:
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages into which collectives receive
         self._lost_eps = -math.inf, 0.0
         for name, tensor in state:
-            if (values := check.floating(tensor)) is not None:
+            if (values := floating_values(tensor)) is not None:
                 self._state[values.untyped_storage()].append((name, values))
         for name, leaf in inputs:
             self._admit(name, leaf)
@@ -54,11 +55,11 @@ class Blame:
         """The way to the damage from the origin that is to blame for it."""
         hops: list[Hop] = []
         for damage, tensor in wounds.items():
-            values = None if tensor is None else check.floating(tensor.detach())
-            if values is not None and (found := check.find_in(values)):
+            values = None if tensor is None else floating_values(tensor.detach())
+            if values is not None and (found := exact.find_in(values)):
                 taint = self._taint(values, values, found, None)
                 if taint.labels is not None and damage.kind != "gradient" and not found.could_be_mask:
-                    taint = Taint.among(taint.hops, taint.labels, check.non_finite(values) & (values != -math.inf))
+                    taint = Taint.among(taint.hops, taint.labels, exact.non_finite(values) & (values != -math.inf))
                 hops += taint.hops.values()
             elif damage.kind == "result":
                 hops += self._in_python[-1:]
@@ -73,7 +74,7 @@ class Blame:
         if call.schema.namespace in _COLLECTIVES:
             self._sent = self._outgoing(call)  # read now: the call works on them in the background
         elif call.schema.written and not call.schema.is_view:
-            self._overwritten = {id(t): t.detach().clone() for t in call.written() if check.stored(t) is not None}
+            self._overwritten = {id(t): t.detach().clone() for t in call.written() if dense_values(t) is not None}
 
     def after(self, call: Call, result: Any) -> None:
         name = call.schema.name
@@ -98,7 +99,7 @@ class Blame:
     def _follow(self, call: Call, outputs: list[Tensor]) -> None:
         if outputs and outputs[0].dtype is torch.float16:
             self._note_lost_eps(call)
-        found = [check.find_in(values) for values in outputs]
+        found = [exact.find_in(values) for values in outputs]
         if any(found):
             with torch.no_grad():
                 attribution = Attribution(call, self._overwritten, self._tainted_inputs(call), outputs)
@@ -118,13 +119,15 @@ class Blame:
         taints = {}
         read = [value for name, value in call.named().items() if name not in call.schema.out]
         for tensor in tensors_in(read if call.schema.name != "lift_fresh" else ()):
-            if id(tensor) not in taints and (place := check.floating(tensor)) is not None:
-                values = check.floating(self._overwritten.get(id(tensor), tensor))
-                if values is not None and (found := check.find_in(values)):
+            if id(tensor) not in taints and (place := floating_values(tensor)) is not None:
+                values = floating_values(self._overwritten.get(id(tensor), tensor))
+                if values is not None and (found := exact.find_in(values)):
                     taints[id(tensor)] = self._taint(place, values, found, call.site)
         return taints
 
-    def _label(self, attribution: Attribution, causes: list[Causes | None], found: list[Found]) -> list[Taint | None]:
+    def _label(
+        self, attribution: Attribution, causes: list[Causes | None], found: list[NonFiniteKinds]
+    ) -> list[Taint | None]:
         call = attribution.call
         newborn: Hop | None = None
         taints: list[Taint | None] = []
@@ -140,14 +143,14 @@ class Blame:
                 hops[label] = newborn
                 labels = label if isinstance(labels, int) else labels.masked_fill_(labels == BORN, label)
             if isinstance(labels, Tensor):
-                taints.append(Taint.among(hops, labels, check.non_finite(values)))
+                taints.append(Taint.among(hops, labels, exact.non_finite(values)))
             elif hops[labels].origin.deliberate and cause.born is None and self._leaks(attribution, values, kind):
-                taints.append(Taint.of(self._birth(attribution, position, check.non_finite(values), leaked=True)))
+                taints.append(Taint.of(self._birth(attribution, position, exact.non_finite(values), leaked=True)))
             else:
                 taints.append(Taint.of(hops[labels]))
         return taints
 
-    def _leaks(self, attribution: Attribution, values: Tensor, found: Found) -> bool:
+    def _leaks(self, attribution: Attribution, values: Tensor, found: NonFiniteKinds) -> bool:
         """Whether a mask is picked or summed into a number here, which makes this the origin of an Inf loss."""
         inputs = [t for t in tensors_in(attribution.call.args) if id(t) in attribution.taints]
         picked = "loss" in attribution.call.schema.name and found.posinf
@@ -155,7 +158,7 @@ class Blame:
 
     def _birth(self, attribution: Attribution, position: int, born: Tensor, leaked: bool = False) -> Hop:
         call, output = attribution.call, attribution.outputs[position]
-        made = check.find_in(check.computable(output)[born])
+        made = exact.find_in(computable(output)[born])
         numbers = [value for value in call.named().values() if is_non_finite_number(value)]
         if numbers or call.schema.name == "lift_fresh":  # the value came from Python
             nan = any(value != value for value in numbers) if numbers else made.nan
@@ -172,7 +175,7 @@ class Blame:
         def keep(tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:
                 copies[id(tensor)] = (
-                    tensor.detach().clone() if check.stored(tensor) is not None else torch.zeros_like(tensor)
+                    tensor.detach().clone() if dense_values(tensor) is not None else torch.zeros_like(tensor)
                 )
             return copies[id(tensor)]
 
@@ -188,32 +191,32 @@ class Blame:
         origin = Origin(_phase(call.site), call.index, call.site, leaked, birth)
         return Hop(origin, call.index, call.site, made.nan)
 
-    def _taint(self, place: Tensor, values: Tensor, found: Found, user: Site | None) -> Taint:
+    def _taint(self, place: Tensor, values: Tensor, found: NonFiniteKinds, user: Site | None) -> Taint:
         """The taint of a non-finite tensor. One that no call has marked was there before the step."""
         if (taint := self._marks.read(place, values)) is not None:
             return taint
         named = self._state.get(place.untyped_storage(), [])
-        name, whole = next(((n, t) for n, t in named if check.find_in(t)), named[0] if named else (None, values))
+        name, whole = next(((n, t) for n, t in named if exact.find_in(t)), named[0] if named else (None, values))
         taint = _outside(Origin("state", leaf=name, values=whole, first_use=user), values, found)
         self._marks.write(place, taint)
         return taint
 
     def _hops(self, tensor: Tensor, user: Site) -> list[Hop]:
         """The origins of what is non-finite in `tensor` now."""
-        values = check.floating(tensor)
-        if values is None or not (found := check.find_in(values)):
+        values = floating_values(tensor)
+        if values is None or not (found := exact.find_in(values)):
             return []
         return list(self._taint(values, values, found, user).hops.values())
 
     def _admit(self, name: str, leaf: Any) -> None:
         if isinstance(leaf, Tensor):
-            values = check.floating(leaf.detach())
-            if values is not None and (found := check.find_in(values)):
+            values = floating_values(leaf.detach())
+            if values is not None and (found := exact.find_in(values)):
                 origin = Origin("input", leaf=name, values=leaf.detach().clone())
                 self._marks.write(values, _outside(origin, values, found))
         elif is_non_finite_number(leaf):
             values = torch.tensor(leaf)
-            if not (found := check.find_in(values)).could_be_mask:
+            if not (found := exact.find_in(values)).could_be_mask:
                 self._in_python.insert(0, Hop(Origin("input", leaf=name, values=values), -1, None, found.nan))
 
     def _escaped(self, call: Call, number: Any) -> None:
@@ -237,20 +240,20 @@ class Blame:
             return
         sent = self._sent or Hop(Origin("remote", call.index), call.index, call.site, True)
         for tensor in tensors_in(call.args[:1] if call.schema.namespace == "c10d" else result):
-            if (values := check.floating(tensor)) is not None:
+            if (values := floating_values(tensor)) is not None:
                 self._marks.write(values, Taint.of(Hop(sent.origin, call.index, call.site, sent.nan, sent)))
                 self._awaited.add(values.untyped_storage())
 
     def _delivers(self, call: Call) -> bool:
         """Whether this copy is a backend handing over a collective's result, from memory of its own."""
-        target, source = (check.floating(t) if isinstance(t, Tensor) else None for t in call.args[:2])
+        target, source = (floating_values(t) if isinstance(t, Tensor) else None for t in call.args[:2])
         if target is None or source is None or target.untyped_storage() not in self._awaited:
             return False
         return not self._marks.hops(source) and source.untyped_storage() not in self._state
 
     def _note_hidden(self, call: Call) -> None:
         for tensor in tensors_in(call.args):
-            if (values := check.floating(tensor)) is not None:
+            if (values := floating_values(tensor)) is not None:
                 for hop in self._marks.hops(values):
                     if hop.origin.site is not None and not hop.origin.deliberate:
                         self.hidden.setdefault(hop.origin.site, call.site)
@@ -266,13 +269,13 @@ def _phase(site: Site) -> str:
     return "forward" if site.recomputed else site.phase
 
 
-def _outside(origin: Origin, values: Tensor, found: Found) -> Taint:
+def _outside(origin: Origin, values: Tensor, found: NonFiniteKinds) -> Taint:
     """The taint of a tensor from outside the step: NaN and +Inf are `origin`'s, and -Inf is a mask."""
     mask = Origin(origin.phase, deliberate=True, leaf=origin.leaf, values=origin.values)
     if values.is_complex():
         return Taint.of(Hop(origin, -1, None, found.nan))
     hops = {origin.label: Hop(origin, -1, None, found.nan), mask.label: Hop(mask, -1, None, False)}
-    masked = check.computable(values).isneginf()
-    if not check.anywhere(masked):
+    masked = computable(values).isneginf()
+    if not exact.anywhere(masked):
         return Taint.of(hops[origin.label])
-    return Taint.among(hops, torch.where(masked, mask.label, origin.label).int(), check.non_finite(values))
+    return Taint.among(hops, torch.where(masked, mask.label, origin.label).int(), exact.non_finite(values))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sapwood import _torch
-from sapwood.run import check
+from sapwood._finite import reading
 
 
 class Census:
@@ -31,8 +31,8 @@ class Census:
         self._ids = self._identities()
 
     @functools.cached_property
-    def reader(self) -> check.Reader:
-        return check.Reader(self.parameters)
+    def reader(self) -> reading.Reader:
+        return reading.Reader(self.parameters)
 
     def is_current(self) -> bool:
         """Whether no layer or parameter has come, gone or been replaced. Several times quicker than a new census."""

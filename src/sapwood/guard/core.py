@@ -12,20 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sapwood import _torch, tree
+from sapwood import _random, _torch, tree
 from sapwood._files import PathLike
+from sapwood._observe.calls import Call
+from sapwood._observe.sites import Site
+from sapwood._state import encoding, shards
+from sapwood._state import file as stored
+from sapwood._state import objects as states
+from sapwood._text import printable
 from sapwood.guard.attribution import same_random_state, substituted
 from sapwood.guard.finding import Finding
 from sapwood.guard.inputs import Arguments
 from sapwood.guard.moment import put_back
 from sapwood.guard.subject import Subject, parameters_of
 from sapwood.program.record import Program
-from sapwood.program.sites import Site
-from sapwood.program.watch import Call
-from sapwood.run import encoding, rng, shards, stored
-from sapwood.run import state as states
 from sapwood.tree.paths import dotted
-from sapwood.tree.text import printable
 from sapwood.tree.walk import flatten
 
 KIND = "core"
@@ -128,7 +129,7 @@ def restore_into(core: Core, subject: Subject) -> None:
     for optimizer, loose in zip(subject.optimizers, content["loose"], strict=False):
         for index, saved in loose.items():
             put_back(parameters_of(optimizer)[index], saved)
-    rng.restore(content["random"])
+    _random.restore(content["random"])
 
 
 def arguments_for(core: Core, subject: Subject) -> Arguments:

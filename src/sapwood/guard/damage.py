@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch, tree
+from sapwood._finite import exact, reading
+from sapwood._finite.exact import NonFiniteKinds
+from sapwood._tensors import computable, dense_values
 from sapwood.guard.moment import Moment
 from sapwood.guard.subject import Subject
-from sapwood.run import check
-from sapwood.run.check import Found
 from sapwood.tree.paths import dotted
 
 Kind = Literal["gradient", "result", "buffer", "parameter", "optimizer state"]
@@ -57,7 +58,7 @@ def masked_parameters(subject: Subject) -> set[str]:
 
 
 def in_optimizer_state(subject: Subject) -> Wounds:
-    if math.isfinite(check.size(_state_tensors(subject))):
+    if math.isfinite(reading.size(_state_tensors(subject))):
         return {}
     return {
         Damage("optimizer state", name, f.nan): tensor for name, tensor, f in _hits(subject.named_optimizer_state())
@@ -72,8 +73,8 @@ def in_buffers(subject: Subject, entry: Moment) -> Wounds:
         for prefix, module in subject.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
     }
-    hits = [(key, found) for key, found in zip(buffers, check.find(list(buffers.values())), strict=True) if found]
-    earlier = check.find([before.get((module, name), torch.empty(0)) for (_, name, module), _ in hits])
+    hits = [(key, found) for key, found in zip(buffers, exact.find(list(buffers.values())), strict=True) if found]
+    earlier = exact.find([before.get((module, name), torch.empty(0)) for (_, name, module), _ in hits])
     wounds: Wounds = {}
     for (key, found), was in zip(hits, earlier, strict=True):
         prefix, name, module = key
@@ -93,7 +94,7 @@ def in_result(result: Any) -> Wounds:
         if not (found.could_be_mask and _has_others(tensor)):
             wounds[Damage("result", name, found.nan)] = tensor
     for name, leaf in items:
-        if check.is_non_finite_number(leaf) and not np.sum(~np.isfinite(leaf)) == np.sum(leaf == -np.inf) < np.size(
+        if exact.is_non_finite_number(leaf) and not np.sum(~np.isfinite(leaf)) == np.sum(leaf == -np.inf) < np.size(
             leaf
         ):
             wounds[Damage("result", name, bool(np.isnan(leaf).any()))] = None
@@ -109,9 +110,9 @@ def unreduced_gradients(modules: list[torch.nn.Module]) -> list[Tensor]:
     return [gradient for gradient in held if gradient is not None]
 
 
-def _hits(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor, Found]]:
+def _hits(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor, NonFiniteKinds]]:
     items = list(named)
-    for (name, tensor), found in zip(items, check.find([tensor for _, tensor in items]), strict=True):
+    for (name, tensor), found in zip(items, exact.find([tensor for _, tensor in items]), strict=True):
         if found:
             yield name, tensor, found
 
@@ -122,14 +123,14 @@ def _state_tensors(subject: Subject) -> list[Tensor]:
 
 
 def _has_others(tensor: Tensor) -> bool:
-    values = check.stored(tensor.detach())
-    return values is not None and not values.is_complex() and bool(check.computable(values).amax() > -math.inf)
+    values = dense_values(tensor.detach())
+    return values is not None and not values.is_complex() and bool(computable(values).amax() > -math.inf)
 
 
 def _is_new_mask(buffer: Tensor, before: Tensor | None) -> bool:
     """Whether a buffer's first -Inf is a mask that the step built: the buffer is new or a matrix, or else zeros."""
-    values = check.stored(buffer.detach())
+    values = dense_values(buffer.detach())
     if values is None or values.numel() == 1 or values.is_complex():
         return False
-    shaped = values.dim() > 1 or not check.computable(values).nan_to_num(neginf=0).any()
+    shaped = values.dim() > 1 or not computable(values).nan_to_num(neginf=0).any()
     return before is None or before.shape != buffer.shape or (shaped and _has_others(buffer))

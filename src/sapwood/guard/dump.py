@@ -15,15 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import sapwood
 from sapwood import _files, _torch, tree
+from sapwood._state import encoding
+from sapwood._state import file as stored
+from sapwood._state import objects as states
+from sapwood._version import __version__
 from sapwood.guard import core
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.replay import Outcome, Stage
 from sapwood.guard.subject import Subject, parameters_of, plain_attributes
 from sapwood.program.record import Block, Program
-from sapwood.run import encoding, stored
-from sapwood.run import state as states
 from sapwood.tree.paths import Path, dotted
 
 _NAME = re.compile(r"step-(\d+)(?:-rank-\d+)?(?:-(\d+))?")
@@ -129,7 +130,7 @@ def _content(stage: Stage, finding: Finding, outcome: Outcome, held: dict[str, A
         "way": outcome.way if finding.reproduced else [],
         "sources": _sources(finding, outcome),
         "versions": {
-            "sapwood": sapwood.__version__,
+            "sapwood": __version__,
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),

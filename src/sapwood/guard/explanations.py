@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood._finite import exact
+from sapwood._observe.calls import tensors_in
+from sapwood._observe.sites import Site, plain
+from sapwood._tensors import computable, floating_values
 from sapwood.guard.taint import Birth
-from sapwood.program.sites import Site, plain
-from sapwood.program.watch import tensors_in
-from sapwood.run import check
 
 _SHOWN = 3
 
@@ -55,10 +56,10 @@ class Facts:
         self.op = self.site.op
         self.operator = plain(self.birth.operator.__name__.partition(".")[0])
         self.backward = self.site.phase == "backward" and not self.site.recomputed
-        self.index = first_indices(self.birth.born)[0] if check.anywhere(self.birth.born) else ()
+        self.index = first_indices(self.birth.born)[0] if exact.anywhere(self.birth.born) else ()
         self.where = positions(self.birth.born)
         self.made = self.value(self.birth.output)
-        self.tensors = [t for t in tensors_in(list(self.birth.named.values())) if check.floating(t) is not None]
+        self.tensors = [t for t in tensors_in(list(self.birth.named.values())) if floating_values(t) is not None]
 
     def value(self, argument: Any) -> Any:
         """What an argument holds at the first bad element; None if it has no such element."""
@@ -247,8 +248,8 @@ def _inputs(f: Facts) -> Explanation:
 
 
 def _largest(tensor: Tensor) -> float:
-    values = check.floating(tensor)
-    return 0.0 if values is None else check.computable(values).abs().nan_to_num(0, 0, 0).max().item()
+    values = floating_values(tensor)
+    return 0.0 if values is None else computable(values).abs().nan_to_num(0, 0, 0).max().item()
 
 
 _RULES: list[Callable[[Facts], Explanation | None]] = [

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from sapwood.tree.text import printable
+from sapwood._text import printable
 
 Phase = Literal["input", "forward", "backward", "optimizer", "state"]
 Weights = Literal["intact", "updated", "damaged"]

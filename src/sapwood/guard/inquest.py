@@ -5,11 +5,11 @@ import traceback
 from dataclasses import dataclass
 
 from sapwood import _ranks
+from sapwood._observe.sites import is_users
 from sapwood.guard import damage, dump, report, samples
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.live import Live
 from sapwood.guard.replay import Outcome, Stage
-from sapwood.program.sites import is_users
 
 _SNAPSHOT = "pass snapshot=True to the Guard: it then undoes such a step and names the operator"
 _EVERY_OP = "pass every_op=True to the Guard, to trace the live step; give any other state that it reads as state="

@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood._observe.mode import Watcher
 from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt
 from sapwood.guard.batch import Caption
@@ -16,7 +17,6 @@ from sapwood.guard.moment import Moment
 from sapwood.guard.replay import Stage, Step, Tracer
 from sapwood.guard.snapshot import Snapshot
 from sapwood.guard.subject import Subject
-from sapwood.program.watch import Watcher
 
 _THOROUGH_EVERY = 100
 """The optimizers' state is read at least this often, in case something other than an update has changed it."""

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sapwood import _torch, tree
+from sapwood import _random, _torch, tree
+from sapwood._finite import exact
+from sapwood._state import objects as states
 from sapwood.guard.census import Census
 from sapwood.guard.subject import Subject, holds_tensors
-from sapwood.run import check, rng
-from sapwood.run import state as states
 
 _CHANGEABLE = {Tensor, list, deque}
 """The types of a module's attributes that a step may change in place."""
@@ -36,7 +36,7 @@ class Moment:
 
     def __init__(self, subject: Subject, census: Census, *, whole: bool = False) -> None:
         self.subject = subject
-        self.random = rng.capture()
+        self.random = _random.capture()
         self.scaler = subject.scaler and subject.scaler.state_dict()
         self.objects = subject.state
         self.state_buffers: list[tuple[Tensor, Tensor]] = []
@@ -83,7 +83,7 @@ class Moment:
         """Put back everything."""
         self._put_back()
         states.restore(self.objects, self.state)
-        rng.restore(self.random)
+        _random.restore(self.random)
 
     def _put_back(self) -> None:
         for module, attributes, buffers in zip(self.census.modules, self.attributes, self.buffer_tables, strict=True):
@@ -119,7 +119,7 @@ def _rebind(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, An
     regrown = any(getattr(was, "shape", None) != getattr(now, "shape", None) for *_, was, now in changes)
     for old, table, name, was, now in changes:
         number = isinstance(was, int | float) or isinstance(now, int | float)
-        if holds_tensors(was) or holds_tensors(now) or (number and regrown) or check.is_non_finite_number(now):
+        if holds_tensors(was) or holds_tensors(now) or (number and regrown) or exact.is_non_finite_number(now):
             if name in old:
                 table[name] = was
             else:
@@ -130,5 +130,5 @@ def _rebind(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, An
 
 def _count_non_finite(state: Any) -> int:
     leaves = tree.leaves(state)
-    found = check.find([leaf for leaf in leaves if isinstance(leaf, Tensor)])
-    return sum(map(bool, found)) + sum(map(check.is_non_finite_number, leaves))
+    found = exact.find([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+    return sum(map(bool, found)) + sum(map(exact.is_non_finite_number, leaves))

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from sapwood import tree
 from sapwood._files import PathLike
+from sapwood._text import printable
 from sapwood.guard.core import Core
 from sapwood.guard.inputs import leaf_name
 from sapwood.guard.report import place
-from sapwood.program import drawing
-from sapwood.program.page import page, templates
-from sapwood.program.picture import BUDGET, Picture
+from sapwood.program.graph.routes import route_through
 from sapwood.program.record import Program, attribute
-from sapwood.program.routes import route_through
-from sapwood.program.view import Patterns, Route, View, compiled
+from sapwood.program.render import drawing
+from sapwood.program.render.page import page, templates
+from sapwood.program.render.picture import BUDGET, Picture
+from sapwood.program.render.view import Patterns, Route, View, compiled
 from sapwood.tree.paths import Path, dotted
-from sapwood.tree.text import printable
 
 _MAX_ROWS = 40
 _EASY_TO_FOLLOW = 50

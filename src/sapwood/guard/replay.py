@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch, tree
+from sapwood._observe.calls import Call, Observer
+from sapwood._observe.mode import Watcher
+from sapwood._observe.sites import Site
 from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt, Stop
 from sapwood.guard.blame import Blame
@@ -21,9 +24,7 @@ from sapwood.guard.subject import Subject
 from sapwood.guard.surroundings import surroundings, tensors_near
 from sapwood.guard.taint import Hop
 from sapwood.program.record import Program
-from sapwood.program.sites import Site
-from sapwood.program.tracer import Recorder
-from sapwood.program.watch import Call, Observer, Watcher
+from sapwood.program.tracing.recorder import Recorder
 
 Step = Callable[..., Any]
 

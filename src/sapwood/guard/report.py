@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from sapwood._finite import exact
+from sapwood._observe.sites import Site
+from sapwood._tensors import computable, floating_values
 from sapwood.guard.damage import Damage
 from sapwood.guard.explanations import Facts, explain, first_indices, number, positions
 from sapwood.guard.finding import Finding, Weights
 from sapwood.guard.taint import Hop, Origin
-from sapwood.program.sites import Site
-from sapwood.run import check
 
 _NOUNS = {
     "gradient": "{} gradients",
@@ -100,13 +101,13 @@ def _at_call(origin: Origin, site: Site, hidden: dict[Site, Site], damage: Seque
 
 
 def _outside(origin: Origin) -> dict[str, Any]:
-    values = check.floating(origin.values)
+    values = floating_values(origin.values)
     held = "a non-finite value"
     if values is not None:
-        bad = check.non_finite(values)
+        bad = exact.non_finite(values)
         if not origin.deliberate and not values.is_complex():
-            bad &= ~torch.isneginf(check.computable(values))
-        if check.anywhere(bad):
+            bad &= ~torch.isneginf(computable(values))
+        if exact.anywhere(bad):
             held = number(values[first_indices(bad)[0]].item()) + positions(bad)
     if origin.phase == "input":
         name = f"the input {origin.leaf}"

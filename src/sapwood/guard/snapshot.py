@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from sapwood import _torch, tree
+from sapwood._observe.calls import Call
+from sapwood._tensors import dense_values
 from sapwood.guard.census import Census
 from sapwood.guard.moment import put_back
 from sapwood.guard.subject import Subject, parameters_of
-from sapwood.program.watch import Call
-from sapwood.run import check
 
 
 class Snapshot:
@@ -35,14 +35,14 @@ class Snapshot:
         rest = tree.leaves([(list(state.values()), groups) for _, _, state, _, groups in self.optimizers])
         tensors = [(data, True) for _, data in self.weights] + [(t, False) for t in rest if isinstance(t, Tensor)]
         for tensor, is_weight in tensors:
-            if lazy and (values := check.stored(tensor)) is not None and not tensor.is_sparse:
+            if lazy and (values := dense_values(tensor)) is not None and not tensor.is_sparse:
                 self._waiting[values.untyped_storage()].append((tensor, is_weight))
             else:
                 self._copies.append((tensor, tensor.detach().clone(), False))
 
     def before(self, call: Call) -> None:
         for written in call.written():
-            if (values := check.stored(written)) is not None:
+            if (values := dense_values(written)) is not None:
                 for tensor, is_weight in self._waiting.pop(values.untyped_storage(), ()):
                     self._copies.append((tensor, tensor.detach().clone(), is_weight))
 

@@ -15,12 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from sapwood import _ranks, _torch, tree
+from sapwood._observe.calls import tensors_in
+from sapwood._observe.sites import labels
+from sapwood._state import objects as states
+from sapwood._state.names import plain_name
 from sapwood.guard.census import Census
 from sapwood.guard.surroundings import attributes
-from sapwood.program.sites import labels
-from sapwood.program.watch import tensors_in
-from sapwood.run import state as states
-from sapwood.run.wrappers import plain_name
 from sapwood.tree.paths import dotted
 
 Named = Iterator[tuple[str, Tensor]]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.program.sites import Site
-from sapwood.run import check
+from sapwood._finite import exact
+from sapwood._observe.sites import Site
 
 _labels = itertools.count(1)
 
@@ -90,7 +90,7 @@ class Taint(NamedTuple):
     @classmethod
     def among(cls, hops: dict[int, Hop], labels: Tensor, where: Tensor) -> "Taint":
         """The taint of the elements `where`, with only those of `hops` that occur there."""
-        present = {label: hop for label, hop in hops.items() if check.anywhere((labels == label) & where)}
+        present = {label: hop for label, hop in hops.items() if exact.anywhere((labels == label) & where)}
         return cls(present, labels) if len(present) > 1 else cls.of(min((present or hops).values(), key=precedence))
 
 
@@ -113,7 +113,7 @@ class Marks:
             return None
         if mark.labels is None or not _fits(mark, tensor):
             return Taint.of(min(mark.hops.values(), key=precedence))
-        return Taint.among(mark.hops, _view(mark.labels, tensor).clone(), check.non_finite(values))
+        return Taint.among(mark.hops, _view(mark.labels, tensor).clone(), exact.non_finite(values))
 
     def hops(self, tensor: Tensor) -> list[Hop]:
         """The origins that `tensor` may hold, without a look at its values."""

@@ -4,11 +4,11 @@ import re
 import textwrap
 from collections import Counter
 
+from sapwood._text import printable
 from sapwood.program.flow import Value
 from sapwood.program.folding import Box, shared_start
 from sapwood.program.listing import tensor_type
 from sapwood.program.record import UNTYPED, counted
-from sapwood.tree.text import printable
 
 _MAX_LINE = 80
 _SUMMARY_WIDTH = 56

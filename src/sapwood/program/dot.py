@@ -6,8 +6,8 @@ its forward, and the activations that it saved take a short way across.
 
 from collections.abc import Iterator, Mapping
 
-from sapwood.program.picture import Cluster, Edge, Node, Picture
-from sapwood.tree.text import printable
+from sapwood._text import printable
+from sapwood.program.render.picture import Cluster, Edge, Node, Picture
 
 Style = Mapping[str, object]
 

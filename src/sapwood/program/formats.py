@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sapwood._files import PathLike, open_binary
+from sapwood._text import printable
 from sapwood.program import saved
 from sapwood.program.onnx_model import read_onnx
 from sapwood.program.paddle_desc import read_program_desc
 from sapwood.program.paddle_pir import is_pir, read_pir
 from sapwood.program.record import Program
-from sapwood.tree.text import printable
 
 MIB = 2**20
 EXPECTED = "expected an ONNX model, a Paddle program or a program saved by Sapwood"

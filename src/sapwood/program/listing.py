@@ -4,10 +4,10 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
+from sapwood._text import printable
 from sapwood.program import dtypes
 from sapwood.program.record import UNKNOWN, Block, Operator, Program, Variable, counted
 from sapwood.program.selection import chosen_blocks, is_shown, shown_variables
-from sapwood.tree.text import printable
 
 _MAX_NAME, _MAX_TEXT, _MAX_ITEMS, _MAX_LIST_TEXT = 200, 60, 8, 120
 _MAX_NAME_COLUMN, _COMMENT_COLUMN = 48, 72

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from sapwood._files import PathLike, atomic_write
-from sapwood.program.view import Patterns, View, compiled
+from sapwood.program.render.view import Patterns, View, compiled
 
 if TYPE_CHECKING:
     import torch
@@ -138,7 +138,7 @@ class Program:
         self, *, highlight: Patterns = (), depth: int | None = None, backward: bool = False, block: int | None = None
     ) -> str:
         """The drawing in Graphviz's DOT language. The options are those of `draw`."""
-        from sapwood.program.drawing import to_dot
+        from sapwood.program.render.drawing import to_dot
 
         return to_dot(self, View(compiled(highlight), depth, backward, block))
 
@@ -156,12 +156,12 @@ class Program:
         `highlight` holds regular expressions, searched in operator types, variable names and module names.
         `depth` folds each module that many levels down into one box; without it, a large program folds by itself.
         """
-        from sapwood.program.drawing import draw
+        from sapwood.program.render.drawing import draw
 
         draw(self, path, View(compiled(highlight), depth, backward, block))
 
     def _repr_svg_(self) -> str | None:
-        from sapwood.program.drawing import notebook_svg
+        from sapwood.program.render.drawing import notebook_svg
 
         return notebook_svg(self)
 

@@ -7,8 +7,8 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
+from sapwood._text import printable
 from sapwood.program.record import MAX_NESTING, Block, Operator, Program, Variable, attribute
-from sapwood.tree.text import printable
 
 if TYPE_CHECKING:
     import pydantic

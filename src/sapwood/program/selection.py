@@ -1,7 +1,7 @@
 """What the options `backward` and `block` choose, for the listing and the drawing alike."""
 
 from sapwood.program.record import Block, Operator, Program, Variable
-from sapwood.program.view import is_whole
+from sapwood.program.render.view import is_whole
 
 
 def chosen_blocks(program: Program, block: int | None) -> tuple[Block, ...]:

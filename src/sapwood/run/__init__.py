@@ -1,7 +1,7 @@
 """Runs: checkpoints, meters, logs and seeds."""
 
 from sapwood._files import ensure_parents
-from sapwood.run.checkpoints import Checkpoints
+from sapwood.run.checkpoints.manager import Checkpoints
 from sapwood.run.logs import log_to
 from sapwood.run.meters import AverageMeter, AverageMeterGroup
 from sapwood.run.parameters import count_parameters

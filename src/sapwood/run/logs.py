@@ -10,8 +10,8 @@ from typing import BinaryIO, Self
 
 from sapwood import _ranks
 from sapwood._files import PathLike, open_to_append, pinned
-from sapwood.run.printed import Tee
-from sapwood.tree.text import printable
+from sapwood._text import printable
+from sapwood.run.tee import Tee
 
 _FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from sapwood import _ranks
+from sapwood._text import printable
 from sapwood.tree.paths import listed
-from sapwood.tree.text import printable
 
 _SLOTS = 256
 

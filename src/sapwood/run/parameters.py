@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from sapwood.run.wrappers import plain_name
+from sapwood._state.names import plain_name
 
 Pattern = str | re.Pattern[str]
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from sapwood._text import printable
 from sapwood.tree.rows import BARS, COLUMNS, Row, Table, tabulate
-from sapwood.tree.text import printable
 
 _ASCII_BARS = str.maketrans(BARS, " .:-=+*#@")
 

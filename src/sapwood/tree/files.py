@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from sapwood import _files
+from sapwood._text import printable
 from sapwood.tree.nodes import open_node
-from sapwood.tree.text import printable
 from sapwood.tree.walk import MAX_DEPTH
 
 MAX_PARTS = 1_000_000

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from sapwood._text import printable
 from sapwood.tree.containers import open_namedtuple
 from sapwood.tree.nodes import opener_of
 from sapwood.tree.paths import Path, rebuild, where
-from sapwood.tree.text import printable
 from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, sorted_keys
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from sapwood._text import printable
 from sapwood.tree.containers import Node, with_attribute
 from sapwood.tree.nodes import open_node
-from sapwood.tree.text import printable
 
 Path = tuple[Any, ...]
 

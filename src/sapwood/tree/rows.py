@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from sapwood._text import printable
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.reductions import Finite, histogram
 from sapwood.tree.summary import Scan, describe, scan
-from sapwood.tree.text import printable
 from sapwood.tree.values import Values, values_of
 from sapwood.tree.walk import flatten
 

@@ -1,0 +1,1 @@
+"""Reading tensors for NaN and Inf."""

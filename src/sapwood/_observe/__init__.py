@@ -1,0 +1,1 @@
+"""Seeing each operator of a run, with its phase, module and source line."""

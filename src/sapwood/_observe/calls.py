@@ -1,0 +1,53 @@
+"""One operator call, and the interface of what observes it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from sapwood import _torch
+from sapwood._observe.sites import Site
+
+
+@dataclass(slots=True)
+class Call:
+    """One operator call. `index` counts the calls of a run from 0. An observer must not keep it: it holds tensors."""
+
+    index: int
+    operator: Any
+    schema: _torch.Schema
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+
+    def named(self) -> dict[str, Any]:
+        """The arguments by their names in the schema; by position where the operator has none."""
+        names = self.schema.arguments or [f"arg{i}" for i in range(len(self.args))]
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    def written(self) -> list[Tensor]:
+        """The tensors that the call writes in place, whether it says so or not."""
+        if not self.schema.written:
+            return []
+        named = self.named()
+        if "running_mean" in named and named.get("training") is False:
+            return []
+        return list(tensors_in([named.get(name) for name in self.schema.written]))
+
+
+class Observer(Protocol):
+    """Sees each call before and after it runs. Operators that an observer runs itself are not seen."""
+
+    def before(self, call: Call) -> None: ...
+
+    def after(self, call: Call, result: Any) -> None: ...
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors of an operator's arguments or results, which nest in lists and tuples only."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)

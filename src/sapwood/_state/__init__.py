@@ -1,0 +1,1 @@
+"""Capturing, storing and restoring the state of named objects, for checkpoints and cores alike."""

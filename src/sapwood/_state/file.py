@@ -1,0 +1,168 @@
+"""One `torch.save` file with a kind, a format version and a checksum: what checkpoints and cores are kept in.
+
+The file is the dict `{"format": "sapwood KIND", "version": N, **content}`. `torch.save` makes a zip archive of
+it, and the archive's comment is a seal: the CRC-32 of every byte before it.
+"""
+
+import contextlib
+import itertools
+import os
+import pickletools
+import re
+import struct
+import zipfile
+from typing import Any, BinaryIO, cast
+
+import torch
+
+from sapwood._files import PathLike, atomic_write, open_binary
+from sapwood._state.checksums import SummingWriter, checksum_of, joined
+from sapwood._text import printable
+
+_SEAL = re.compile(rb"\x16\x00sapwood crc32=([0-9a-f]{8})")  # the length of the zip comment, then the comment
+_SEAL_SIZE = 24
+_END_RECORD_SIZE = 22  # of a zip archive with no comment
+_RECORD_START, _RECORD_END = b"PK\x03\x04", b"PK\x07\x08"
+_LARGE = 1 << 16
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_SCALARS = {"BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
+
+
+class DamagedError(ValueError):
+    """A file is not as it was written."""
+
+
+def write(path: PathLike, kind: str, version: int, content: dict[str, Any], *, overwrite: bool = True) -> None:
+    """Write `content`, already encoded, whole or not at all. A full disk is an OSError."""
+    with atomic_write(path, overwrite=overwrite) as file, _Sealer(file) as sealer:
+        torch.save({"format": f"sapwood {kind}", "version": version, **content}, cast(BinaryIO, sealer))
+        sealer.seal()
+
+
+def read(path: PathLike, kind: str, version: int) -> dict[str, Any]:
+    """What `write` stored, on the CPU and still encoded, with its `"format"` and `"version"`. Runs no code.
+
+    A file that is foreign, damaged or newer than `version` is a ValueError.
+    """
+    name = printable(os.fspath(path))
+    with open_binary(path) as file:
+        found = _header(file)
+        if not found and _seal(file) is None:
+            raise DamagedError(f"{name} is not a Sapwood {kind}, or is damaged from its first bytes on")
+        if not _is_whole(file):
+            raise DamagedError(f"{name} is damaged: it was cut short or changed after it was written")
+        if found.get("format") != f"sapwood {kind}":
+            raise ValueError(f"{name} is not a Sapwood {kind}, but a {printable(str(found.get('format')), 40)}")
+        if found["version"] > version:
+            raise ValueError(
+                f"{name} has {kind} format version {found['version']}, which is newer than the {version} that this "
+                "Sapwood reads; upgrade Sapwood"
+            )
+        file.seek(0)
+        try:
+            return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=False))
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise DamagedError(f"{name} is damaged: it holds something other than tensors and plain values") from error
+
+
+def kind_of(path: PathLike) -> str | None:
+    """The kind that a file claims in its first bytes; None for anything that is not ours."""
+    try:
+        with open_binary(path) as file:
+            found = _header(file)
+    except OSError:
+        return None
+    return found["format"].removeprefix("sapwood ") if found else None
+
+
+def peek(path: PathLike) -> tuple[dict[str, Any], bool]:
+    """The plain entries that a file starts with (none if it is not ours), and whether it was written to its end."""
+    with open_binary(path) as file:
+        return _header(file), _seal(file) is not None or _ends_unsealed(file)
+
+
+class _Sealer(SummingWriter):
+    """Ends the archive that passes through it with the seal.
+
+    Torch sums each record itself, and writes that sum right after it. Taking it from there for the large records
+    saves a quarter of the time.
+    """
+
+    held = b""  # the latest write, if it could be the archive's end record
+    in_record = False
+    skipped = 0  # the size of the record whose sum comes next
+    complete = True  # whether `checksum` covers every byte
+
+    def write(self, data: bytes | memoryview) -> int:
+        super().write(self.held)
+        self.held, start = b"", bytes(data[:12])
+        if self.skipped:
+            self._take_sum(start)
+        elif self.in_record and len(data) >= _LARGE and torch.serialization.get_crc32_options():
+            self.skipped = len(data)
+            return self.pass_on(data)
+        if start.startswith((_RECORD_START, _RECORD_END)):
+            self.in_record = start.startswith(_RECORD_START)
+        if len(data) > _END_RECORD_SIZE:
+            return super().write(data)
+        self.held = bytes(data)
+        return len(data)
+
+    def seal(self) -> None:
+        if not self.complete:  # a torch that writes in another order; the archive's own sums must do
+            super().write(self.held)
+            return
+        super().write(self.held[:-2])  # its last two bytes say that there is no comment
+        super().write(b"\x16\x00sapwood crc32=%08x" % self.checksum)
+
+    def _take_sum(self, start: bytes) -> None:
+        mark, checksum, size = struct.unpack("<4sII", start.ljust(12))
+        self.complete &= (mark, size) == (_RECORD_END, self.skipped % 2**32)
+        self.checksum, self.skipped = joined(self.checksum, checksum, self.skipped), 0
+
+
+def _header(file: BinaryIO) -> dict[str, Any]:
+    """The stored dict up to its first value that is no scalar, from the opcodes alone. Empty if it is not ours."""
+    file.seek(0)
+    start = file.read(4096)
+    if len(start) < 30 or not start.startswith(_RECORD_START):
+        return {}
+    pickled = start[30 + sum(struct.unpack_from("<HH", start, 26)) :]  # past the first record's name and padding
+    values = []
+    with contextlib.suppress(ValueError):  # the opcodes run past what was read
+        for opcode, argument, _ in itertools.islice(pickletools.genops(pickled), 4, None):  # past the dict's opening
+            if opcode.name in _SCALARS or opcode.name in _CONSTANTS:
+                values.append(_CONSTANTS.get(opcode.name, argument))
+            elif opcode.name != "BINPUT":
+                break
+    found: dict[Any, Any] = dict(zip(values[::2], values[1::2], strict=False))
+    ours = re.fullmatch(r"sapwood [a-z ]+", str(found.get("format"))) and isinstance(found.get("version"), int)
+    return found if ours else {}
+
+
+def _tail(file: BinaryIO, size: int) -> bytes:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return file.read()
+
+
+def _seal(file: BinaryIO) -> int | None:
+    match = _SEAL.fullmatch(_tail(file, _SEAL_SIZE))
+    return int(match[1], 16) if match else None
+
+
+def _ends_unsealed(file: BinaryIO) -> bool:
+    """Whether this is a finished archive with no comment, as after a user's own `torch.load` and `torch.save`."""
+    end = _tail(file, _END_RECORD_SIZE)
+    return end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
+
+
+def _is_whole(file: BinaryIO) -> bool:
+    seal = _seal(file)
+    if seal is None:
+        try:
+            return _ends_unsealed(file) and zipfile.ZipFile(file).testzip() is None
+        except zipfile.BadZipFile:
+            return False
+    return checksum_of(file, file.tell() - _SEAL_SIZE) == seal

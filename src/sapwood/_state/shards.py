@@ -1,0 +1,97 @@
+"""Sharded tensors (FSDP2's DTensors): taken out of a state to be saved, and put back at any world size."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from sapwood import _ranks, tree
+from sapwood._files import open_binary
+from sapwood._state.checksums import checksum_of
+from sapwood._state.file import DamagedError
+from sapwood._state.objects import capture
+from sapwood._text import printable
+from sapwood._torch import is_sharded
+from sapwood.run.checkpoints.directory import join
+from sapwood.tree.paths import Path, dotted
+from sapwood.tree.walk import flatten
+
+
+def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """`states` with a meta tensor in the place of each sharded one, and the sharded ones by their dotted paths."""
+    sharded = {dotted(path): leaf for path, leaf in tree.items(states) if is_sharded(leaf)}
+    if not sharded:
+        return states, {}
+    return tree.map(
+        lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t, states
+    ), sharded
+
+
+def check(folder: str, checksums: dict[str, int]) -> None:
+    """Check this rank's share of the files in `folder`."""
+    for name in sorted(checksums)[_ranks.rank() :: _ranks.world_size()]:
+        path = join(folder, name)
+        try:
+            with open_binary(path) as file:
+                whole = checksum_of(file, file.seek(0, os.SEEK_END)) == checksums[name]
+        except FileNotFoundError:
+            raise DamagedError(f"{printable(path)} is missing, so its checkpoint is damaged") from None
+        if not whole:
+            raise DamagedError(f"{printable(path)} is damaged: it was cut short or changed after it was written")
+
+
+def put_back(
+    states: dict[str, Any], objects: Mapping[str, Any], folder: str | None, in_folder: Collection[str]
+) -> dict[str, Any]:
+    """`states` with its tensors split as those of `objects` are.
+
+    Those whose dotted paths are `in_folder` are read from there, whole if the object is not sharded.
+    """
+    models = _sharded_models(objects, states)
+    if folder is None and not models:
+        return states
+    leaves, spec = flatten(states)
+    targets = {}
+    for index, (path, saved) in enumerate(zip(spec.paths(), leaves, strict=True)):
+        if not isinstance(saved, torch.Tensor):
+            continue
+        model = models.get(path)
+        if dotted(path) in in_folder:
+            leaves[index] = targets[dotted(path)] = _blank(saved, model)
+        elif model is not None and model.shape == saved.shape:
+            leaves[index] = _split(saved, model.device_mesh, model.placements)
+    if folder is not None:
+        from sapwood.run.checkpoints import dcp
+
+        dcp.read(folder, targets)
+    return dict(spec.unflatten(leaves))
+
+
+def _sharded_models(objects: Mapping[str, Any], states: dict[str, Any]) -> dict[Path, Any]:
+    """For each path, the sharded tensor to follow. A new optimizer has no state yet, and follows its parameters."""
+    models = {}
+    for name, value in objects.items():
+        if isinstance(value, Optimizer) and isinstance(states.get(name), Mapping):
+            parameters = dict(enumerate(parameter for group in value.param_groups for parameter in group["params"]))
+            for path, _ in tree.items(states[name].get("state")):
+                if path and is_sharded(parameters.get(path[0])):
+                    models[name, "state", *path] = parameters[path[0]]
+    live = capture({name: value for name, value in objects.items() if not isinstance(value, DataLoader)})
+    return models | {path: leaf for path, leaf in tree.items(live) if is_sharded(leaf)}
+
+
+def _blank(saved: torch.Tensor, model: Any) -> torch.Tensor:
+    if model is not None and model.shape == saved.shape:
+        return torch.empty_like(model.detach(), dtype=saved.dtype)
+    whole = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+    return whole if model is None else _split(whole, model.device_mesh, None)
+
+
+def _split(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
+    """This rank's part of a tensor that every rank holds. With no `placements`, all of it."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)

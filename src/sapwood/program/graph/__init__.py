@@ -1,0 +1,1 @@
+"""Questions about a record, for drawings and for checks."""

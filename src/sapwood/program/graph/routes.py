@@ -1,0 +1,53 @@
+"""A route through block 0, made whole from the operators that are known to lie on it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from sapwood.program.flow import Step, Value, flow
+from sapwood.program.record import Program
+from sapwood.program.render.view import Route
+
+
+def route_through(program: Program, positions: Sequence[int], variable: str | None = None, caption: str = "") -> Route:
+    """The route from `variable` if the program has it, or else from the first of `positions`, through all of them.
+
+    Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
+    gradient, if only views and other operators of one input lie between.
+    """
+    data = flow(program, backward=True, block=0)
+    values = [value for value in data.values if value.variable.name == variable and not value.writer]
+    known = bool(values)
+    steps: list[Step] = []
+    for position in positions:
+        steps += _leading_to(data.steps[position], values)
+        values = steps[-1].writes
+
+    gradients = {f"{each.name}.grad" for each in program.blocks[0].variables if each.role == "parameter"}
+
+    def is_end(step: Step) -> bool:
+        return any(value.is_result or value.variable.name in gradients for value in step.writes)
+
+    if steps and not is_end(steps[-1]):
+        steps += _chain(values, is_end, lambda step: len(step.reads) == 1)
+    start = variable if known else next(iter(positions), None)
+    ends = frozenset(steps[-1].operator.writes if steps else ())
+    return Route(start, frozenset(step.position for step in steps), ends, caption)
+
+
+def _leading_to(target: Step, values: list[Value]) -> list[Step]:
+    return _chain(values, lambda step: step is target, lambda step: step.position <= target.position) or [target]
+
+
+def _chain(values: list[Value], is_goal: Callable[[Step], bool], may_pass: Callable[[Step], bool]) -> list[Step]:
+    """The fewest steps that lead from `values` to a goal; none if there is no such chain."""
+    seen: set[Step] = set()
+    pending: deque[tuple[list[Value], list[Step]]] = deque([(values, [])])
+    while pending:
+        values, chain = pending.popleft()
+        for step in (reader for value in values for reader in value.readers):
+            if step not in seen and may_pass(step):
+                if is_goal(step):
+                    return [*chain, step]
+                seen.add(step)
+                pending.append((step.writes, [*chain, step]))
+    return []

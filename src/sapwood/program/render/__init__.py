@@ -1,0 +1,1 @@
+"""A record as a listing, a drawing or a page."""

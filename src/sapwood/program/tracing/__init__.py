@@ -1,0 +1,1 @@
+"""Recording a real run."""

@@ -1,0 +1,228 @@
+"""Recording a real run as a program."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from sapwood import _torch, tree
+from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.mode import Watcher
+from sapwood._observe.sites import Locator, plain
+from sapwood.program import naming
+from sapwood.program.aliases import Held, Label, Tensors, Traced
+from sapwood.program.export import parameter_names
+from sapwood.program.record import Phase, Program, Role, attribute
+from sapwood.tree.paths import dotted
+
+Models = nn.Module | Sequence[nn.Module] | None
+
+_PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+def trace(
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    model: Models = None,
+) -> Program:
+    """Run `fn(*args, **kwargs)` once, for real, and record each operator: forward, backward and optimizer.
+
+    Modules and weights are named from `model`, by default from the outermost modules that are called.
+
+    >>> program = trace(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), (torch.ones(3, 4),))
+    >>> [(operator.type, operator.module) for operator in program.blocks[0].operators[:3]]
+    [('aten.t.default', '0'), ('aten.addmm.default', '0'), ('aten.relu.default', '1')]
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of arguments, found a {type(args).__name__}; for one, write (value,)")
+    if model is not None and not all(
+        isinstance(m, nn.Module) for m in (model if isinstance(model, list | tuple) else [model])
+    ):
+        raise TypeError(f"model must be a torch.nn.Module, a list of them or None, found a {type(model).__name__}")
+    kwargs = kwargs or {}
+    recorder = Recorder(model, args, kwargs, fn)
+    watcher = Watcher([recorder], model)
+    recorder.roots = watcher.locator.roots
+    try:
+        with watcher:
+            result = fn(*args, **kwargs)
+        return recorder.program(result)
+    finally:
+        recorder.close()
+
+
+class Recorder:
+    """The observer that turns the calls of a `Watcher` into a program. `fn` lends its parameters' names to the inputs.
+
+    Autograd and optimizer hooks tell it what each gradient and state belongs to. They change no value, and they are
+    gone after `program` or `close`, or with the recorder.
+    """
+
+    def __init__(
+        self, model: Models, args: Sequence[Any], kwargs: Mapping[str, Any], fn: Callable[..., object] | None = None
+    ) -> None:
+        self.roots = Locator(model).roots
+        """The models, by label. More may be added during the run."""
+        self._tensors = Tensors()
+        self._traced: dict[int, Traced] = {}
+        self._known: list[Held] = []
+        self._hooked: set[Held] = set()
+        self._hooks = [register_optimizer_step_post_hook(functools.partial(_label_state, self._tensors))]
+        self.close = weakref.finalize(self, _remove, self._hooks)
+        with _torch.unwatched():
+            self._label_weights()
+            for name, tensor in _inputs(fn, args, kwargs):
+                self._known.append(held := self._tensors.read(_torch.local(tensor)))
+                held.label = held.label or Label(name, "input")
+
+    def before(self, call: Call) -> None:
+        if len(self.roots) != self._labelled_roots:
+            self._label_weights()
+        site, (type_, stem) = call.site, _type_and_stem(call.operator)
+        traced = Traced(len(self._traced), type_, stem, cast(Phase, site.phase), site.path, site.file, site.line)
+        self._traced[call.index] = traced
+        for name, value in call.named().items():
+            if isinstance(value, Tensor):
+                traced.inputs[name] = [self._read(value)]
+            elif value is not None:
+                if tensors := list(tensors_in(value)):
+                    traced.inputs[name] = [self._read(tensor) for tensor in tensors]
+                if not tensors or len(tensors) != len(value):
+                    traced.attributes[name] = _attribute(value)
+
+    def after(self, call: Call, result: Any) -> None:
+        traced, write = self._traced[call.index], self._tensors.write
+        written = {id(tensor) for tensor in call.written()}
+        if fresh := [tensor for tensor in tensors_in(result) if id(tensor) not in written]:
+            traced.outputs["result"] = [write(tensor, traced, in_place=False, changes_data=False) for tensor in fresh]
+        for name in call.schema.written if written else ():
+            if tensors := list(tensors_in(call.named().get(name))):
+                changes_data = not call.schema.is_view
+                traced.outputs[name] = [write(t, traced, in_place=True, changes_data=changes_data) for t in tensors]
+
+    def position(self, call_index: int) -> int | None:
+        """Which operator of block 0 a call became."""
+        traced = self._traced.get(call_index)
+        return traced.position if traced else None
+
+    def program(self, result: object = None) -> Program:
+        """What has been recorded. `result` is what the run returned."""
+        self.close()
+        with _torch.unwatched():
+            self._label_weights()  # again, for those that the run made or replaced
+            results = [self._tensors.read(_torch.local(leaf)) for _, leaf in _tensor_items(result)]
+        return Program((naming.block(list(self._traced.values()), self._known, results),), "trace")
+
+    def _label_weights(self) -> None:
+        self._labelled_roots = len(self.roots)
+        for label, root in self.roots.items():
+            for name, role, tensor in _weights(root, (label,) if label else ()):
+                self._known.append(held := _keep(self._tensors, tensor, Label(name, role)))
+                if role == "parameter" and tensor.is_leaf:
+                    _label_stored(self._tensors, held, tensor)
+
+    def _read(self, tensor: Tensor) -> Held:
+        held = self._tensors.read(tensor)
+        # A tensor from outside may be read only where gradients are off, as by a custom Function, and still get one.
+        if held not in self._hooked and tensor.requires_grad and (torch.is_grad_enabled() or not held.writer):
+            self._hooked.add(held)
+            self._hooks += _gradient_hooks(self._tensors, tensor, held)
+        return held
+
+
+@functools.cache
+def _type_and_stem(operator: Any) -> tuple[str, str]:
+    return str(operator), plain(_torch.schema(operator).name)
+
+
+def _attribute(value: object) -> Any:
+    """Of a function, a generator, a storage or a tensor in a mixed list, only a name is kept."""
+    if isinstance(value, list | tuple):
+        return [_attribute(item) for item in value]
+    return attribute(value) if isinstance(value, _PLAIN) else getattr(value, "__name__", type(value).__name__)
+
+
+def _tensor_items(value: object) -> list[tuple[tuple[Any, ...], Tensor]]:
+    return [(path, leaf) for path, leaf in tree.items(value) if isinstance(leaf, Tensor)]
+
+
+def _inputs(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """Each input tensor with its path. In a lone argument with named parts, the path starts at that argument."""
+    names = list(parameter_names(fn.forward if isinstance(fn, nn.Module) else fn))
+    lone = len(args) == 1 and not kwargs
+    names += ["input"] if lone else [f"args.{index}" for index in range(len(names), len(args))]
+    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        for path, tensor in _tensor_items(argument):
+            yield dotted(path if lone and path and isinstance(path[0], str) else (name, *path)), tensor
+
+
+def _weights(module: nn.Module, path: tuple[str, ...]) -> Iterator[tuple[str, Role, Tensor]]:
+    """Parameters and buffers, named as without the wrappers of DDP and `torch.compile`."""
+    paths = {"": path}
+    modules = dict(module.named_modules())
+    for name, member in modules.items():
+        if name:
+            above, _, own = name.rpartition(".")
+            paths[name] = paths[above] if _torch.wrapped(modules[above]) is member else (*paths[above], own)
+        _, parameters, buffers = _torch.members(member)
+        for own, tensor in (*parameters.items(), *buffers.items()):
+            if tensor is not None and not nn.parameter.is_lazy(tensor):
+                yield dotted((*paths[name], own)), "parameter" if own in parameters else "buffer", tensor
+
+
+def _keep(tensors: Tensors, tensor: Tensor, label: Label) -> Held:
+    """Give `tensor` a label for all that it has held and will hold, unless it has one."""
+    held = tensors.read(_torch.local(tensor))
+    first = held.first or held
+    first.kept_as = first.kept_as or label
+    return held
+
+
+def _gradient_hooks(tensors: Tensors, tensor: Tensor, held: Held) -> list[RemovableHandle]:
+    try:
+        node, index = tensor.grad_fn, tensor.output_nr
+    except RuntimeError:  # a view that autograd can no longer differentiate
+        return []
+    if node is not None:  # a hook on the tensor would keep the user's later hooks from following in-place writes
+        return [node.register_prehook(lambda gradients: _label_gradient(tensors, held, gradients[index]))]
+    if isinstance(tensor, nn.Parameter):  # in case it belongs to none of the models
+        held.label = held.label or Label("parameter", "parameter")
+    return [
+        tensor.register_hook(functools.partial(_label_gradient, tensors, held)),
+        tensor.register_post_accumulate_grad_hook(functools.partial(_label_stored, tensors, held)),
+    ]
+
+
+def _label_gradient(tensors: Tensors, owner: Held, gradient: Tensor | None) -> None:
+    if gradient is None:
+        return
+    held = tensors.read(_torch.local(gradient))
+    after = owner.writer.position if owner.writer else -1
+    if held.writer and held.writer.phase == "backward" and held.writer.position > after:  # not one that the user gave
+        held.label = held.label or Label("grad", "gradient", owner)
+
+
+def _label_stored(tensors: Tensors, owner: Held, leaf: Tensor) -> None:
+    if leaf.grad is not None:
+        _keep(tensors, leaf.grad, Label("grad", "gradient", owner))
+
+
+def _label_state(tensors: Tensors, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and isinstance(state, dict):
+            owner = tensors.read(_torch.local(parameter))
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    _keep(tensors, value, Label(str(name), "state", owner.first or owner))
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()

@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sapwood as sw
+from sapwood._finite import exact, reading
+from tests.guard.steps import ORIGIN, Model, batch, fault, origin, training
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(in beta state|in prototype stage)")
+
+FORMS = {
+    "plain": lambda t: t,
+    "transposed": lambda t: t.T,
+    "strided": lambda t: t.repeat_interleave(2, 1)[:, ::2],
+    "parameter": torch.nn.Parameter,
+    "half": lambda t: t.half(),
+    "bfloat16": lambda t: t.bfloat16(),
+    "double": lambda t: t.double(),
+    "float8": lambda t: t.to(torch.float8_e5m2),
+    "complex": lambda t: torch.complex(t, torch.zeros_like(t)).conj(),
+    "coo": lambda t: t.to_sparse(),
+    "csr": lambda t: t.to_sparse_csr(),
+    "jagged": lambda t: torch.nested.nested_tensor([t, t[:1]], layout=torch.jagged),
+}
+OTHERS = [torch.arange(3), torch.empty(0), torch.empty(2, device="meta"), torch.nn.UninitializedParameter()]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@given(st.sampled_from([2, 3000]), st.sampled_from([1.0, math.nan, math.inf, -math.inf]), st.booleans(), st.data())
+def test_agrees_with_isfinite(form, rows, value, bound, data):
+    tensor = torch.ones(rows, 2)
+    tensor[data.draw(st.integers(0, rows - 1)), 1] = value
+    tensors = [FORMS[form](tensor), torch.ones(2), *OTHERS]
+    assert math.isfinite(reading.size(tensors, bound=bound)) == math.isfinite(value)
+    expected = exact.NonFiniteKinds(math.isnan(value), value == math.inf, value == -math.inf)
+    assert exact.find(tensors) == [expected] + [exact.NonFiniteKinds()] * 5
+
+
+@pytest.mark.parametrize("form", ["plain", "parameter", "transposed", "half", "coo"])
+@pytest.mark.parametrize("value", [1e20, math.nan, -math.inf])
+def test_a_reader_agrees_whatever_the_tensors_have_become(form, value):
+    reader, good = reading.Reader([torch.ones(1, 2)] * 2), torch.ones(1)
+    bad = FORMS[form](torch.tensor([[1, value], [0, 0]]))
+    for tensors, others in ([good, bad], []), ([good], [bad]), ([good], [good, bad]):
+        assert not reader.size(tensors, others, bound=True) < 1e20
+        assert reader.size([good]) < 9 and torch.is_grad_enabled()
+
+
+def test_a_bound_does_not_cancel_and_an_overflow_is_not_confirmed():
+    assert reading.size([torch.tensor([1e20, -1e20])], bound=True) >= 1e20
+    large = torch.full((9,), 3e38)
+    assert reading.size([large]) == math.inf and not exact.find([large])[0] and not exact.find_in(large)
+
+
+def test_transfers_do_not_grow_with_the_number_of_tensors():
+    def transfers(layers):
+        model = torch.nn.Sequential(*(torch.nn.Linear(80, 80) for _ in range(layers)))
+        for layer in model:
+            layer.register_buffer("mask", torch.full((3, 3), -math.inf).triu(1))
+        optimizer = torch.optim.SGD(model.parameters())
+        guarded = sw.Guard(model, optimizer)(lambda x: (model(x).sum().backward(), optimizer.step()))
+        guarded(torch.ones(80))
+        seen = []
+
+        class Counting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                seen.append(function.__name__)
+                return function(*args, **kwargs or {})
+
+        with Counting():
+            guarded(torch.ones(80))
+        return sum(name in ("item", "tolist", "__bool__", "__float__") for name in seen)
+
+    assert 0 < transfers(2) == transfers(20)
+
+
+def test_a_healthy_step_copies_only_inputs_and_buffers():
+    model, optimizer, step = training(model=torch.nn.Sequential(torch.nn.Linear(1000, 1000), torch.nn.Linear(1000, 1)))
+    guarded = sw.Guard(model, optimizer)(step)
+
+    def allocated(run):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run(torch.ones(1000))
+        return sum(max(0, event.self_cpu_memory_usage) for event in profile.events())
+
+    guarded(torch.ones(1000))
+    assert allocated(guarded) - allocated(step) < model[0].weight.nbytes / 50
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+class TestCuda:
+    @pytest.mark.parametrize("form", FORMS)
+    def test_reads_every_form(self, form):
+        good, bad = (FORMS[form](torch.tensor([[1, value]], device="cuda")) for value in (2.0, math.nan))
+        assert math.isfinite(reading.size([good, torch.ones(1)])) and math.isnan(reading.size([good, bad]))
+
+    @pytest.mark.parametrize("fused", [False, True])
+    def test_names_a_backward_fault_and_leaves_a_core_for_the_cpu(self, fused):
+        model, optimizer, step = training(model=Model().cuda(), fused=fused)
+        guard = sw.Guard(model, optimizer)
+        finding = fault(guard(step), sw.to_device(batch(3), "cuda"))
+        assert origin(finding) == ORIGIN and finding.rows == [3]
+        assert sw.Core.load(finding.core_path).rerun_op().device.type == "cpu"
+        assert origin(guard.replay(finding.core_path, step)) == ORIGIN
+
+    def test_replays_the_devices_random_state(self):
+        torch.cuda.manual_seed(1)
+        first = torch.rand(1, device="cuda")
+        torch.cuda.manual_seed(1)
+        assert fault(sw.Guard([])(lambda: (torch.rand(1, device="cuda") - first).log())).op == "log"

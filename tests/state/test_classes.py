@@ -1,0 +1,29 @@
+"""A checkpoint names each dataclass in it by its module. These come back as themselves, wherever they live now."""
+
+from pathlib import Path
+
+import sapwood as sw
+from sapwood.program import Block, Operator, Variable
+
+
+def test_the_records_in_a_released_checkpoint_keep_their_classes():
+    kept = {}
+    assert sw.Checkpoints(Path(__file__).parents[1] / "stored/checkpoint-v1-records", {"kept": kept}).restore() == 7
+    finding, stats, program = kept["finding"], kept["stats"], kept["program"]
+    assert (type(finding), type(stats), type(program)) == (sw.Finding, sw.Stats, sw.Program)
+    assert finding == sw.Finding(
+        7,
+        phase="backward",
+        op="sqrt",
+        file="train.py",
+        line=11,
+        rows=[1],
+        reproduced=True,
+        headline="step 7 made NaN gradients.",
+        source=("train.py:11   loss.sqrt()",),
+    )
+    assert "train.py:11   loss.sqrt()" in str(finding)
+    assert (stats.mean, stats.nan) == (2.0, 1)
+    (block,) = program.blocks
+    assert (type(block), type(block.operators[0]), type(block.variables[0])) == (Block, Operator, Variable)
+    assert "sqrt" in program.listing()
