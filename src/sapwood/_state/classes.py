@@ -18,6 +18,9 @@ from sapwood.tree.containers import blank
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
 
+MOVED: dict[str, str] = {}
+"""Sapwood's classes that have moved: the name in older files, and the name today."""
+
 _CONTAINERS = (tuple, list, deque, UserList, Mapping, SimpleNamespace, argparse.Namespace)
 
 
@@ -38,6 +41,7 @@ def class_name(cls: type) -> str:
 
 def imported_class(name: str) -> type | None:
     """The class of that name, if its module is already imported."""
+    name = MOVED.get(name, name)
     module, _, qualified = name.partition(":")
     found: object = sys.modules.get(module)
     if found is None:
