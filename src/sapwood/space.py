@@ -21,7 +21,7 @@ from typing import Any, Literal, SupportsIndex
 import torch
 from torch import nn
 
-from sapwood.tree.paths import listed
+from sapwood.tree.paths import quoted
 
 __all__ = ["Choice", "Node", "Scope", "of", "reset_keys"]
 
@@ -136,7 +136,7 @@ class Node:
         unknown = [key for key in decisions if key not in sizes]
         if missing or unknown:
             found = {"no decision for": missing, "no choice has the key": unknown}
-            problems = "; ".join(f"{words} {listed(keys)}" for words, keys in found.items() if keys)
+            problems = "; ".join(f"{words} {quoted(keys)}" for words, keys in found.items() if keys)
             advice = "; give choices keys, or call reset_keys() before building a model" if missing and unknown else ""
             raise ValueError(f"the decisions do not fit this space: {problems}{advice}")
         indices = {key: _checked(key, decisions[key], size) for key, size in sizes.items()}

@@ -11,7 +11,7 @@ import torch
 
 from sapwood import _ranks
 from sapwood._text import printable
-from sapwood.tree.paths import listed
+from sapwood.tree.paths import quoted
 
 _SLOTS = 256
 
@@ -129,7 +129,7 @@ class AverageMeter:
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         keys = ["val", "sum", "count", "synced_sum", "synced_count"]
         if set(state) != set(keys):
-            raise ValueError(f"meter {self.name!r}: expected the keys {listed(keys)}, found {listed(list(state))}")
+            raise ValueError(f"meter {self.name!r}: expected the keys {quoted(keys)}, found {quoted(list(state))}")
         loaded = [float(state[key]) for key in keys]
         self.reset()
         self._val, self._sum, self._count, self._synced_sum, self._synced_count = loaded
@@ -290,7 +290,7 @@ class AverageMeterGroup:
         return {**vars(self), "_meters": {name: copy.copy(meter) for name, meter in self._meters.items()}}
 
     def _no_such(self, name: str) -> str:
-        return f"no meter is named {name!r}; this group has {listed(list(self._meters)) or 'none yet'}"
+        return f"no meter is named {name!r}; this group has {quoted(list(self._meters)) or 'none yet'}"
 
 
 def _double(tensor: torch.Tensor) -> torch.Tensor:

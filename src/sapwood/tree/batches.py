@@ -9,7 +9,7 @@ import torch
 from sapwood.tree.containers import Node
 from sapwood.tree.maps import call_each
 from sapwood.tree.nodes import open_node
-from sapwood.tree.paths import Path, kind, listed, where
+from sapwood.tree.paths import Path, kind, quoted, where
 from sapwood.tree.tensordicts import batch_dims
 from sapwood.tree.walk import IsLeaf, Spec, flatten, mismatch
 
@@ -105,7 +105,7 @@ def _columns(outer: Node, is_leaf: IsLeaf | None) -> tuple[Spec, list[tuple[Any,
 
 
 def _name(key: Any) -> str:
-    return f"tree {listed([key])}"
+    return f"tree {quoted([key])}"
 
 
 def _stack_tensors(column: tuple[Any, ...], dim: int, path: Path, keys: Sequence[Any]) -> Any:

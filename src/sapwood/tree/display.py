@@ -20,7 +20,7 @@ _HTML = """\
 {% for row in table.rows -%}
 <tr>{% for cell in row.cells %}<td style="text-align: left">{{ cell }}</td>{% endfor -%}
 {% if row.note %}<td colspan="{{ columns | length - row.cells | length }}" style="text-align: left">{{ row.note }}</td>
-{%- endif %}<td style="text-align: left; color: #d32f2f; font-weight: bold">{{ row.flags }}</td></tr>
+{%- endif %}<td style="text-align: left; color: #d32f2f; font-weight: bold">{{ row.flags | join(", ") }}</td></tr>
 {% endfor -%}
 </table>"""
 
@@ -94,7 +94,9 @@ def _print(table: Table) -> None:
     for row, cells in zip(table.rows, grid, strict=True):
         padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False) if width]
         start = "  ".join(["", *padded, *([encodable(row.note)] if row.note else [])])
-        lines.append(Text.assemble(start, "  ", (row.flags, "bold red")) if row.flags else Text(start.rstrip()))
+        lines.append(
+            Text.assemble(start, "  ", (", ".join(row.flags), "bold red")) if row.flags else Text(start.rstrip())
+        )
     if table.is_one_leaf:
         lines = [Text.assemble((encodable(table.label), "bold"), lines[1])]
     console.print(Text("\n").join(lines))

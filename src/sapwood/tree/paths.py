@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sapwood._text import printable
+from sapwood._text import listed, printable
 from sapwood.tree.containers import Node, with_attribute
 from sapwood.tree.nodes import open_node
 
@@ -37,10 +37,9 @@ def kind(cls: type) -> str:
     return "None" if cls is NoneType else f"{'an' if cls.__name__[0] in 'AEIOaeio' else 'a'} {cls.__name__}"
 
 
-def listed(keys: Sequence[Any], limit: int = 8) -> str:
+def quoted(keys: Sequence[Any]) -> str:
     """The first few `keys`, for an error message."""
-    more = f" and {len(keys) - limit} more" if len(keys) > limit else ""
-    return ", ".join(printable(repr(key), 60) for key in keys[:limit]) + more
+    return listed(keys, 8, lambda key: printable(repr(key), 60))
 
 
 def get(tree: Any, *keys: Any) -> Any:
@@ -124,7 +123,7 @@ def _with_child(tree: Any, key: Any, value: Any, path: Path) -> Any:
         return with_attribute(tree, key, value)
     if node is None:
         raise TypeError(
-            f"cannot replace {listed([key])} inside the {type(tree).__name__} at {where(path)}, which is no container; "
+            f"cannot replace {quoted([key])} inside the {type(tree).__name__} at {where(path)}, which is no container; "
             "replace it whole"
         )
     raise _missing(tree, node, key, path)
@@ -150,11 +149,11 @@ def _missing(tree: Any, node: Node | None, key: Any, path: Path) -> Exception:
     if tree is None:
         return TypeError(f"{start}{where(path)} is None")
     if node is not None and isinstance(tree, Mapping):
-        return KeyError(f"{start}{place} has no key {listed([key])}; its keys are {listed(node.keys) or 'none'}")
+        return KeyError(f"{start}{place} has no key {quoted([key])}; its keys are {quoted(node.keys) or 'none'}")
     if not isinstance(key, str):
         holds = f"has {len(node.keys)} items" if node and isinstance(tree, _SEQUENCES) else "has no such index"
         return IndexError(f"{start}{place} {holds}")
     if node is not None and isinstance(node.keys, range):
-        return TypeError(f"{start}{place} takes an integer index, found {listed([key])}")
-    fields = f"; its fields are {listed(node.keys)}" if node and node.keys else ""
-    return AttributeError(f"{start}{place} has no attribute {listed([key])}{fields}")
+        return TypeError(f"{start}{place} takes an integer index, found {quoted([key])}")
+    fields = f"; its fields are {quoted(node.keys)}" if node and node.keys else ""
+    return AttributeError(f"{start}{place} has no attribute {quoted([key])}{fields}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from sapwood.tree.nodes import open_node
-from sapwood.tree.paths import Path, get, kind, listed
+from sapwood.tree.paths import Path, get, kind, quoted
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,7 +39,7 @@ def extractor(spec: Any) -> Callable[[Any], Arguments]:
     positional, keyword = _split(spec)
     for name in keyword:
         if not isinstance(name, str):
-            raise TypeError(f"expected strings as the argument names in a spec, found {listed([name])}")
+            raise TypeError(f"expected strings as the argument names in a spec, found {quoted([name])}")
     return _Extractor(
         tuple(_path(path, f"argument {index}") for index, path in enumerate(positional)),
         tuple((name, _path(path, f"argument {name!r}")) for name, path in keyword.items()),
@@ -60,7 +60,7 @@ def _as_kwargs(batch: Any) -> Arguments:
     if node is None or isinstance(node.keys, range):
         raise TypeError(f"AS_KWARGS expected a batch with named entries, such as a dict, found {kind(type(batch))}")
     if unnamed := [key for key in node.keys if not isinstance(key, str)]:
-        raise TypeError(f"AS_KWARGS expected strings as the keys of the batch, found {listed(unnamed)}")
+        raise TypeError(f"AS_KWARGS expected strings as the keys of the batch, found {quoted(unnamed)}")
     return (), dict(zip(node.keys, node.children, strict=True))
 
 
@@ -83,5 +83,5 @@ def _split(spec: Any) -> tuple[Sequence[Any], Mapping[Any, Any]]:
 def _path(path: Any, argument: str) -> Path:
     keys = () if path is None else tuple(path) if _is_sequence(path) else (path,)
     if any(not isinstance(key, Hashable) or isinstance(key, Mapping | Route) for key in keys):
-        raise TypeError(f"expected a key, a sequence of keys or None as the path of {argument}, found {listed([path])}")
+        raise TypeError(f"expected a key, a sequence of keys or None as the path of {argument}, found {quoted([path])}")
     return keys

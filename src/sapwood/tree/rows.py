@@ -5,14 +5,14 @@ import math
 import reprlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 
-from sapwood._text import printable
+from sapwood._text import counted, printable
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.reductions import Finite, histogram
 from sapwood.tree.summary import Scan, describe, scan
@@ -31,11 +31,27 @@ _PLAIN = str | bytes | int | float | complex | PurePath | np.number | np.bool_ |
 
 @dataclass(frozen=True)
 class Row:
-    """The first few of COLUMNS, a `note` in place of the rest, and `flags` for what is not finite."""
+    """One leaf as text. A `note` stands in for the statistics that it lacks, and `flags` count what is not finite."""
 
-    cells: tuple[str, ...]
+    path: str = ""
+    dtype: str = ""
+    shape: str = ""
+    device: str = ""
+    min: str = ""
+    max: str = ""
+    mean: str = ""
+    std: str = ""
+    histogram: str = ""
     note: str = ""
-    flags: str = ""
+    flags: tuple[str, ...] = ()
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """The COLUMNS that come before the note."""
+        start = (self.path, self.dtype, self.shape, self.device)
+        if self.note:
+            return start if self.dtype else tuple(filter(None, start))
+        return (*start, f"[{self.min}, {self.max}]", self.mean, self.std, self.histogram)
 
 
 @dataclass(frozen=True)
@@ -56,9 +72,9 @@ class _Leaf:
     found: Scan | None = None
 
     @property
-    def flags(self) -> str:
+    def flags(self) -> tuple[str, ...]:
         counts = (self.found.nan, self.found.posinf, self.found.neginf) if self.found else (0, 0, 0)
-        return ", ".join(f"{n:,} {name}" for n, name in zip(counts, ("NaN", "+Inf", "-Inf"), strict=True) if n)
+        return tuple(f"{n:,} {name}" for n, name in zip(counts, ("NaN", "+Inf", "-Inf"), strict=True) if n)
 
 
 def tabulate(tree: Any, label: str) -> Table:
@@ -69,14 +85,19 @@ def tabulate(tree: Any, label: str) -> Table:
             hidden += 1
             continue
         if hidden:
-            rows.append(Row((), f"... {_count(hidden, 'more leaf', 'more leaves')}"))
+            rows.append(Row(note=f"... {counted(hidden, 'more leaf', 'more leaves')}"))
             hidden = 0
         rows.append(_row(leaf))
     numel = sum(leaf.values.numel for leaf in leaves if leaf.values)
-    totals = [_count(len(leaves), "leaf", "leaves"), _count(numel, "value", "values")]
+    totals = [counted(len(leaves), "leaf", "leaves"), counted(numel, "value")]
     if flagged := sum(1 for leaf in leaves if leaf.flags):
-        totals.append(f"{_count(flagged, 'leaf', 'leaves')} not finite")
+        totals.append(f"{counted(flagged, 'leaf', 'leaves')} not finite")
     return Table(label, ", ".join(totals), rows, is_one_leaf=len(leaves) == 1 and not leaves[0].path)
+
+
+def row_of(name: str, leaf: Any, digits: int = 3) -> Row:
+    """The row of any one leaf, with at least `digits` significant digits in its range and mean."""
+    return _row(_read((name,), leaf), digits)
 
 
 def _contents(tree: Any) -> Iterator[tuple[Path, Any]]:
@@ -117,27 +138,28 @@ def _read(path: Path, content: Any) -> _Leaf:
         return _Leaf(path, content, values)
 
 
-def _row(leaf: _Leaf) -> Row:
-    path, values = printable(dotted(leaf.path), 120), leaf.values
-    if _is_long_list(leaf.content):
-        return Row((path,), _abridged(leaf.content), leaf.flags)
+def _row(leaf: _Leaf, least: int = 3) -> Row:
+    row, values = Row(printable(dotted(leaf.path), 120), flags=leaf.flags), leaf.values
     if values is None or not isinstance(leaf.content, torch.Tensor | np.ndarray):
-        return Row((path,), _brief(leaf.content), leaf.flags)
+        return replace(row, note=_abridged(leaf.content) if _is_long_list(leaf.content) else _brief(leaf.content))
     shape = ", ".join("*" if size == -1 else str(size) for size in values.shape)
-    cells = (path, str(values.dtype).removeprefix("torch."), f"[{shape}]", str(values.device))
+    row = replace(row, dtype=str(values.dtype).removeprefix("torch."), shape=f"[{shape}]", device=str(values.device))
     if leaf.found is None:
-        return Row(cells, "values cannot be read")
+        return replace(row, note="values cannot be read")
     if not leaf.found.finite.count:
-        return Row(cells, "no finite values" if leaf.flags else "no values", leaf.flags)
+        return replace(row, note="no finite values" if leaf.flags else "no values")
     found = describe(values, leaf.found, median=False)
-    if found.numel == 1:
-        return Row(cells, _number(found.mean if isinstance(found.mean, complex) else found.min, 6))
     # Enough digits to tell the ends of the range apart, and one more to place the mean between them.
-    digits = next((n for n in range(3, 18) if f"{found.min:.{n}g}" != f"{found.max:.{n}g}"), 3)
-    span = f"[{_number(found.min, digits)}, {_number(found.max, digits)}]"
-    mean = _number(found.mean, digits + 1 if digits > 3 else digits)
-    std = "" if math.isnan(found.std) else _number(found.std)
-    return Row((*cells, span, mean, std, _bars(leaf.found.finite)), flags=leaf.flags)
+    digits = next((n for n in range(least, 18) if f"{found.min:.{n}g}" != f"{found.max:.{n}g}"), least)
+    return replace(
+        row,
+        min=_number(found.min, digits),
+        max=_number(found.max, digits),
+        mean=_number(found.mean, digits + 1 if digits > least else digits),
+        std="" if math.isnan(found.std) else _number(found.std),
+        histogram=_bars(leaf.found.finite),
+        note=_number(found.mean if isinstance(found.mean, complex) else found.min, 6) if found.numel == 1 else "",
+    )
 
 
 def _abridged(items: Sequence[Any]) -> str:
@@ -161,10 +183,6 @@ def _brief(content: Any, width: int = 60) -> str:
 
 def _number(value: complex, digits: int = 3) -> str:
     return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number:,} {one if number == 1 else many}"
 
 
 def _bars(values: Finite) -> str:

@@ -1,4 +1,4 @@
-"""Moving the tensors of a tree, reading them out, and lining up their shapes."""
+"""Moving the tensors of a tree, and lining up their shapes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -57,25 +57,6 @@ def _move_packed(packed: PackedSequence, move: Callable[[Any], Any]) -> Any:
     for field in ("data", "sorted_indices", "unsorted_indices"):
         packed = replace(packed, move(getattr(packed, field)), field)
     return packed
-
-
-def to_list(tree: Any) -> Any:
-    """`tree` with its tensors and arrays as plain Python numbers, in nested lists.
-
-    >>> to_list({"loss": torch.tensor(0.5, requires_grad=True), "ids": np.arange(2)})
-    {'loss': 0.5, 'ids': [0, 1]}
-    """
-    return map_once(_plain, tree, sort=False)
-
-
-def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.tolist()
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    if leaf.is_nested:
-        return [row.tolist() for row in leaf.unbind()]
-    return (leaf.dequantize() if leaf.is_quantized else leaf.detach().to_dense()).tolist()
 
 
 def unsqueeze_right(tensor: Array, shape_or_tensor: Shaped) -> Array:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sapwood._text import plural
 from sapwood.tree.containers import Build, build_dict, build_list, build_tuple
 from sapwood.tree.nodes import ATOMS, open_node
-from sapwood.tree.paths import Path, kind, listed, rebuild, where
+from sapwood.tree.paths import Path, kind, quoted, rebuild, where
 
 MAX_DEPTH = 256
 """The most containers that may lie one inside another."""
@@ -192,7 +193,7 @@ def _children_like(branch: Branch, other: Any, namespace: str, names: tuple[str,
 
 
 def _with_keys(keys: Sequence[Any]) -> str:
-    return f"the key{'s' * (len(keys) > 1)} {listed(keys)}" if keys else "no such key"
+    return f"the {plural(len(keys), 'key')} {quoted(keys)}" if keys else "no such key"
 
 
 def mismatch(path: Path, names: tuple[str, str], facts: tuple[str, str]) -> ValueError:

@@ -26,7 +26,7 @@ from sapwood.run.checkpoints import finite
 from sapwood.run.checkpoints.background import Background
 from sapwood.run.checkpoints.directory import KIND, VERSION, Entry
 from sapwood.run.checkpoints.replicas import collect, on_first, together
-from sapwood.tree.paths import listed
+from sapwood.tree.paths import quoted
 
 logger = logging.getLogger("sapwood")
 
@@ -104,7 +104,7 @@ class Checkpoints:
             together(functools.partial(_raise, error))
 
     def __repr__(self) -> str:
-        return f"<Checkpoints of {listed(list(self.objects))} in {printable(self.directory)}>"
+        return f"<Checkpoints of {quoted(list(self.objects))} in {printable(self.directory)}>"
 
     def _prepare(self, step: int, metric: float | None, copy: bool) -> Callable[[], None]:
         """Take all that needs the objects or the other ranks, and return the work that is left."""
@@ -123,7 +123,7 @@ class Checkpoints:
         in_shards = list(dict.fromkeys(name for _, names in reports for name in names))
         if spoilt and first:
             logger.warning(
-                "step %d has NaN or Inf in %s; its checkpoint will replace no good one", step, listed(spoilt)
+                "step %d has NaN or Inf in %s; its checkpoint will replace no good one", step, quoted(spoilt)
             )
         content = {"objects": objects, "non_finite": spoilt, "in_shards": in_shards, "ranks": collect(objects, random)}
         folder = writer = None
@@ -165,7 +165,7 @@ class Checkpoints:
     def _best(self, found: list[Entry]) -> Entry:
         entry = files.best_of(found, self.best)
         unknown = [e.name for e in found if e.serial is None]
-        doubt = f"{listed(unknown)} may be damaged, and cannot be rated"
+        doubt = f"{quoted(unknown)} may be damaged, and cannot be rated"
         if entry is None:
             raise ValueError(
                 f"no checkpoint in {printable(self.directory)} is the best: "
@@ -180,7 +180,7 @@ class Checkpoints:
             return min(alike, key=lambda entry: not entry.finite)
         steps = sorted({entry.step for entry in found}, reverse=True)
         raise FileNotFoundError(
-            f"no checkpoint of step {step} is in {printable(self.directory)}; it has {listed(steps) or 'none'}"
+            f"no checkpoint of step {step} is in {printable(self.directory)}; it has {quoted(steps) or 'none'}"
         )
 
     def _read(self, entry: Entry) -> dict[str, Any]:

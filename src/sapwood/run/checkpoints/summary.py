@@ -15,7 +15,7 @@ from sapwood._state.encoding import decode
 from sapwood._text import printable
 from sapwood.run.checkpoints import directory as files
 from sapwood.run.checkpoints.directory import KIND, VERSION, Entry
-from sapwood.tree.paths import listed
+from sapwood.tree.paths import quoted
 
 
 def summarise(path: PathLike) -> str:
@@ -50,7 +50,7 @@ def _of_checkpoint(path: str) -> str:
         shards.check(files.join(posixpath.dirname(path), content["shards"]), content["shard_checksums"])
         rows.append(("shards", printable(content["shards"])))
     if content["non_finite"]:
-        rows.append(("NaN or Inf", listed(content["non_finite"], 4)))
+        rows.append(("NaN or Inf", quoted(content["non_finite"], 4)))
     return "\n".join([f"{', '.join(facts)} (format {content['version']})", *_aligned(rows)])
 
 
@@ -91,7 +91,7 @@ def _describe(state: Any) -> str:
         if plain:
             parts.append(printable(", ".join(plain), 70))
         elif not tensors:
-            parts.append(listed(list(state), 6) or "empty")
+            parts.append(quoted(list(state), 6) or "empty")
     return "; ".join(parts) or printable(repr(state), 70)
 
 
