@@ -1,6 +1,7 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,3 +27,16 @@ def test_the_state_of_an_absent_device_is_passed_over():
     drawn = torch.rand(1)
     _random.restore(state)
     assert torch.rand(1) == drawn
+
+
+def test_kept_undoes_the_draws_of_a_block_that_raises():
+    with pytest.raises(KeyError), _random.kept():
+        drawn = [draw() for draw in DRAWS]
+        raise KeyError
+    assert [draw() for draw in DRAWS] == drawn
+
+
+def test_only_the_devices_that_are_named_are_asked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"of {device}")
+    state = _random.capture(map(torch.device, ["cpu", "meta", "cuda:1"]))
+    assert state.keys() == {"python", "numpy", "cpu", "cuda:1"} and state["cuda:1"] == "of cuda:1"

@@ -1,9 +1,10 @@
-"""The random state of Python, NumPy and torch, on every device in use."""
+"""The global random state of Python, NumPy and torch."""
 
+import contextlib
 import ctypes
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,16 @@ RandomState = dict[str, Any]
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's 624 words and its position
 
 
-def capture() -> RandomState:
-    """The state of every global generator. Cheap enough for each step, and it wakes no idle accelerator."""
-    state = {"python": _python_state(), "numpy": _numpy_state(), "cpu": torch.default_generator.get_state()}
-    if (accelerator := _accelerator()) is not None:
-        module = torch.get_device_module(accelerator)
-        for index in range(module.device_count()) if getattr(module, "is_initialized", module.is_available)() else ():
-            state[f"{accelerator.type}:{index}"] = module.get_rng_state(torch.device(accelerator.type, index))
+def capture(devices: Iterable[torch.device] | None = None) -> RandomState:
+    """The state of the CPU's generators and those of `devices`. It is cheap enough for each step.
+
+    With no `devices`, it takes those of the accelerator, unless that is idle.
+    """
+    state = {"python": random.getstate(), "numpy": _numpy_state(), "cpu": torch.default_generator.get_state()}
+    for device in _awake_devices() if devices is None else devices:
+        module = getattr(torch, device.type, None)
+        if hasattr(module, "get_rng_state"):  # the CPU, the meta device and some backends have none
+            state[f"{device.type}:{device.index or 0}"] = module.get_rng_state(device)
     return state
 
 
@@ -29,7 +33,7 @@ def restore(state: RandomState) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(state["numpy"])
-    _twister.cache_clear()
+    _numpy_state_with.cache_clear()
     torch.set_rng_state(state["cpu"])
     for name in state.keys() - {"python", "numpy", "cpu"}:
         device = torch.device(name)
@@ -38,39 +42,37 @@ def restore(state: RandomState) -> None:
             module.set_rng_state(state[name], device)
 
 
-class _Twister:
-    """A generator's state, asked for again only when its memory has changed. Most steps draw from torch alone, and
-    asking Python and NumPy for 625 words each would be a sixth of the guard's cost on a small model.
-    """
-
-    def __init__(self, address: int, ask: Callable[[], Any]) -> None:
-        self._memory, self._ask = (ctypes.c_char * _TWISTER_BYTES).from_address(address), ask
-        self._seen, self._state = b"", None
-
-    def state(self) -> Any:
-        if (now := self._memory.raw) != self._seen:
-            self._state, self._seen = self._ask(), now
-        return self._state
+@contextlib.contextmanager
+def kept(devices: Iterable[torch.device] | None = None) -> Iterator[None]:
+    """Undo whatever the block draws from the generators that `capture(devices)` takes."""
+    _numpy_state_with.cache_clear()
+    state = capture(devices)
+    try:
+        yield
+    finally:
+        restore(state)
 
 
-@functools.lru_cache(maxsize=2)  # which also keeps each generator, and so its memory, alive
-def _twister(generator: Any) -> _Twister:
-    if isinstance(generator, random.Random):  # CPython keeps the words right after the object's header
-        return _Twister(id(generator) + object.__basicsize__, generator.getstate)
-    return _Twister(generator.ctypes.state_address, functools.partial(np.random.get_state, legacy=False))
-
-
-def _python_state() -> tuple[Any, ...]:
-    generator = random.getstate.__self__  # type: ignore[attr-defined]
-    return *_twister(generator).state()[:2], generator.gauss_next
+def _awake_devices() -> list[torch.device]:
+    if (accelerator := _accelerator()) is None:
+        return []
+    module = torch.get_device_module(accelerator)
+    awake = getattr(module, "is_initialized", module.is_available)()
+    return [torch.device(accelerator.type, index) for index in range(module.device_count() if awake else 0)]
 
 
 def _numpy_state() -> dict[str, Any]:
+    """NumPy is slow to give its state, and most steps draw nothing from it. Its `ctypes` interface shows a change."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:
-        state: dict[str, Any] = _twister(generator).state()
-        if not state["has_gauss"]:  # a normal draw that is held back can be used with no change in that memory
+        state = _numpy_state_with(ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES))
+        if not state["has_gauss"]:  # a normal draw that is held back can be used with no change in those words
             return state
+    return np.random.get_state(legacy=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state_with(words: bytes) -> dict[str, Any]:
     return np.random.get_state(legacy=False)
 
 

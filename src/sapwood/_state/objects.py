@@ -65,20 +65,20 @@ def restore(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 def restoring(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator[None]:
     """`restore`, undone if the block raises. The copy for that is on the CPU, since a device may have no room."""
     homes: dict[int, torch.device] = {}
-    with _keeping_random_state():
+    with _random.kept():  # a data loader draws a seed whenever it starts an iterator
         before = {name: _copy(state, {}, homes) for name, state in capture(objects).items()}
     if problems := mismatches(objects, before, states):
         raise MismatchError(problems)
     touched = []
     try:
-        with _keeping_random_state():
+        with _random.kept():
             # Generators go last, since loading a data loader draws from the one that it was given.
             for name in sorted(objects, key=lambda name: not _is_stateful(objects[name])):
                 touched.append(name)
                 _load_named(name, objects[name], states[name])
         yield
     except BaseException:
-        with _keeping_random_state():
+        with _random.kept():
             for name in [*touched, *(name for name in objects if isinstance(objects[name], _GENERATORS))]:
                 _undo(objects[name], before[name], homes)
         raise
@@ -161,16 +161,6 @@ def _view(tensor: torch.Tensor) -> object:
         return id(tensor)
     flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
-
-
-@contextlib.contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    """A data loader draws a seed from the global generator whenever it starts an iterator."""
-    state = _random.capture()
-    try:
-        yield
-    finally:
-        _random.restore(state)
 
 
 def _load_named(name: str, value: Any, state: Any) -> None:

@@ -1,6 +1,5 @@
 """Run a sampler so that its order depends on a seed and on nothing else."""
 
-import contextlib
 import copy
 import itertools
 import random
@@ -11,6 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch.utils.data import Sampler
+
+from sapwood import _random
 
 T = TypeVar("T")
 
@@ -24,18 +25,18 @@ def seeded_order(sampler: Iterable[T], seed: int, epoch: int | None) -> Iterator
     hold a private state whenever it runs. To make that cheap, it runs for a block of indices at a time.
     """
     seeds = random.Random(f"{seed} {epoch or 0}")
-    with _keeping_global_state():
+    with _random.kept(devices=()):
         random.seed(seeds.getrandbits(64))
         np.random.seed(seeds.getrandbits(32))
         torch.default_generator.manual_seed(seeds.getrandbits(63))
         indices = iter(_fresh(sampler, seeds, epoch))
-        private = _global_state()
+        private = _random.capture(devices=())
     size = 16
     while True:
-        with _keeping_global_state():
-            _set_global_state(private)
+        with _random.kept(devices=()):
+            _random.restore(private)
             block = list(itertools.islice(indices, size))
-            private = _global_state()
+            private = _random.capture(devices=())
         yield from block
         if len(block) < size:
             return
@@ -61,25 +62,6 @@ class _NewGenerator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return torch.Generator, (self.device,)
-
-
-@contextlib.contextmanager
-def _keeping_global_state() -> Iterator[None]:
-    callers = _global_state()
-    try:
-        yield
-    finally:
-        _set_global_state(callers)
-
-
-def _global_state() -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-
-
-def _set_global_state(state: tuple[Any, Any, Any]) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
 
 
 def _fresh(sampler: Any, seeds: random.Random, epoch: int | None) -> Any:

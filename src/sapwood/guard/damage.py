@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch, tree
-from sapwood._finite import exact, reading
+from sapwood._finite import exact, masks, reading
 from sapwood._finite.exact import NonFiniteKinds
-from sapwood._tensors import computable, dense_values
 from sapwood.guard.moment import Moment
 from sapwood.guard.subject import Subject
 from sapwood.tree.paths import dotted
 
 Kind = Literal["gradient", "result", "buffer", "parameter", "optimizer state"]
-
-_STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def in_parameters(subject: Subject) -> Wounds:
     return {
         Damage("parameter", name, found.nan): tensor
         for name, tensor, found in _hits(subject.named_parameters())
-        if not (found.could_be_mask and name in subject.masked_parameters)
+        if not masks.fits_parameter(found, name in subject.masked_parameters)
     }
 
 
@@ -78,10 +75,8 @@ def in_buffers(subject: Subject, entry: Moment) -> Wounds:
     wounds: Wounds = {}
     for (key, found), was in zip(hits, earlier, strict=True):
         prefix, name, module = key
-        is_new = (found.posinf and not was.posinf) or (found.neginf and not was.neginf)
-        if is_new and found.could_be_mask:
-            is_new = not _is_new_mask(buffers[key], before.get((module, name)))
-        if found.nan or is_new or name in _STATISTICS:
+        shape = before[module, name].shape if (module, name) in before else None
+        if not masks.fits_buffer(name, buffers[key], found, masks.Earlier(was, shape)):
             wounds[Damage("buffer", prefix + name, found.nan)] = buffers[key]
     return wounds
 
@@ -91,12 +86,10 @@ def in_result(result: Any) -> Wounds:
     items = [(dotted(path), leaf) for path, leaf in tree.items(result)]
     wounds: Wounds = {}
     for name, tensor, found in _hits((name, leaf) for name, leaf in items if isinstance(leaf, Tensor)):
-        if not (found.could_be_mask and _has_others(tensor)):
+        if not masks.fits_result(tensor, found):
             wounds[Damage("result", name, found.nan)] = tensor
     for name, leaf in items:
-        if exact.is_non_finite_number(leaf) and not np.sum(~np.isfinite(leaf)) == np.sum(leaf == -np.inf) < np.size(
-            leaf
-        ):
+        if exact.is_non_finite_number(leaf) and not masks.fits_numpy_result(leaf):
             wounds[Damage("result", name, bool(np.isnan(leaf).any()))] = None
     return wounds
 
@@ -120,17 +113,3 @@ def _hits(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor, No
 def _state_tensors(subject: Subject) -> list[Tensor]:
     leaves = tree.leaves([list(optimizer.state.values()) for optimizer in subject.optimizers])
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-
-def _has_others(tensor: Tensor) -> bool:
-    values = dense_values(tensor.detach())
-    return values is not None and not values.is_complex() and bool(computable(values).amax() > -math.inf)
-
-
-def _is_new_mask(buffer: Tensor, before: Tensor | None) -> bool:
-    """Whether a buffer's first -Inf is a mask that the step built: the buffer is new or a matrix, or else zeros."""
-    values = dense_values(buffer.detach())
-    if values is None or values.numel() == 1 or values.is_complex():
-        return False
-    shaped = values.dim() > 1 or not computable(values).nan_to_num(neginf=0).any()
-    return before is None or before.shape != buffer.shape or (shaped and _has_others(buffer))

@@ -8,35 +8,34 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sapwood import tree
-from sapwood._finite import exact
+from sapwood._finite import exact, masks
 from sapwood._state.names import plain_name
 from sapwood._tensors import floating_values
 from sapwood.tree.paths import dotted
 
-Intended = dict[str, set[str]]
-"""By the name of a tensor, the kinds of non-finite value that it holds on purpose."""
+
+def at_start(objects: Mapping[str, Any]) -> dict[str, masks.Earlier]:
+    """What the modules' tensors hold before training, by name."""
+    tensors = _module_tensors(objects)
+    return {name: masks.Earlier(_kinds(t), t.shape) for name, t in tensors if not nn.parameter.is_lazy(t)}
 
 
-def intended(objects: Mapping[str, Any]) -> Intended:
-    """What the modules hold from the start: -Inf in a parameter (a CRF's forbidden moves), anything in a buffer."""
-    found = {}
-    for name, tensor in _module_tensors(objects):
-        if kinds := _kinds(tensor):
-            found[name] = kinds & {"-inf"} if isinstance(tensor, nn.Parameter) else kinds
-    return found
-
-
-def non_finite(objects: Mapping[str, Any], states: Mapping[str, Any], on_purpose: Intended) -> list[str]:
+def non_finite(objects: Mapping[str, Any], states: Mapping[str, Any], start: Mapping[str, masks.Earlier]) -> list[str]:
     """The names of the tensors that spoil `states`, the state of `objects`."""
-    spoilt = []
-    for name, tensor in _module_tensors(objects):
-        masks = set() if isinstance(tensor, nn.Parameter) else {"-inf"}
-        if _kinds(tensor) - masks - on_purpose.get(name, set()):
-            spoilt.append(name)
+    spoilt = [name for name, t in _module_tensors(objects) if _spoils_module(name, t, start.get(name, masks.Earlier()))]
     for name, value in objects.items():
         if not isinstance(value, nn.Module):
             spoilt += [dotted((name, *path)) for path, leaf in tree.items(states[name]) if _spoils(value, leaf)]
     return spoilt
+
+
+def _spoils_module(name: str, tensor: torch.Tensor, earlier: masks.Earlier) -> bool:
+    if not (found := _kinds(tensor)):
+        return False
+    if isinstance(tensor, nn.Parameter):
+        return not masks.fits_parameter(found, earlier.kinds.could_be_mask)
+    is_placeholder = found.nan and earlier.kinds.nan  # as in a queue that has not filled yet
+    return not (is_placeholder or masks.fits_buffer(name, tensor, found, earlier))
 
 
 def _spoils(owner: object, leaf: object) -> bool:
@@ -46,7 +45,7 @@ def _spoils(owner: object, leaf: object) -> bool:
         return bool(_kinds(leaf))
     # Another object may keep weights, as a moving average does. A dict's tensors and a lone number are records.
     keeps_weights = not isinstance(owner, Mapping | torch.utils.data.DataLoader) and leaf.ndim > 0
-    return keeps_weights and "nan" in _kinds(leaf)
+    return keeps_weights and _kinds(leaf).nan
 
 
 def _module_tensors(objects: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -57,8 +56,7 @@ def _module_tensors(objects: Mapping[str, Any]) -> Iterator[tuple[str, torch.Ten
                     yield f"{name}.{plain_name(key, module)}", value
 
 
-def _kinds(tensor: torch.Tensor) -> set[str]:
-    """Which of "nan", "inf" and "-inf" this rank's part of `tensor` holds. A NaN hides the others."""
+def _kinds(tensor: torch.Tensor) -> exact.NonFiniteKinds:
+    """What this rank's part of `tensor` holds."""
     values = floating_values(tensor)
-    found = exact.NonFiniteKinds() if values is None else exact.find_in(values)
-    return {kind for kind, present in zip(("nan", "inf", "-inf"), found, strict=True) if present}
+    return exact.NonFiniteKinds() if values is None else exact.find_in(values)

@@ -58,7 +58,7 @@ class Checkpoints:
         self.objects = dict(objects)
         self.keep = None if keep is None else _whole_number("keep", keep, least=1)
         self.best = best
-        self._intended = finite.intended(objects)
+        self._at_start = finite.at_start(objects)
         self._damaged: set[Entry] = set()
         self._staging = Staging()
         self._writing: Background | None = None
@@ -115,7 +115,7 @@ class Checkpoints:
             states = state.capture(self.objects)
             whole, sharded = shards.take_out(states)
             encoded = encode(whole, copy=copy and first and self._staging)
-            return encoded, encode(_random.capture()), sharded, finite.non_finite(self.objects, states, self._intended)
+            return encoded, encode(_random.capture()), sharded, finite.non_finite(self.objects, states, self._at_start)
 
         objects, random, sharded, spoilt = together(take)
         reports = _ranks.gather((spoilt, list(sharded)))
