@@ -18,7 +18,9 @@ from sapwood.tree.containers import blank
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
 
-MOVED: dict[str, str] = {}
+MOVED = {
+    "sapwood.program.record:Program": "sapwood.program.program:Program",
+}
 """Sapwood's classes that have moved: the name in older files, and the name today."""
 
 _CONTAINERS = (tuple, list, deque, UserList, Mapping, SimpleNamespace, argparse.Namespace)

@@ -13,7 +13,8 @@ from sapwood import tree
 from sapwood._finite import exact
 from sapwood._tensors import computable
 from sapwood._text import printable
-from sapwood.guard.inputs import Arguments, leaf_name
+from sapwood.guard.inputs import Arguments
+from sapwood.program.inputs import leaf_name
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path
 from sapwood.tree.walk import flatten

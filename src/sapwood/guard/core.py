@@ -25,7 +25,7 @@ from sapwood.guard.finding import Finding
 from sapwood.guard.inputs import Arguments
 from sapwood.guard.moment import put_back
 from sapwood.guard.subject import Subject, parameters_of
-from sapwood.program.record import Program
+from sapwood.program import Program
 from sapwood.tree.paths import dotted
 from sapwood.tree.walk import flatten
 

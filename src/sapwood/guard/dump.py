@@ -24,7 +24,8 @@ from sapwood.guard import core
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.replay import Outcome, Stage
 from sapwood.guard.subject import Subject, parameters_of, plain_attributes
-from sapwood.program.record import Block, Program
+from sapwood.program.formats import saved
+from sapwood.program.record import Block, Record
 from sapwood.tree.paths import Path, dotted
 
 _NAME = re.compile(r"step-(\d+)(?:-rank-\d+)?(?:-(\d+))?")
@@ -126,7 +127,7 @@ def _content(stage: Stage, finding: Finding, outcome: Outcome, held: dict[str, A
         "overflowed": stage.overflowed,
         "origin": birth
         and {"operator": str(birth.operator), "args": birth.args, "kwargs": birth.kwargs, "named": birth.named},
-        "program": (outcome.program or Program((Block(0),), "trace")).to_json(),
+        "program": saved.write(outcome.program or Record((Block(0),), "trace")),
         "way": outcome.way if finding.reproduced else [],
         "sources": _sources(finding, outcome),
         "versions": {

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from sapwood.guard.census import Census
 from sapwood.tree.nodes import ATOMS
-from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import flatten
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -42,12 +41,6 @@ class Inputs:
     def kept(self) -> Arguments:
         """The arguments, to be read and not written."""
         return self._build(self._leaves)
-
-
-def leaf_name(path: Path, arguments: Arguments) -> str:
-    """The dotted name of the leaf at `path` in `(args, kwargs)`: within a lone argument, from that argument."""
-    args, kwargs = arguments
-    return dotted(path[2:] if len(args) + len(kwargs) == 1 and len(path) > 2 else path[1:])
 
 
 def _copies(leaves: list[Any], census: Census) -> list[Any]:

@@ -4,38 +4,26 @@ import functools
 import itertools
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from sapwood import tree
 from sapwood._files import PathLike
 from sapwood._text import printable
 from sapwood.guard.core import Core
-from sapwood.guard.inputs import leaf_name
 from sapwood.guard.report import place
-from sapwood.program.graph.routes import route_through
-from sapwood.program.record import Program, attribute
+from sapwood.program.graph.routes import Route, route_through
+from sapwood.program.inputs import Arguments, named_inputs
+from sapwood.program.record import Record
 from sapwood.program.render import drawing
 from sapwood.program.render.page import page, templates
 from sapwood.program.render.picture import BUDGET, Picture
-from sapwood.program.render.view import Patterns, Route, View, compiled
-from sapwood.tree.paths import Path, dotted
+from sapwood.program.render.view import Patterns, View, compiled
+from sapwood.tree.rows import Row, row_of
 
 _MAX_ROWS = 40
 _EASY_TO_FOLLOW = 50
 """In a step of more operators, the modules away from the origin are folded, so that more of the way is in sight."""
-
-
-@dataclass(frozen=True)
-class _Row:
-    """A line of statistics. `numbers` are the min, mean and max of the finite values; `alarms` count the others."""
-
-    name: str
-    type: str
-    numbers: tuple[str, ...] = ()
-    alarms: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,33 +58,16 @@ def _route(core: Core) -> Route:
 
 def _variable_of_leaf(core: Core) -> str:
     """A finding numbers the positional arguments, where a program has the names of the step's parameters."""
-    leaves = [name for name, leaf in _batch(core) if isinstance(leaf, Tensor)]
+    leaves = [each.name for each in named_inputs((core.args, core.kwargs)) if isinstance(each.leaf, Tensor)]
     inputs = [variable.name for variable in core.program.blocks[0].variables if variable.role == "input"]
     if core.finding.phase == "input" and core.finding.leaf in leaves and len(leaves) == len(inputs):
         return inputs[leaves.index(core.finding.leaf)]
     return core.finding.leaf or ""
 
 
-def _batch(core: Core) -> list[tuple[str, Any]]:
-    arguments: list[tuple[Path, Any]] = [((0, index), value) for index, value in enumerate(core.args)]
-    arguments += [((1, name), value) for name, value in core.kwargs.items()]
-    return [(leaf_name(path, (core.args, core.kwargs)), leaf) for path, leaf in _leaves(arguments)]
-
-
-def _leaves(arguments: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
-    """The leaves in the order of the arguments, without the plain values in lists, such as the samples' ids."""
-    return [
-        ((*start, *path), leaf)
-        for start, argument in arguments
-        for path, leaf in tree.items(argument)
-        if isinstance(leaf, Tensor | np.ndarray) or not path or isinstance(path[-1], str)
-    ]
-
-
-def _page(core: Core, program: Program, picture: Picture, svg: str) -> str:
+def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
     title, _, outcome = printable(core.finding.headline).partition(". ")
     sections = [(label, lines) for label, lines in core.finding.sections() if label != "core"]
-    operands = _leaves([((name,), value) for name, value in core.origin_inputs.items()])
     return page(
         program,
         picture,
@@ -108,8 +79,8 @@ def _page(core: Core, program: Program, picture: Picture, svg: str) -> str:
         sections=sections,
         sources=[_excerpt(core, file, lines) for file, lines in core.sources.items() if lines],
         way=_stops(core, picture),
-        batch=_rows(_batch(core)),
-        origin_inputs=_rows([(dotted(path), leaf) for path, leaf in operands]),
+        batch=_rows((core.args, core.kwargs)),
+        origin_inputs=_rows(((core.origin_inputs,), {})),
         versions=printable(" · ".join(f"{name} {version}" for name, version in core.versions.items())),
     )
 
@@ -140,22 +111,9 @@ def _stops(core: Core, picture: Picture) -> list[_Stop]:
     return stops
 
 
-def _rows(leaves: list[tuple[str, Any]]) -> tuple[list[_Row], int]:
-    """The first rows, and how many more there are."""
-    return [_row(printable(name, 80), leaf) for name, leaf in leaves[:_MAX_ROWS]], len(leaves[_MAX_ROWS:])
-
-
-def _row(name: str, leaf: Any) -> _Row:
-    if not isinstance(leaf, Tensor | np.ndarray):
-        return _Row(name, printable(repr(leaf), 60))
-    try:
-        found = tree.stats(leaf, median=False)
-    except (TypeError, ValueError):  # text or objects, or a tensor without data
-        return _Row(name, attribute(leaf.dtype))
-    counts = {"NaN": found.nan, "+Inf": found.posinf, "-Inf": found.neginf}
-    finite = found.numel > sum(counts.values())
-    numbers = tuple(
-        f"{n:,}" if isinstance(n, int) else f"{n:.4g}" for n in (found.min, found.mean, found.max) if finite
-    )
-    alarms = tuple(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    return _Row(name, f"{attribute(found.dtype)}{list(found.shape)}", numbers, alarms)
+def _rows(arguments: Arguments) -> tuple[list[Row], int]:
+    """The first rows, and how many more there are. The plain values in lists, such as the samples' ids, get none."""
+    inputs = [
+        each for each in named_inputs(arguments) if not each.in_list or isinstance(each.leaf, Tensor | np.ndarray)
+    ]
+    return [row_of(each.name, each.leaf, digits=4) for each in inputs[:_MAX_ROWS]], len(inputs[_MAX_ROWS:])

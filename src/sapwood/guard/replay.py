@@ -17,13 +17,14 @@ from sapwood.guard import damage
 from sapwood.guard.attempt import Attempt, Stop
 from sapwood.guard.blame import Blame
 from sapwood.guard.damage import Damage
-from sapwood.guard.inputs import Arguments, Inputs, leaf_name
+from sapwood.guard.inputs import Arguments, Inputs
 from sapwood.guard.moment import Moment
 from sapwood.guard.snapshot import Snapshot
 from sapwood.guard.subject import Subject
 from sapwood.guard.surroundings import surroundings, tensors_near
 from sapwood.guard.taint import Hop
-from sapwood.program.record import Program
+from sapwood.program.inputs import leaf_name
+from sapwood.program.record import Record
 from sapwood.program.tracing.recorder import Recorder
 
 Step = Callable[..., Any]
@@ -40,7 +41,7 @@ class Outcome:
     damage: list[Damage] = field(default_factory=list)
     hop: Hop | None = None
     hidden: dict[Site, Site] = field(default_factory=dict)
-    program: Program | None = None
+    program: Record | None = None
     way: list[int] = field(default_factory=list)
     error: str | None = None
     compiled: bool = False

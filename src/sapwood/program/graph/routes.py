@@ -2,13 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from sapwood.program.flow import Step, Value, flow
-from sapwood.program.record import Program
-from sapwood.program.render.view import Route
+from sapwood.program.graph.flow import FlowOperator, Value, flow
+from sapwood.program.record import Record
 
 
-def route_through(program: Program, positions: Sequence[int], variable: str | None = None, caption: str = "") -> Route:
+@dataclass(frozen=True)
+class Route:
+    """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
+
+    `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
+    """
+
+    start: int | str | None = None
+    operators: frozenset[int] = frozenset()
+    variables: frozenset[str] = frozenset()
+    caption: str = ""
+
+
+def route_through(program: Record, positions: Sequence[int], variable: str | None = None, caption: str = "") -> Route:
     """The route from `variable` if the program has it, or else from the first of `positions`, through all of them.
 
     Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
@@ -17,14 +30,14 @@ def route_through(program: Program, positions: Sequence[int], variable: str | No
     data = flow(program, backward=True, block=0)
     values = [value for value in data.values if value.variable.name == variable and not value.writer]
     known = bool(values)
-    steps: list[Step] = []
+    steps: list[FlowOperator] = []
     for position in positions:
         steps += _leading_to(data.steps[position], values)
         values = steps[-1].writes
 
     gradients = {f"{each.name}.grad" for each in program.blocks[0].variables if each.role == "parameter"}
 
-    def is_end(step: Step) -> bool:
+    def is_end(step: FlowOperator) -> bool:
         return any(value.is_result or value.variable.name in gradients for value in step.writes)
 
     if steps and not is_end(steps[-1]):
@@ -34,14 +47,16 @@ def route_through(program: Program, positions: Sequence[int], variable: str | No
     return Route(start, frozenset(step.position for step in steps), ends, caption)
 
 
-def _leading_to(target: Step, values: list[Value]) -> list[Step]:
+def _leading_to(target: FlowOperator, values: list[Value]) -> list[FlowOperator]:
     return _chain(values, lambda step: step is target, lambda step: step.position <= target.position) or [target]
 
 
-def _chain(values: list[Value], is_goal: Callable[[Step], bool], may_pass: Callable[[Step], bool]) -> list[Step]:
+def _chain(
+    values: list[Value], is_goal: Callable[[FlowOperator], bool], may_pass: Callable[[FlowOperator], bool]
+) -> list[FlowOperator]:
     """The fewest steps that lead from `values` to a goal; none if there is no such chain."""
-    seen: set[Step] = set()
-    pending: deque[tuple[list[Value], list[Step]]] = deque([(values, [])])
+    seen: set[FlowOperator] = set()
+    pending: deque[tuple[list[Value], list[FlowOperator]]] = deque([(values, [])])
     while pending:
         values, chain = pending.popleft()
         for step in (reader for value in values for reader in value.readers):

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from sapwood._files import PathLike, atomic_write
 from sapwood._text import printable
-from sapwood.program.dot import dot
-from sapwood.program.layout import LayoutError, lay_out
-from sapwood.program.record import Program
+from sapwood.program.record import Record
+from sapwood.program.render.dot import dot
+from sapwood.program.render.graphviz import LayoutError, lay_out
 from sapwood.program.render.page import page
 from sapwood.program.render.picture import BUDGET, Picture, picture
 from sapwood.program.render.view import View
@@ -19,13 +19,11 @@ _HOPELESS = 2500
 """Nodes that Graphviz will not lay out within its time."""
 
 
-def to_dot(program: Program, view: View) -> str:
+def to_dot(program: Record, view: View) -> str:
     return dot(picture(program, view))
 
 
-def draw(
-    program: Program, path: PathLike, view: View, make_page: Callable[[Program, Picture, str], str] = page
-) -> None:
+def draw(program: Record, path: PathLike, view: View, make_page: Callable[[Record, Picture, str], str] = page) -> None:
     """`make_page` turns the program, its picture and the SVG into HTML."""
     suffix = posixpath.splitext(os.fspath(path))[1].lower()
     if suffix not in SUFFIXES:
@@ -41,7 +39,7 @@ def draw(
         file.write(content)
 
 
-def notebook_svg(program: Program) -> str | None:
+def notebook_svg(program: Record) -> str | None:
     """None without Graphviz, which makes a notebook show the plain repr."""
     try:
         svg = _laid_out(program, View(), "svg")[1].decode()
@@ -50,7 +48,7 @@ def notebook_svg(program: Program) -> str | None:
     return svg[svg.index("<svg") :]
 
 
-def _laid_out(program: Program, view: View, format: str) -> tuple[Picture, bytes]:
+def _laid_out(program: Record, view: View, format: str) -> tuple[Picture, bytes]:
     """Lay the picture out. If that is too much for Graphviz, fold further and say so."""
     drawn = picture(program, view)
     if len(drawn.nodes) <= _HOPELESS:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from sapwood._text import printable
-from sapwood.program.flow import Step, Value
-from sapwood.program.listing import declaration, place, statement
-from sapwood.program.record import Program, counted
+from sapwood._text import counted, printable
+from sapwood.program.graph.flow import FlowOperator, Value
+from sapwood.program.record import Record
+from sapwood.program.render.listing import declaration, place, statement
 from sapwood.program.render.picture import Node, Picture
 
 if TYPE_CHECKING:
@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 _MAX_ROWS, _MAX_STATEMENT = 300, 500
 
 
-def page(
-    program: Program, picture: Picture, svg: str, template: "jinja2.Template | None" = None, **context: Any
-) -> str:
+def page(program: Record, picture: Picture, svg: str, template: "jinja2.Template | None" = None, **context: Any) -> str:
     """`template` extends page.html, and `context` fills what it adds."""
     # Graphviz's titles are node ids, of no use as tooltips, and inline SVG needs no namespaces.
     svg = re.sub(r'<title>[^<]*</title>|<!--[^<>]*-->|\sxmlns(:xlink)?="[^"<>]*"', "", svg[svg.index("<svg") :])
@@ -37,7 +35,7 @@ def templates(*packages: str) -> "jinja2.Environment":
     """The templates of the page, and those in the `templates` folder of each package."""
     import jinja2
 
-    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(package) for package in (*packages, "sapwood.program")])
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(package) for package in (*packages, "sapwood.program.render")])
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
 
 
@@ -76,7 +74,7 @@ def _details(node: Node, source: str) -> dict[str, Any]:
     }
 
 
-def _statements(steps: list[Step], source: str) -> list[list[str]]:
+def _statements(steps: list[FlowOperator], source: str) -> list[list[str]]:
     rows = (
         [
             printable(

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sapwood._text import printable
-from sapwood.program import captions, folding
-from sapwood.program.flow import Flow, Step, Value, flow
-from sapwood.program.folding import Box
-from sapwood.program.record import Program, counted
-from sapwood.program.render.view import Route, View
+from sapwood._text import counted, printable
+from sapwood.program.graph.flow import Flow, FlowOperator, Value, flow
+from sapwood.program.graph.routes import Route
+from sapwood.program.record import Record
+from sapwood.program.render import captions, folding
+from sapwood.program.render.folding import Box
+from sapwood.program.render.view import View
 
 BUDGET = 120
 """About how many operators and folds a drawing holds when it chooses its own depth."""
@@ -29,7 +30,7 @@ class Node:
     lines: tuple[str, ...]
     clusters: tuple[Cluster, ...]
     phase: str
-    steps: list[Step] = field(default_factory=list)
+    steps: list[FlowOperator] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     marks: set[Literal["highlight", "route", "start"]] = field(default_factory=set)
 
@@ -63,7 +64,7 @@ class Picture:
     note: str = ""
 
 
-def picture(program: Program, view: View, budget: int = BUDGET) -> Picture:
+def picture(program: Record, view: View, budget: int = BUDGET) -> Picture:
     data = flow(program, backward=view.backward, block=view.block)
     pinned = {step for step in data.steps if step.block == 0 and step.position == view.route.start}
     boxes = folding.unfolded(data.steps, pinned)
@@ -95,11 +96,11 @@ def _fits(drawn: Picture, budget: int) -> bool:
 class _Builder:
     """Makes the nodes and edges. A compact picture has nodes only for the values that enter or leave the program."""
 
-    def __init__(self, program: Program, route: Route, *, compact: bool) -> None:
+    def __init__(self, program: Record, route: Route, *, compact: bool) -> None:
         self.program, self.route, self.compact = program, route, compact
         self.nodes: list[Node] = []
         self.edges: dict[tuple[Node, Node], Edge] = {}
-        self.node_of: dict[Step, Node] = {}
+        self.node_of: dict[FlowOperator, Node] = {}
 
     def build(self, data: Flow, boxes: list[Box], note: str = "") -> Picture:
         several_phases = len({box.section[0] for box in boxes}) > 1
@@ -108,7 +109,7 @@ class _Builder:
         for step in data.steps:
             for end in step.bodies:
                 self._link(self.node_of[end], self.node_of[step], control=True)
-        ends: dict[tuple[Node | None, bool], list[tuple[Value, list[Step]]]] = {}
+        ends: dict[tuple[Node | None, bool], list[tuple[Value, list[FlowOperator]]]] = {}
         for value in data.values:
             for readers in self._appearances(value):
                 beside = self.node_of[value.writer or readers[0]] if value.writer or readers else None
@@ -142,7 +143,7 @@ class _Builder:
             [*self._block_clusters(self.program.blocks[block].parent), ("block", f"block {block}")] if block > 0 else []
         )
 
-    def _appearances(self, value: Value) -> list[list[Step]]:
+    def _appearances(self, value: Value) -> list[list[FlowOperator]]:
         """The readers of each node that `value` gets. Where it gets none, it goes into a box and becomes edges."""
         variable = value.variable
         always = variable.role == "input" or variable.name == self.route.start or value.is_result
@@ -161,7 +162,9 @@ class _Builder:
             return [value.readers]
         if not value.readers:
             return [] if self.compact else [[]]
-        by_phase: dict[str, list[Step]] = {}  # a weight stands once in each phase, which saves the longest edges
+        by_phase: dict[
+            str, list[FlowOperator]
+        ] = {}  # a weight stands once in each phase, which saves the longest edges
         for reader in value.readers:
             if (node := self.node_of[reader]).kind == "fold":
                 node.values.append(value)
@@ -169,7 +172,7 @@ class _Builder:
                 by_phase.setdefault(node.phase, []).append(reader)
         return list(by_phase.values())
 
-    def _add_values(self, found: list[tuple[Value, list[Step]]], beside: Node | None) -> None:
+    def _add_values(self, found: list[tuple[Value, list[FlowOperator]]], beside: Node | None) -> None:
         values = [value for value, _ in found]
         clusters = beside.clusters if beside else tuple(self._block_clusters(values[0].block))
         kind = _kind(values[0])
@@ -194,7 +197,7 @@ class _Builder:
         if tail is not head:
             self.edges.setdefault((tail, head), Edge(tail, head, control)).on_route |= on_route
 
-    def _on_route(self, step: Step) -> bool:
+    def _on_route(self, step: FlowOperator) -> bool:
         return step.block == 0 and (step.position in self.route.operators or step.position == self.route.start)
 
 

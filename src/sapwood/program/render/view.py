@@ -2,23 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, field
+
+from sapwood.program.graph.routes import Route
+from sapwood.program.graph.selection import is_whole
 
 Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
-
-
-@dataclass(frozen=True)
-class Route:
-    """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
-
-    `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
-    """
-
-    start: int | str | None = None
-    operators: frozenset[int] = frozenset()
-    variables: frozenset[str] = frozenset()
-    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,16 +16,11 @@ class View:
     depth: int | None = None
     backward: bool = False
     block: int | None = None
-    route: Route = Route()
+    route: Route = field(default_factory=Route)
 
     def __post_init__(self) -> None:
         if self.depth is not None and not (is_whole(self.depth) and self.depth >= 0):
             raise ValueError(f"depth must be a number of module levels, 0 or more, or None; found {self.depth!r}")
-
-
-def is_whole(number: object) -> bool:
-    """Whether this is an integer, of Python or NumPy. `True` is more likely a mistake than 1."""
-    return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def compiled(highlight: Patterns) -> tuple[re.Pattern[str], ...]:

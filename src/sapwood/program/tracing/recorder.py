@@ -12,50 +12,16 @@ from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch, tree
 from sapwood._observe.calls import Call, tensors_in
-from sapwood._observe.mode import Watcher
 from sapwood._observe.sites import Locator, plain
-from sapwood.program import naming
-from sapwood.program.aliases import Held, Label, Tensors, Traced
-from sapwood.program.export import parameter_names
-from sapwood.program.record import Phase, Program, Role, attribute
-from sapwood.tree.paths import dotted
+from sapwood._state.names import plain_name
+from sapwood.program.inputs import named_inputs, parameter_names
+from sapwood.program.record import Phase, Record, Role, attribute
+from sapwood.program.tracing import naming
+from sapwood.program.tracing.aliases import Held, Label, Tensors, Traced
 
 Models = nn.Module | Sequence[nn.Module] | None
 
 _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
-
-
-def trace(
-    fn: Callable[..., object],
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    model: Models = None,
-) -> Program:
-    """Run `fn(*args, **kwargs)` once, for real, and record each operator: forward, backward and optimizer.
-
-    Modules and weights are named from `model`, by default from the outermost modules that are called.
-
-    >>> program = trace(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), (torch.ones(3, 4),))
-    >>> [(operator.type, operator.module) for operator in program.blocks[0].operators[:3]]
-    [('aten.t.default', '0'), ('aten.addmm.default', '0'), ('aten.relu.default', '1')]
-    """
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple of arguments, found a {type(args).__name__}; for one, write (value,)")
-    if model is not None and not all(
-        isinstance(m, nn.Module) for m in (model if isinstance(model, list | tuple) else [model])
-    ):
-        raise TypeError(f"model must be a torch.nn.Module, a list of them or None, found a {type(model).__name__}")
-    kwargs = kwargs or {}
-    recorder = Recorder(model, args, kwargs, fn)
-    watcher = Watcher([recorder], model)
-    recorder.roots = watcher.locator.roots
-    try:
-        with watcher:
-            result = fn(*args, **kwargs)
-        return recorder.program(result)
-    finally:
-        recorder.close()
 
 
 class Recorder:
@@ -78,9 +44,10 @@ class Recorder:
         self.close = weakref.finalize(self, _remove, self._hooks)
         with _torch.unwatched():
             self._label_weights()
-            for name, tensor in _inputs(fn, args, kwargs):
-                self._known.append(held := self._tensors.read(_torch.local(tensor)))
-                held.label = held.label or Label(name, "input")
+            for name, leaf, _ in named_inputs((args, kwargs), parameter_names(fn)):
+                if isinstance(leaf, Tensor):
+                    self._known.append(held := self._tensors.read(_torch.local(leaf)))
+                    held.label = held.label or Label(name, "input")
 
     def before(self, call: Call) -> None:
         if len(self.roots) != self._labelled_roots:
@@ -112,18 +79,18 @@ class Recorder:
         traced = self._traced.get(call_index)
         return traced.position if traced else None
 
-    def program(self, result: object = None) -> Program:
-        """What has been recorded. `result` is what the run returned."""
+    def program(self, result: object = None) -> Record:
+        """What has been recorded. `result` is what the run returned. A call that raised has no outputs."""
         self.close()
         with _torch.unwatched():
             self._label_weights()  # again, for those that the run made or replaced
-            results = [self._tensors.read(_torch.local(leaf)) for _, leaf in _tensor_items(result)]
-        return Program((naming.block(list(self._traced.values()), self._known, results),), "trace")
+            results = [self._tensors.read(_torch.local(t)) for t in tree.leaves(result) if isinstance(t, Tensor)]
+        return Record((naming.block(list(self._traced.values()), self._known, results),), "trace")
 
     def _label_weights(self) -> None:
         self._labelled_roots = len(self.roots)
         for label, root in self.roots.items():
-            for name, role, tensor in _weights(root, (label,) if label else ()):
+            for name, role, tensor in _weights(root, label):
                 self._known.append(held := _keep(self._tensors, tensor, Label(name, role)))
                 if role == "parameter" and tensor.is_leaf:
                     _label_stored(self._tensors, held, tensor)
@@ -149,32 +116,14 @@ def _attribute(value: object) -> Any:
     return attribute(value) if isinstance(value, _PLAIN) else getattr(value, "__name__", type(value).__name__)
 
 
-def _tensor_items(value: object) -> list[tuple[tuple[Any, ...], Tensor]]:
-    return [(path, leaf) for path, leaf in tree.items(value) if isinstance(leaf, Tensor)]
-
-
-def _inputs(fn: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """Each input tensor with its path. In a lone argument with named parts, the path starts at that argument."""
-    names = list(parameter_names(fn.forward if isinstance(fn, nn.Module) else fn))
-    lone = len(args) == 1 and not kwargs
-    names += ["input"] if lone else [f"args.{index}" for index in range(len(names), len(args))]
-    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
-        for path, tensor in _tensor_items(argument):
-            yield dotted(path if lone and path and isinstance(path[0], str) else (name, *path)), tensor
-
-
-def _weights(module: nn.Module, path: tuple[str, ...]) -> Iterator[tuple[str, Role, Tensor]]:
+def _weights(root: nn.Module, label: str) -> Iterator[tuple[str, Role, Tensor]]:
     """Parameters and buffers, named as without the wrappers of DDP and `torch.compile`."""
-    paths = {"": path}
-    modules = dict(module.named_modules())
-    for name, member in modules.items():
-        if name:
-            above, _, own = name.rpartition(".")
-            paths[name] = paths[above] if _torch.wrapped(modules[above]) is member else (*paths[above], own)
-        _, parameters, buffers = _torch.members(member)
+    for name, module in root.named_modules():
+        _, parameters, buffers = _torch.members(module)
         for own, tensor in (*parameters.items(), *buffers.items()):
             if tensor is not None and not nn.parameter.is_lazy(tensor):
-                yield dotted((*paths[name], own)), "parameter" if own in parameters else "buffer", tensor
+                path = filter(None, (label, plain_name(name, root), own))
+                yield ".".join(path), "parameter" if own in parameters else "buffer", tensor
 
 
 def _keep(tensors: Tensors, tensor: Tensor, label: Label) -> Held:

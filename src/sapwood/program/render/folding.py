@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from sapwood.program.flow import Step
+from sapwood.program.graph.flow import FlowOperator
 
 MAX_DEPTH = 12
 _MAX_FEEDER_CHAIN = 3
@@ -23,17 +23,17 @@ Path = tuple[str, ...]
 class Box:
     """Steps drawn as one. `inside` is the module around it; `title` names the module or optimizer that it is."""
 
-    steps: list[Step]
+    steps: list[FlowOperator]
     inside: Path
     title: str | None = None
-    feeders: list[Step] = field(default_factory=list)
+    feeders: list[FlowOperator] = field(default_factory=list)
 
     @property
     def folded(self) -> bool:
         return self.title is not None or len(self.steps) > 1
 
     @property
-    def members(self) -> list[Step]:
+    def members(self) -> list[FlowOperator]:
         return self.feeders + self.steps
 
     @property
@@ -54,10 +54,10 @@ def module_path(module: str | None) -> Path:
     return tuple(module.split(".", MAX_DEPTH - 1)) if module else ()
 
 
-def unfolded(steps: list[Step], pinned: Collection[Step]) -> list[Box]:
+def unfolded(steps: list[FlowOperator], pinned: Collection[FlowOperator]) -> list[Box]:
     """A box for each operator. One that only prepares a weight or a constant becomes a feeder of its reader."""
     boxes = {step: Box([step], module_path(step.operator.module)) for step in steps}
-    chain: dict[Step, int] = {}
+    chain: dict[FlowOperator, int] = {}
     for step in steps:
         lengths = [
             chain.get(v.writer, math.inf) if v.writer else 0 if v.variable.persistable else math.inf for v in step.reads
@@ -69,7 +69,7 @@ def unfolded(steps: list[Step], pinned: Collection[Step]) -> list[Box]:
     return list(boxes.values())
 
 
-def _only_reader(step: Step) -> Step | None:
+def _only_reader(step: FlowOperator) -> FlowOperator | None:
     if step.operator.blocks or any(value.is_result or value.variable.role == "input" for value in step.writes):
         return None
     readers = {
@@ -90,7 +90,7 @@ def with_feeders_apart(boxes: list[Box]) -> list[Box]:
     return apart
 
 
-def by_module(boxes: list[Box], depth: int, pinned: Collection[Step], also: Collection[Path] = ()) -> list[Box]:
+def by_module(boxes: list[Box], depth: int, pinned: Collection[FlowOperator], also: Collection[Path] = ()) -> list[Box]:
     """Fold the optimizer, and each call of a module that is `depth` levels down or in `also`.
 
     The modules around a pinned step stay open.
@@ -102,7 +102,7 @@ def by_module(boxes: list[Box], depth: int, pinned: Collection[Step], also: Coll
         for length in range(len(path) + 1)
     }
     folded: list[Box] = []
-    order: dict[Step, int] = {}
+    order: dict[FlowOperator, int] = {}
     latest: dict[tuple[tuple[str, int], Path], int] = {}
     for box in boxes:
         level = min(depth, len(box.inside)) if box.inside in also else depth
@@ -135,7 +135,7 @@ def _fold_path(box: Box, depth: int, stay_open: set[tuple[str, Path]]) -> Path |
     return next((path for path in paths if (operator.phase, path) not in stay_open), None)
 
 
-def to_fit(boxes: list[Box], budget: int, pinned: Collection[Step]) -> tuple[list[Box], int | None]:
+def to_fit(boxes: list[Box], budget: int, pinned: Collection[FlowOperator]) -> tuple[list[Box], int | None]:
     """About `budget` boxes at most, and the depth at which modules were folded, if any were."""
     finer, finer_depth = boxes, None
     modules = {box.inside for box in boxes} - {()}
@@ -152,7 +152,7 @@ def to_fit(boxes: list[Box], budget: int, pinned: Collection[Step]) -> tuple[lis
     return _runs(finer, budget * 2 // 3, pinned), finer_depth
 
 
-def _runs(boxes: list[Box], budget: int, pinned: Collection[Step]) -> list[Box]:
+def _runs(boxes: list[Box], budget: int, pinned: Collection[FlowOperator]) -> list[Box]:
     """Fold neighbours, keeping phases and blocks apart unless there are too many of those."""
 
     def section(box: Box) -> object:

@@ -4,10 +4,10 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
-from sapwood._text import printable
+from sapwood._text import counted, printable
 from sapwood.program import dtypes
-from sapwood.program.record import UNKNOWN, Block, Operator, Program, Variable, counted
-from sapwood.program.selection import chosen_blocks, is_shown, shown_variables
+from sapwood.program.graph.selection import chosen_blocks, is_shown, shown_variables
+from sapwood.program.record import UNKNOWN, Block, Operator, Record, Variable
 
 _MAX_NAME, _MAX_TEXT, _MAX_ITEMS, _MAX_LIST_TEXT = 200, 60, 8, 120
 _MAX_NAME_COLUMN, _COMMENT_COLUMN = 48, 72
@@ -28,7 +28,7 @@ _CONSTANTS = {
 _FILLED_WITH = {"aten.ones.default": 1, "aten.zeros.default": 0}
 
 
-def listing(program: Program, *, backward: bool, block: int | None) -> str:
+def listing(program: Record, *, backward: bool, block: int | None) -> str:
     variables = shown_variables(program, backward)
     blocks = chosen_blocks(program, block)
     return "\n\n".join("\n".join(_block(each, variables[each.index], program.source, backward)) for each in blocks)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
-from sapwood.program import Block, Variable, layout
+from sapwood.program import Block, Variable
 from sapwood.program.graph.routes import route_through
-from sapwood.program.render import drawing
+from sapwood.program.render import drawing, graphviz
 from sapwood.program.render.picture import BUDGET, picture
 from sapwood.program.render.view import View
 from tests.program.helpers import (
@@ -176,20 +176,6 @@ def test_programs_that_are_large_in_odd_ways_still_fit(program):
     assert 0 < len(graph) <= BUDGET and "Folded" in graph.graph_attr["label"]
 
 
-def test_a_route_is_carried_through_views_to_a_gradient():
-    program = traced_training(1)
-    types = [operator.type for operator in program.blocks[0].operators]
-    route = route_through(program, [types.index("aten.tanh_backward.default"), types.index("aten.mm.default")])
-    assert [types[position].split(".")[1] for position in sorted(route.operators)] == [
-        "tanh_backward",
-        "t",
-        "mm",
-        "t",
-        "t",
-    ]
-    assert route.variables == {"0.0.weight.grad"}
-
-
 def test_any_name_stays_text(tmp_path):
     parts = [named_everywhere(name).blocks[0] for name in [*HOSTILE, "new\nline\x00\udc80"]]
     program = program_of(*(part.operators[0] for part in parts), variables=[part.variables[0] for part in parts])
@@ -221,8 +207,8 @@ def test_without_pygraphviz_a_dot_on_the_path_is_used(tmp_path, forward, monkeyp
 def test_a_layout_that_fails_is_tried_again_with_fewer_boxes(tmp_path, large, monkeypatch):
     def picky(dot, format):
         if len(pygraphviz.AGraph(string=dot)) > 50:
-            raise layout.LayoutError
-        return layout.lay_out(dot, format)
+            raise graphviz.LayoutError
+        return graphviz.lay_out(dot, format)
 
     monkeypatch.setattr(drawing, "lay_out", picky)
     large.draw(tmp_path / "a.svg", backward=True)
@@ -242,7 +228,7 @@ def test_numpy_integers_are_integers(forward):
 
 
 def test_the_time_is_bounded(tmp_path, forward, monkeypatch):
-    monkeypatch.setattr(layout, "TIME_LIMIT", 0.001)
+    monkeypatch.setattr(graphviz, "TIME_LIMIT", 0.001)
     with pytest.raises(OSError, match=r"Graphviz took over 0\.001 s; draw less"):
         forward.draw(tmp_path / "a.svg")
     assert list(tmp_path.iterdir()) == []

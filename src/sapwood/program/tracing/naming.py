@@ -7,8 +7,8 @@ optimizer state keeps its name through every write, as it does in the user's cod
 from collections import Counter
 from dataclasses import replace
 
-from sapwood.program.aliases import Held, Traced
 from sapwood.program.record import Block, Operator, Variable
+from sapwood.program.tracing.aliases import Held, Traced
 
 _PERSISTABLE = ("parameter", "buffer")
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from sapwood.program import dtypes
-from sapwood.program.paddle_schema import program_message
-from sapwood.program.record import UNKNOWN, Block, Operator, Phase, Program, Role, Slots, Variable, attribute
-from sapwood.program.stacks import scope_module, source_line
+from sapwood.program.formats.paddle_schema import program_message
+from sapwood.program.formats.stacks import scope_module, source_line
+from sapwood.program.record import UNKNOWN, Block, Operator, Phase, Record, Role, Slots, Variable, attribute
 
 _KINDS = {
     7: "dense",
@@ -34,14 +34,14 @@ _FIELD_OF_TYPE = dict(enumerate(_VALUE_FIELDS.split()))
 _BACKWARD, _OPTIMIZER, _LR_SCHEDULE = 1, 2, 16  # bits of `op_role`
 
 
-def read_program_desc(content: bytes) -> Program:
+def read_program_desc(content: bytes) -> Record:
     from google.protobuf.message import DecodeError
 
     try:
         program = program_message().FromString(content)
     except DecodeError:
         raise ValueError("it starts like a Paddle ProgramDesc, but is truncated or damaged") from None
-    return Program(tuple(map(_block, program.blocks)), "paddle")
+    return Record(tuple(map(_block, program.blocks)), "paddle")
 
 
 def _block(block: Any) -> Block:
@@ -79,8 +79,7 @@ def _operator(op: Any) -> Operator:
         for attr in op.attrs
         for index in {"block": [attr.block], "blocks": attr.blocks}.get(_FIELD_OF_TYPE.get(attr.type, ""), ())
     ]
-    stack = attributes.get("op_callstack")
-    file, line = source_line("\n".join(map(str, stack)) if isinstance(stack, list) else "")
+    file, line = source_line(attributes.get("op_callstack"))
     phase = phase_of_role(attributes.get("op_role")) or _phase_from_names(name, op)
     module = scope_module(attributes.get("op_namescope"))
     return Operator(

@@ -1,6 +1,5 @@
 """Which value each live tensor holds during a trace, through views and in-place writes. It keeps no tensor alive."""
 
-import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.program.record import Phase, Role, Variable, attribute
+from sapwood.program.record import Phase, Role, Variable
+from sapwood.program.tensors import described
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +68,6 @@ class _Layout(NamedTuple):
 class _Memory:
     """A storage: the writes to it so far and, if the trace made it, the latest tensor of each layout on it."""
 
-    reference: "weakref.ref[Any]"
     writes: list[tuple[Traced, _Layout]] = field(default_factory=list)
     made: "dict[_Layout, _Tracked]" = field(default_factory=dict)
     from_outside: bool = False
@@ -88,7 +87,7 @@ class Tensors:
     def __init__(self) -> None:
         # By id, which may be reused: an entry counts only while its weak reference gives the same object.
         self._tensors: dict[int, _Tracked] = {}
-        self._memories: dict[int, _Memory] = {}
+        self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
 
     def read(self, tensor: Tensor) -> Held:
         """What `tensor` holds now. A write through another view becomes a write of this tensor too."""
@@ -133,22 +132,7 @@ class Tensors:
             storage = tensor.untyped_storage()
         except (RuntimeError, NotImplementedError):  # a wrapper, such as those of torch.func
             return None
-        memory = self._memories.get(id(storage))
-        if memory is None or memory.reference() is not storage:
-            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage))
-        return memory
-
-
-def described(tensor: Tensor) -> Variable:
-    """The kind, dtype and shape of a real or fake tensor, without a name."""
-    shape = None if tensor.is_nested else tuple([size if type(size) is int else str(size) for size in tensor.size()])
-    return _variable(tensor.layout, tensor.dtype, shape)
-
-
-@functools.lru_cache(1024)
-def _variable(layout: torch.layout, dtype: torch.dtype, shape: tuple[int | str, ...] | None) -> Variable:
-    kind = "nested" if shape is None else "dense" if layout == torch.strided else attribute(layout).strip("_")
-    return Variable("", kind, attribute(dtype), shape)
+        return self._memories.get(storage) or self._memories.setdefault(storage, _Memory())
 
 
 def _layout(tensor: Tensor) -> _Layout:

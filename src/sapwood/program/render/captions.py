@@ -4,11 +4,11 @@ import re
 import textwrap
 from collections import Counter
 
-from sapwood._text import printable
-from sapwood.program.flow import Value
-from sapwood.program.folding import Box, shared_start
-from sapwood.program.listing import tensor_type
-from sapwood.program.record import UNTYPED, counted
+from sapwood._text import counted, printable
+from sapwood.program.graph.flow import Value
+from sapwood.program.record import UNTYPED
+from sapwood.program.render.folding import Box, shared_start
+from sapwood.program.render.listing import tensor_type
 
 _MAX_LINE = 80
 _SUMMARY_WIDTH = 56

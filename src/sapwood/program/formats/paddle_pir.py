@@ -5,20 +5,20 @@ import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from sapwood.program.paddle_desc import phase_of_role
+from sapwood.program.formats.paddle_desc import phase_of_role
+from sapwood.program.formats.stacks import scope_module, source_line
 from sapwood.program.record import (
     UNKNOWN,
     Block,
     Operator,
     Phase,
-    Program,
+    Record,
     Role,
     Slots,
     Variable,
     attribute,
     check_nesting,
 )
-from sapwood.program.stacks import scope_module, source_line
 
 T = TypeVar("T")
 
@@ -63,10 +63,10 @@ def is_pir(document: Any) -> bool:
     return False
 
 
-def read_pir(document: dict[str, Any]) -> Program:
+def read_pir(document: dict[str, Any]) -> Record:
     reading = _Reading()
     _regions(_get(document, "program", dict), reading, parent=-1, depth=0)
-    return Program(_with_phases([reading.blocks[index] for index in sorted(reading.blocks)]), "paddle")
+    return Record(_with_phases([reading.blocks[index] for index in sorted(reading.blocks)]), "paddle")
 
 
 def _get(holder: Any, key: str, expected: type[T], default: T | None = None) -> T:
@@ -119,8 +119,7 @@ def _operator(op: Any, reading: _Reading, variables: list[Variable], block: int,
         variables.append(_declare(reading, id, str(named or f"%{id}"), result, keeps and role is not None, role))
         outputs[str(slot)] = (variables[-1].name,)
 
-    stack = attributes.get("op_callstack")
-    file, line = source_line("\n".join(map(str, stack)) if isinstance(stack, list) else "")
+    file, line = source_line(attributes.get("op_callstack"))
     module = scope_module(attributes.get("struct_name"))
     return Operator(type_, inputs, outputs, attributes, module=module, file=file, line=line, blocks=bodies)
 

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import TorchDispatchMode
 
 import sapwood as sw
+from sapwood._observe.mode import Watcher
+from sapwood.program.tracing.recorder import Recorder
 from tests.program.helpers import layers, training_step, variables
 
 
@@ -278,3 +280,14 @@ def test_mistaken_arguments():
         sw.trace(torch.neg, torch.ones(2))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         sw.trace(torch.neg, (torch.ones(2),), model="net")
+
+
+def test_a_call_that_raised_is_the_last_operator_and_has_no_outputs():
+    model, x = layers(1), torch.ones(2, 4)
+    recorder = Recorder(model, (x,), {}, model)
+    with pytest.raises(RuntimeError, match="shapes"), Watcher([recorder], model):
+        model(x) @ x
+    record = recorder.program()
+    last = record.blocks[0].operators[-1]
+    assert (last.type, last.reads, last.writes) == ("aten.mm.default", ["tanh", "input"], [])
+    assert "  aten.mm.default(self=tanh, mat2=input)" in sw.Program(record.blocks).listing()

@@ -5,7 +5,7 @@ import pytest
 
 import sapwood as sw
 from sapwood.program import Variable
-from sapwood.program.paddle_schema import program_message
+from sapwood.program.formats.paddle_schema import program_message
 from tests.program.helpers import SAMPLES, variables
 
 

@@ -4,55 +4,44 @@ import json
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from sapwood._files import PathLike, open_binary
 from sapwood._text import printable
-from sapwood.program import saved
-from sapwood.program.onnx_model import read_onnx
-from sapwood.program.paddle_desc import read_program_desc
-from sapwood.program.paddle_pir import is_pir, read_pir
-from sapwood.program.record import Program
+from sapwood.program.formats import saved
+from sapwood.program.formats.onnx import read_onnx
+from sapwood.program.formats.paddle_desc import read_program_desc
+from sapwood.program.formats.paddle_pir import is_pir, read_pir
+from sapwood.program.record import Record
 
-MIB = 2**20
 EXPECTED = "expected an ONNX model, a Paddle program or a program saved by Sapwood"
 
 
-@dataclass(frozen=True)
-class Format:
-    name: str
-    read: Callable[[bytes], Program]
-    max_bytes: int
-
-
-def load(path: PathLike) -> Program:
+def load(path: PathLike) -> Record:
     where = printable(os.fspath(path))
     with open_binary(path) as file:
         try:
-            found = _recognise(file.read(4096))
-            size = file.seek(0, os.SEEK_END)
-            if size > found.max_bytes:
-                limit = found.max_bytes // MIB
-                raise ValueError(
-                    f"its size, {size / MIB:,.0f} MiB, is past the limit of {limit:,} MiB for {found.name}"
-                )
+            name, read, limit = _recognise(file.read(4096))
+            size = file.seek(0, os.SEEK_END) / 2**20
+            if size > limit:
+                raise ValueError(f"its size, {size:,.0f} MiB, is past the limit of {limit:,} MiB for {name}")
             file.seek(0)
-            return found.read(file.read())
+            return read(file.read())
         except ValueError as error:
             raise ValueError(f"{where}: {printable(str(error), 400)}") from None
         except ImportError as error:
-            needs = f"reading {found.name} needs the formats extra ({error}): pip install 'sapwood[formats]'"
+            needs = f"reading {name} needs the formats extra ({error}): pip install 'sapwood[formats]'"
             raise ImportError(f"{where}: {needs}") from None
 
 
-def _recognise(head: bytes) -> Format:
+def _recognise(head: bytes) -> tuple[str, Callable[[bytes], Record], int]:
+    """The format's name, its reader, and the most MiB that are read."""
     # A ProgramDesc starts with a newline, and its second byte may be a brace; its third is never a quote.
     if re.match(r'\s*\{\s*("|\}|$)', head.decode(json.detect_encoding(head), errors="replace")):
-        return Format("JSON", _read_json, 256 * MIB)
+        return ("JSON", _read_json, 256)
     if re.match(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08", head):  # the first block, its length, and its index
-        return Format("a Paddle ProgramDesc", read_program_desc, 256 * MIB)
+        return ("a Paddle ProgramDesc", read_program_desc, 256)
     if head.startswith(b"\x08"):  # the IR version
-        return Format("an ONNX model", read_onnx, 2048 * MIB)
+        return ("an ONNX model", read_onnx, 2048)
     if not head:
         raise ValueError(f"{EXPECTED}, found an empty file")
     if head.startswith(b"version https://git-lfs"):
@@ -65,7 +54,7 @@ def _recognise(head: bytes) -> Format:
     raise ValueError(f"{EXPECTED}, found a file that starts with {head[:16]!r}")
 
 
-def _read_json(content: bytes) -> Program:
+def _read_json(content: bytes) -> Record:
     document = saved.parse_json(content)
     if saved.is_saved(document):
         return saved.read(document)

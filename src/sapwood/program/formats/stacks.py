@@ -8,13 +8,14 @@ _FRAMEWORK = re.compile(
 )
 
 
-def source_line(traceback: str) -> tuple[str | None, int | None]:
-    """The innermost frame of a printed Python stack that lies outside the framework.
+def source_line(traceback: object) -> tuple[str | None, int | None]:
+    """The innermost frame of a printed Python stack, whole or as a list of lines, that lies outside the framework.
 
     >>> source_line('File "net.py", line 7, in forward\\n File "/lib/site-packages/torch/nn.py", line 9, in relu')
     ('net.py', 7)
     """
-    for file, line in reversed(_FRAME.findall(traceback)):
+    text = "\n".join(map(str, traceback)) if isinstance(traceback, list) else str(traceback)
+    for file, line in reversed(_FRAME.findall(text)):
         if not _FRAMEWORK.search(file):
             return file, int(line)
     return None, None

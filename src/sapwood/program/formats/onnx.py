@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.program import dtypes
+from sapwood.program.formats.stacks import source_line
 from sapwood.program.record import (
     MAX_NESTING,
     UNKNOWN,
     UNTYPED,
     Block,
     Operator,
-    Program,
+    Record,
     Role,
     Slots,
     Variable,
     attribute,
 )
-from sapwood.program.stacks import source_line
 
 _MAX_SHOWN_ELEMENTS = 64
 _KINDS = {"tensor_type": "dense", "sparse_tensor_type": "sparse_coo"}
@@ -30,7 +30,7 @@ class _Reading:
     blocks: list[Block] = field(default_factory=list)
 
 
-def read_onnx(content: bytes) -> Program:
+def read_onnx(content: bytes) -> Record:
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -48,7 +48,7 @@ def read_onnx(content: bytes) -> Program:
         )
     reading = _Reading({_domain(opset.domain): opset.version for opset in model.opset_import})
     _graph(model.graph, -1, reading)
-    return Program(tuple(reading.blocks), "onnx")
+    return Record(tuple(reading.blocks), "onnx")
 
 
 def _domain(name: str | bytes) -> str:
@@ -75,15 +75,20 @@ def _graph(graph: Any, parent: int, reading: _Reading) -> int:
     return index
 
 
+def _dtype(number: int) -> str:
+    return dtypes.ONNX.get(number, UNKNOWN)
+
+
 def _weight(tensor: Any, kind: str, dims: Any) -> Variable:
-    dtype = dtypes.ONNX.get(tensor.data_type, UNKNOWN)
-    return Variable(attribute(tensor.name), kind, dtype, tuple(dims), persistable=True, role="parameter")
+    return Variable(
+        attribute(tensor.name), kind, _dtype(tensor.data_type), tuple(dims), persistable=True, role="parameter"
+    )
 
 
 def _constant(node: Any) -> list[Variable]:
     tensors = [attr.t for attr in node.attribute if attr.HasField("t")]
     return [
-        Variable(attribute(name), "dense", dtypes.ONNX.get(tensor.data_type, UNKNOWN), tuple(tensor.dims))
+        Variable(attribute(name), "dense", _dtype(tensor.data_type), tuple(tensor.dims))
         for name, tensor in zip(node.output, tensors, strict=False)
     ]
 
@@ -101,11 +106,7 @@ def _type(type_: Any) -> tuple[str, str | None, tuple[int | str, ...] | None]:
     inner = getattr(type_, which)
     if which in _KINDS:
         sizes = (d.dim_value if d.HasField("dim_value") else attribute(d.dim_param) or -1 for d in inner.shape.dim)
-        return (
-            _KINDS[which],
-            dtypes.ONNX.get(inner.elem_type, UNKNOWN),
-            tuple(sizes) if inner.HasField("shape") else None,
-        )
+        return _KINDS[which], _dtype(inner.elem_type), tuple(sizes) if inner.HasField("shape") else None
     element = getattr(inner, "elem_type", None) or getattr(inner, "value_type", None)
     return (which.removesuffix("_type"), *(_type(element)[1:] if element else (None, None)))
 
@@ -181,7 +182,7 @@ def _value(attr: Any) -> object:
 
 
 def _summary(tensor: Any, dims: Any) -> str:
-    return f"{dtypes.ONNX.get(tensor.data_type, UNKNOWN)}{list(dims[:MAX_NESTING])}"
+    return f"{_dtype(tensor.data_type)}{list(dims[:MAX_NESTING])}"
 
 
 def _tensor(tensor: Any) -> object:

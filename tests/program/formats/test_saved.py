@@ -11,7 +11,7 @@ from sapwood.program import Operator, Variable
 from sapwood.program.record import attribute
 from tests.program.helpers import op, program_of, traced_training, variables
 
-STORED = Path(__file__).parents[1] / "stored/program-v1.json"
+STORED = Path(__file__).parents[2] / "stored/program-v1.json"
 
 
 def test_a_program_of_format_version_1_opens():

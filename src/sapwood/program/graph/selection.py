@@ -1,10 +1,16 @@
 """What the options `backward` and `block` choose, for the listing and the drawing alike."""
 
-from sapwood.program.record import Block, Operator, Program, Variable
-from sapwood.program.render.view import is_whole
+from numbers import Integral
+
+from sapwood.program.record import Block, Operator, Record, Variable
 
 
-def chosen_blocks(program: Program, block: int | None) -> tuple[Block, ...]:
+def is_whole(number: object) -> bool:
+    """Whether this is an integer, of Python or NumPy. `True` is more likely a mistake than 1."""
+    return isinstance(number, Integral) and not isinstance(number, bool)
+
+
+def chosen_blocks(program: Record, block: int | None) -> tuple[Block, ...]:
     if block is None:
         return program.blocks
     if not is_whole(block) or not 0 <= block < len(program.blocks):
@@ -16,7 +22,7 @@ def is_shown(operator: Operator, backward: bool) -> bool:
     return backward or operator.phase == "forward"
 
 
-def shown_variables(program: Program, backward: bool) -> list[list[Variable]]:
+def shown_variables(program: Record, backward: bool) -> list[list[Variable]]:
     """For each block, its variables without those that serve only the hidden operators."""
     if backward:
         return [list(block.variables) for block in program.blocks]

@@ -71,9 +71,9 @@ def test_agrees_with_onnx_on_its_control_flow_cases(tmp_path, operator):
 
 
 def test_dtype_names_cover_onnxs():
-    for name, number in TensorProto.DataType.items():
-        aliases = {"FLOAT": "float32", "DOUBLE": "float64"}
-        assert number not in dtypes.ONNX or dtypes.ONNX[number].replace("_", "") == aliases.get(name, name.lower())
+    aliases = {"FLOAT": "float32", "DOUBLE": "float64"}
+    expected = {number: aliases.get(name, name.lower()) for name, number in TensorProto.DataType.items() if number}
+    assert {number: dtypes.ONNX.get(number, "").replace("_", "") for number in expected} == expected
 
 
 def test_external_weights_are_not_opened(tmp_path):

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, fx, nn
 
 from sapwood import _torch
-from sapwood.program.aliases import described
-from sapwood.program.record import UNTYPED, Block, Operator, Program, Role, Slots, Variable, attribute, check_nesting
-from sapwood.program.stacks import source_line
+from sapwood.program.formats.stacks import source_line
+from sapwood.program.inputs import parameter_names
+from sapwood.program.record import UNTYPED, Block, Operator, Record, Role, Slots, Variable, attribute, check_nesting
+from sapwood.program.tensors import described
 
 _ROLES: dict[str, Role] = {"PARAMETER": "parameter", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
 
 
-def from_torch(program: object) -> Program:
+def from_torch(program: object) -> Record:
     blocks: list[Block] = []
     if isinstance(program, torch.export.ExportedProgram):
         lifted = {
@@ -26,10 +27,10 @@ def from_torch(program: object) -> Program:
             if spec.target and spec.kind.name in _ROLES
         }
         _Graph(program.graph_module, blocks, -1, 0).read(lifted)
-        return Program(tuple(blocks), "export")
+        return Record(tuple(blocks), "export")
     if isinstance(program, nn.Module) and isinstance(getattr(program, "graph", None), fx.Graph):
         _Graph(program, blocks, -1, 0).read({})
-        return Program(tuple(blocks), "fx")
+        return Record(tuple(blocks), "fx")
     raise TypeError(
         f"expected a torch.export.ExportedProgram or a torch.fx.GraphModule, found a {type(program).__name__}; "
         "export it first, or use sapwood.trace"
@@ -122,7 +123,7 @@ class _Graph:
             module, called = str(node.target), self.module.get_submodule(node.target)
             for own, weight in (*called.named_parameters(), *called.named_buffers()):
                 inputs[own] = (self._weight(f"{module}.{own}", weight),)
-        file, line = source_line(node.meta.get("stack_trace") or "")
+        file, line = source_line(node.meta.get("stack_trace"))
         returns_nothing = node.meta.get("val", True) is None and not node.users
         outputs: Slots = {} if returns_nothing else {"result": (self._result(node),)}
         return Operator(type_, inputs, outputs, attributes, module=module, file=file, line=line, blocks=tuple(bodies))
@@ -136,7 +137,7 @@ class _Graph:
             return str(target), ("self",)
         if node.op == "call_module":
             called = self.module.get_submodule(target)
-            return type(called).__name__, parameter_names(called.forward)
+            return type(called).__name__, parameter_names(called)
         name = getattr(target, "__name__", str(target))
         return name, parameter_names(target if inspect.isroutine(target) else target.__call__)  # type: ignore[operator]
 
@@ -150,12 +151,3 @@ def _module(node: fx.Node) -> str:
     """The innermost module around a node. Torch gives a made-up one to the nodes that it adds itself."""
     paths = ["", *(str(path) for path, _ in node.meta.get("nn_module_stack", {}).values())]
     return "" if paths[-1].startswith("_empty_nn_module_stack") else paths[-1].removeprefix("L['self']").lstrip(".")
-
-
-def parameter_names(function: Any) -> tuple[str, ...]:
-    """The names of a function's positional parameters."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # a built-in, or no function at all
-        return ()
-    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

@@ -2,8 +2,8 @@ import pytest
 
 import sapwood as sw
 from sapwood.program import Operator
+from tests.program.formats.test_saved import STORED
 from tests.program.helpers import SAMPLES, named_everywhere, op, program_of, traced_training
-from tests.program.test_saved import STORED
 
 
 def test_a_whole_listing():

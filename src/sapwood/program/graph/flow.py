@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from sapwood.program.record import MAX_NESTING, Block, Operator, Program, Variable
-from sapwood.program.selection import chosen_blocks, is_shown, shown_variables
+from sapwood.program.graph.selection import chosen_blocks, is_shown, shown_variables
+from sapwood.program.record import MAX_NESTING, Block, Operator, Record, Variable
 
 
 @dataclass(slots=True, eq=False)
@@ -13,13 +13,13 @@ class Value:
     variable: Variable
     block: int
     declared: bool = True
-    writer: "Step | None" = None
-    readers: list["Step"] = field(default_factory=list)
+    writer: "FlowOperator | None" = None
+    readers: list["FlowOperator"] = field(default_factory=list)
     is_result: bool = False
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class FlowOperator:
     """An operator with its values. `bodies` holds the last step of each block that it runs."""
 
     operator: Operator
@@ -27,9 +27,9 @@ class Step:
     position: int
     reads: list[Value]
     writes: list[Value] = field(default_factory=list)
-    bodies: list["Step"] = field(default_factory=list)
+    bodies: list["FlowOperator"] = field(default_factory=list)
 
-    def predecessors(self) -> list["Step"]:
+    def predecessors(self) -> list["FlowOperator"]:
         return [value.writer for value in self.reads if value.writer] + self.bodies
 
 
@@ -37,11 +37,11 @@ class Step:
 class Flow:
     """`steps` are in an order in which they could run: a body comes before the operator that runs it."""
 
-    steps: list[Step]
+    steps: list[FlowOperator]
     values: list[Value]
 
 
-def flow(program: Program, *, backward: bool, block: int | None = None) -> Flow:
+def flow(program: Record, *, backward: bool, block: int | None = None) -> Flow:
     blocks = chosen_blocks(program, block)
     follower = _Follower(program, backward, {each.index for each in blocks})
     for each in blocks:
@@ -57,15 +57,15 @@ def flow(program: Program, *, backward: bool, block: int | None = None) -> Flow:
 
 
 class _Follower:
-    def __init__(self, program: Program, backward: bool, waiting: set[int]) -> None:
+    def __init__(self, program: Record, backward: bool, waiting: set[int]) -> None:
         self.program, self.backward, self.waiting = program, backward, waiting
         self.declared = [{variable.name: variable for variable in block.variables} for block in program.blocks]
         self.first_block = {v.name: block.index for block in reversed(program.blocks) for v in block.variables}
         self.latest: dict[tuple[int, str], Value] = {}
-        self.steps: list[Step] = []
+        self.steps: list[FlowOperator] = []
         self.values: list[Value] = []
 
-    def visit(self, block: Block, depth: int) -> Step | None:
+    def visit(self, block: Block, depth: int) -> FlowOperator | None:
         """Follow a block that is still waiting, and give its last step."""
         if block.index not in self.waiting or depth > MAX_NESTING:
             return None
@@ -75,7 +75,7 @@ class _Follower:
             if not is_shown(operator, self.backward):
                 continue
             reads = [self.current(block.index, name) for name in dict.fromkeys(operator.reads)]
-            step = Step(operator, block.index, position, reads)
+            step = FlowOperator(operator, block.index, position, reads)
             for value in reads:
                 value.readers.append(step)
             ends = [self.visit(self.program.blocks[body], depth + 1) for body in operator.blocks]
@@ -93,7 +93,7 @@ class _Follower:
             block = self.program.blocks[block].parent
         return self.first_block.get(name, -1) if block == -1 else block
 
-    def _new(self, block: int, name: str, writer: Step | None) -> Value:
+    def _new(self, block: int, name: str, writer: FlowOperator | None) -> Value:
         home = self.home(block, name)
         if home == -1:
             value = Value(Variable(name), block, declared=False, writer=writer)

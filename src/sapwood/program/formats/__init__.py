@@ -1,0 +1,1 @@
+"""The readers of files and of torch's graphs. Each gives a Record."""
