@@ -39,6 +39,23 @@ def open_binary(path: PathLike) -> BinaryIO:
     return open(name, "rb") if isinstance(fs, LocalFileSystem) else cast(BinaryIO, fs.open(name, "rb"))
 
 
+def names_in(folder: PathLike) -> list[str]:
+    """What is in `folder` now, in order; nothing if there is no such folder."""
+    fs, path = resolve(folder)
+    fs.invalidate_cache()
+    try:
+        return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(path, detail=False))
+    except FileNotFoundError:
+        return []
+
+
+def remove(path: PathLike) -> None:
+    """Delete the file `path`, if it is there."""
+    fs, name = resolve(path)
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm_file(name)
+
+
 def open_to_append(path: PathLike) -> BinaryIO:
     """Open the text file `path` to add lines to it, after ending a last line that a killed writer left open."""
     ensure_parents(path)

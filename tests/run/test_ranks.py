@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import sapwood as sw
 from sapwood.run.checkpoints.summary import summarise
 from tests.ranks import on_ranks
-from tests.run.training import network, train, weights
+from tests.run.checkpoints.training import network, train, weights
 
 
 def shard(model):

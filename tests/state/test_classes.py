@@ -27,3 +27,10 @@ def test_the_records_in_a_released_checkpoint_keep_their_classes():
     (block,) = program.blocks
     assert (type(block), type(block.operators[0]), type(block.variables[0])) == (Block, Operator, Variable)
     assert "sqrt" in program.listing()
+
+
+def test_they_do_so_in_a_script_that_has_not_used_them_yet():
+    script = "import sapwood as sw, sys; kept = {}; sw.Checkpoints(sys.argv[1], {'kept': kept}).restore()"
+    script += "; assert [type(kept[name]) for name in ('finding', 'program')] == [sw.Finding, sw.Program]"
+    folder = Path(__file__).parents[1] / "stored/checkpoint-v1-records"
+    subprocess.run([sys.executable, "-c", script, folder], check=True)

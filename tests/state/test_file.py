@@ -10,21 +10,21 @@ import fsspec
 import pytest
 import torch
 
-from sapwood._state import file as stored
+from sapwood._state import file
 
 
 @pytest.fixture
 def path(tmp_path):
-    stored.write(tmp_path / "file", "core", 2, {"step": 7, "note": None, "x": torch.arange(4.0), "late": 1})
+    file.write(tmp_path / "file", "core", 2, {"step": 7, "note": None, "x": torch.arange(4.0), "late": 1})
     return tmp_path / "file"
 
 
 def test_it_reads_back_and_torch_opens_it(path):
-    for content in (stored.read(path, "core", 3), torch.load(path, weights_only=True), torch.load(path, mmap=True)):
+    for content in (file.read(path, "core", 3), torch.load(path, weights_only=True), torch.load(path, mmap=True)):
         assert content.pop("x").tolist() == [0, 1, 2, 3]
         assert content == {"format": "sapwood core", "version": 2, "step": 7, "note": None, "late": 1}
-    assert stored.kind_of(path) == "core"
-    assert stored.peek(path) == ({"format": "sapwood core", "version": 2, "step": 7, "note": None}, True)
+    assert file.kind_of(path) == "core"
+    assert file.peek(path) == ({"format": "sapwood core", "version": 2, "step": 7, "note": None}, True)
 
 
 def test_every_flipped_byte_and_every_cut_is_noticed(path):
@@ -32,8 +32,8 @@ def test_every_flipped_byte_and_every_cut_is_noticed(path):
     for index in range(len(data)):
         for damaged in (data[:index], data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]):
             fsspec.filesystem("memory").pipe_file(path, damaged)
-            with pytest.raises(stored.DamagedError, match=f"^{path} is [^\n]*damaged[^\n]*$"):
-                stored.read(path, "core", 2)
+            with pytest.raises(file.DamagedError, match=f"^{path} is [^\n]*damaged[^\n]*$"):
+                file.read(path, "core", 2)
 
 
 @pytest.mark.parametrize("torch_sums", [True, False])
@@ -43,7 +43,7 @@ def test_the_seal_is_the_crc_of_all_before_it(path, torch_sums):
     content = {"x": torch.arange(5_000_000, dtype=torch.int32), "y": torch.arange(33_333), "z": [like_zip, many]}
     torch.serialization.set_crc32_options(torch_sums)
     try:
-        stored.write(path, "core", 1, content)
+        file.write(path, "core", 1, content)
     finally:
         torch.serialization.set_crc32_options(True)
     data = path.read_bytes()
@@ -52,20 +52,20 @@ def test_the_seal_is_the_crc_of_all_before_it(path, torch_sums):
 
 def test_newer_and_foreign_files(path, tmp_path):
     with pytest.raises(ValueError, match=r"version 2, which is newer than the 1 .* upgrade Sapwood"):
-        stored.read(path, "core", 1)
+        file.read(path, "core", 1)
     with pytest.raises(ValueError, match="is not a Sapwood checkpoint, but a sapwood core"):
-        stored.read(path, "checkpoint", 2)
+        file.read(path, "checkpoint", 2)
     torch.save({"format": "other"}, tmp_path / "theirs")
     (tmp_path / "empty").touch()
     for name in ("theirs", "empty"):
         with pytest.raises(ValueError, match=f"{name} is not a Sapwood core"):
-            stored.read(tmp_path / name, "core", 1)
-    assert [stored.kind_of(tmp_path / name) for name in ("theirs", "empty", "missing", "")] == [None] * 4
+            file.read(tmp_path / name, "core", 1)
+    assert [file.kind_of(tmp_path / name) for name in ("theirs", "empty", "missing", "")] == [None] * 4
 
 
 def test_a_file_that_a_user_edited_with_torch_still_opens(path):
     torch.save(torch.load(path) | {"step": 8}, path)
-    assert stored.read(path, "core", 2)["step"] == 8
+    assert file.read(path, "core", 2)["step"] == 8
 
 
 def test_reading_runs_no_code(tmp_path):
@@ -73,9 +73,9 @@ def test_reading_runs_no_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    stored.write(tmp_path / "file", "core", 1, {"x": Payload()})
+    file.write(tmp_path / "file", "core", 1, {"x": Payload()})
     with pytest.raises(ValueError, match="something other than tensors and plain values"):
-        stored.read(tmp_path / "file", "core", 1)
+        file.read(tmp_path / "file", "core", 1)
     assert not (tmp_path / "ran").exists()
 
 
@@ -86,15 +86,15 @@ def test_a_full_disk_is_an_os_error_and_keeps_the_old_file(path, room):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(OSError) as caught:
-            stored.write(path, "core", 2, {"x": torch.zeros(100_000)})
+            file.write(path, "core", 2, {"x": torch.zeros(100_000)})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
-    assert stored.read(path, "core", 2)["step"] == 7
+    assert file.read(path, "core", 2)["step"] == 7
     assert os.listdir(path.parent) == ["file"]
 
 
 def test_never_over_another(path):
     with pytest.raises(FileExistsError):
-        stored.write(path, "core", 2, {}, overwrite=False)
-    assert stored.read(path, "core", 2)["step"] == 7
+        file.write(path, "core", 2, {}, overwrite=False)
+    assert file.read(path, "core", 2)["step"] == 7

@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from sapwood._torch import pytree_node
-from sapwood.tree.containers import blank
+from sapwood.tree.containers import blank, dict_opener, list_opener
 
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
@@ -102,17 +102,14 @@ def _instance(cls: type, parts: dict[str, Any]) -> Any:
     values, attributes = parts["values"], parts["attributes"]
     if issubclass(cls, tuple):
         return blank(cls, attributes, values)
-    container = blank(cls, attributes or {})
-    if isinstance(container, list):
-        list.extend(container, values)
-    elif isinstance(container, deque):
-        deque.__init__(container, values, parts["maxlen"])
-    elif isinstance(container, dict):
-        if isinstance(container, defaultdict):
-            defaultdict.__init__(container, FACTORIES.get(parts["factory"]))
-        base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
-        for key, value in zip(parts["keys"], values, strict=True):
-            base.__setitem__(container, key, value)
-        if attributes is None:  # its `__init__` said `self.__dict__ = self`
-            object.__setattr__(container, "__dict__", container)
-    return container
+    empty = blank(cls, attributes or {})
+    if attributes is None:  # its `__init__` said `self.__dict__ = self`
+        object.__setattr__(empty, "__dict__", empty)
+    if isinstance(empty, deque):
+        deque.__init__(empty, (), parts["maxlen"])
+    elif isinstance(empty, defaultdict):
+        defaultdict.__init__(empty, FACTORIES.get(parts["factory"]))
+    if parts["family"] == "object":  # its attributes are all that it holds
+        return empty
+    opener = dict_opener if isinstance(empty, dict) else list_opener
+    return opener(cls)(empty).build(parts["keys"], values)

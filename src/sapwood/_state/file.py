@@ -16,14 +16,12 @@ from typing import Any, BinaryIO, cast
 import torch
 
 from sapwood._files import PathLike, atomic_write, open_binary
-from sapwood._state.checksums import SummingWriter, checksum_of, joined
+from sapwood._state.checksums import SummingWriter, checksum_of
 from sapwood._text import printable
 
 _SEAL = re.compile(rb"\x16\x00sapwood crc32=([0-9a-f]{8})")  # the length of the zip comment, then the comment
 _SEAL_SIZE = 24
 _END_RECORD_SIZE = 22  # of a zip archive with no comment
-_RECORD_START, _RECORD_END = b"PK\x03\x04", b"PK\x07\x08"
-_LARGE = 1 << 16
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _SCALARS = {"BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 
@@ -84,50 +82,26 @@ def peek(path: PathLike) -> tuple[dict[str, Any], bool]:
 
 
 class _Sealer(SummingWriter):
-    """Ends the archive that passes through it with the seal.
+    """Ends the archive that passes through it with the seal, in place of the two bytes that say "no comment"."""
 
-    Torch sums each record itself, and writes that sum right after it. Taking it from there for the large records
-    saves a quarter of the time.
-    """
-
-    held = b""  # the latest write, if it could be the archive's end record
-    in_record = False
-    skipped = 0  # the size of the record whose sum comes next
-    complete = True  # whether `checksum` covers every byte
+    held = b""
 
     def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data)
         super().write(self.held)
-        self.held, start = b"", bytes(data[:12])
-        if self.skipped:
-            self._take_sum(start)
-        elif self.in_record and len(data) >= _LARGE and torch.serialization.get_crc32_options():
-            self.skipped = len(data)
-            return self.pass_on(data)
-        if start.startswith((_RECORD_START, _RECORD_END)):
-            self.in_record = start.startswith(_RECORD_START)
-        if len(data) > _END_RECORD_SIZE:
-            return super().write(data)
-        self.held = bytes(data)
-        return len(data)
+        super().write(view[:-2])
+        self.held = bytes(view[-2:])
+        return len(view)
 
     def seal(self) -> None:
-        if not self.complete:  # a torch that writes in another order; the archive's own sums must do
-            super().write(self.held)
-            return
-        super().write(self.held[:-2])  # its last two bytes say that there is no comment
         super().write(b"\x16\x00sapwood crc32=%08x" % self.checksum)
-
-    def _take_sum(self, start: bytes) -> None:
-        mark, checksum, size = struct.unpack("<4sII", start.ljust(12))
-        self.complete &= (mark, size) == (_RECORD_END, self.skipped % 2**32)
-        self.checksum, self.skipped = joined(self.checksum, checksum, self.skipped), 0
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
     """The stored dict up to its first value that is no scalar, from the opcodes alone. Empty if it is not ours."""
     file.seek(0)
     start = file.read(4096)
-    if len(start) < 30 or not start.startswith(_RECORD_START):
+    if len(start) < 30 or not start.startswith(b"PK\x03\x04"):
         return {}
     pickled = start[30 + sum(struct.unpack_from("<HH", start, 26)) :]  # past the first record's name and padding
     values = []

@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sapwood._state.names import plain_name
-from sapwood._text import printable
+from sapwood._text import listed, printable
 
-_SHOWN = 8
 _ELEMENTWISE = {"exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev"}
 """State that has its parameter's shape in torch's own optimizers. Others may factor or pack theirs."""
 
@@ -101,5 +100,4 @@ def _of_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> Iterator[st
 
 
 def _listed(names: list[Any]) -> str:
-    shown = ", ".join(printable(str(name), 200) for name in names[:_SHOWN])
-    return shown if len(names) <= _SHOWN else f"{shown} and {len(names) - _SHOWN} more"
+    return listed(names, 8, lambda name: printable(str(name), 200))

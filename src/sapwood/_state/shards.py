@@ -1,23 +1,20 @@
 """Sharded tensors (FSDP2's DTensors): taken out of a state to be saved, and put back at any world size."""
 
-import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from sapwood import _ranks, tree
-from sapwood._files import open_binary
-from sapwood._state.checksums import checksum_of
-from sapwood._state.file import DamagedError
+from sapwood import tree
 from sapwood._state.objects import capture
-from sapwood._text import printable
 from sapwood._torch import is_sharded
-from sapwood.run.checkpoints.directory import join
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import flatten
+
+Reader = Callable[[dict[str, torch.Tensor]], None]
+"""Fills this rank's part of each tensor, given by its dotted path."""
 
 
 def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
@@ -25,33 +22,19 @@ def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Te
     sharded = {dotted(path): leaf for path, leaf in tree.items(states) if is_sharded(leaf)}
     if not sharded:
         return states, {}
-    return tree.map(
-        lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t, states
-    ), sharded
-
-
-def check(folder: str, checksums: dict[str, int]) -> None:
-    """Check this rank's share of the files in `folder`."""
-    for name in sorted(checksums)[_ranks.rank() :: _ranks.world_size()]:
-        path = join(folder, name)
-        try:
-            with open_binary(path) as file:
-                whole = checksum_of(file, file.seek(0, os.SEEK_END)) == checksums[name]
-        except FileNotFoundError:
-            raise DamagedError(f"{printable(path)} is missing, so its checkpoint is damaged") from None
-        if not whole:
-            raise DamagedError(f"{printable(path)} is damaged: it was cut short or changed after it was written")
+    whole = tree.map(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta") if is_sharded(t) else t, states)
+    return whole, sharded
 
 
 def put_back(
-    states: dict[str, Any], objects: Mapping[str, Any], folder: str | None, in_folder: Collection[str]
+    states: dict[str, Any], objects: Mapping[str, Any], read: Reader | None, unread: Collection[str]
 ) -> dict[str, Any]:
     """`states` with its tensors split as those of `objects` are.
 
-    Those whose dotted paths are `in_folder` are read from there, whole if the object is not sharded.
+    Those whose dotted paths are `unread` are filled by `read`, and are whole if the object is not sharded.
     """
     models = _sharded_models(objects, states)
-    if folder is None and not models:
+    if read is None and not models:
         return states
     leaves, spec = flatten(states)
     targets = {}
@@ -59,14 +42,12 @@ def put_back(
         if not isinstance(saved, torch.Tensor):
             continue
         model = models.get(path)
-        if dotted(path) in in_folder:
+        if dotted(path) in unread:
             leaves[index] = targets[dotted(path)] = _blank(saved, model)
         elif model is not None and model.shape == saved.shape:
             leaves[index] = _split(saved, model.device_mesh, model.placements)
-    if folder is not None:
-        from sapwood.run.checkpoints import dcp
-
-        dcp.read(folder, targets)
+    if read is not None:
+        read(targets)
     return dict(spec.unflatten(leaves))
 
 

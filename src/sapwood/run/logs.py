@@ -143,9 +143,8 @@ class _ConsoleHandler(logging.StreamHandler):  # type: ignore[type-arg]
         logger: logging.Logger | None = logging.getLogger(record.name)
         while logger is not None:
             for handler in logger.handlers:
-                on_console = _plain_stream(getattr(handler, "stream", handler)) in consoles or hasattr(
-                    handler, "console"
-                )
+                stream = _plain_stream(getattr(handler, "stream", handler))
+                on_console = stream in consoles or hasattr(handler, "console")  # as rich's handler has
                 if on_console and handler is not self and record.levelno >= handler.level:
                     return False
             logger = logger.parent
@@ -160,13 +159,13 @@ def _safe(text: str) -> str:
 
 
 def _plain_stream(stream: object) -> object:
-    return stream._stream if isinstance(stream, Tee) else stream
+    return stream.wrapped if isinstance(stream, Tee) else stream
 
 
 def _remove_tee(name: str, tee: Tee) -> None:
-    stream = tee.stop()
+    tee.stop()
     if getattr(sys, name) is tee:  # otherwise someone has wrapped it since, and will put it back
-        setattr(sys, name, stream)
+        setattr(sys, name, tee.wrapped)
 
 
 def _level_number(level: str | int) -> int:

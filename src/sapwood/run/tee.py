@@ -1,11 +1,12 @@
 """A stream that also reports the lines printed to it, as a terminal would leave them."""
 
+import inspect
 import io
 import logging
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, TextIO
 
 _CURSOR_UP = re.compile(r"\x1b\[(\d*)[AF]")
@@ -17,16 +18,14 @@ class Tee:
     """Passes everything on to `stream`, and each finished line to `report`. A bar's redrawing is left out."""
 
     def __init__(self, stream: TextIO, report: Callable[[str], None]) -> None:
-        self._stream = stream
+        self.wrapped = stream
         self._report: Callable[[str], None] | None = report
         self._unfinished: dict[int, str] = {}  # by thread, since `print` writes its parts one by one
         self._several_bars = False
 
     def write(self, text: str) -> int:
-        written = self._stream.write(text)
-        # What a logging handler writes here is a record, which the file gets by itself.
-        caller = sys._getframe().f_back
-        if self._report and not (caller and caller.f_code is logging.StreamHandler.emit.__code__):
+        written = self.wrapped.write(text)
+        if self._report and not _is_a_handler(inspect.currentframe()):
             self._take(text)
         return written
 
@@ -34,15 +33,14 @@ class Tee:
         for line in lines:
             self.write(line)
 
-    def stop(self) -> TextIO:
-        """Report what is unfinished, and from now on only pass text on. Returns the stream."""
+    def stop(self) -> None:
+        """Report what is unfinished, and from now on only pass text on."""
         while self._unfinished:
             self._finish(self._unfinished.popitem()[1])
         self._report = None
-        return self._stream
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_stream"), name)
+        return getattr(object.__getattribute__(self, "wrapped"), name)
 
     def _take(self, text: str) -> None:
         thread = threading.get_ident()
@@ -62,6 +60,11 @@ class Tee:
         if self._report and (text := _visible(line).rstrip()):
             self._several_bars = False
             self._report(text)
+
+
+def _is_a_handler(frame: FrameType | None) -> bool:
+    """Whether a logging handler called `frame`. It writes a record, which the file gets by itself."""
+    return bool(frame and frame.f_back and frame.f_back.f_code is logging.StreamHandler.emit.__code__)
 
 
 def _visible(line: str) -> str:

@@ -9,17 +9,17 @@ import io
 import pickle
 import time
 from collections.abc import Iterator
+from posixpath import join
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
 from sapwood import _ranks
-from sapwood._files import atomic_write, open_binary, resolve
+from sapwood._files import atomic_write, open_binary, remove, resolve
 from sapwood._state.checksums import SummingWriter
 from sapwood._state.file import DamagedError
 from sapwood._text import printable
-from sapwood.run.checkpoints.directory import join
 from sapwood.run.checkpoints.replicas import on_first, together
 
 _MARKER = "writing"
@@ -99,9 +99,8 @@ class Writer:
         return self._files.checksums
 
     def _read_receipt(self, rank: int) -> Any:
-        with contextlib.suppress(
-            FileNotFoundError, EOFError, pickle.UnpicklingError
-        ):  # not there yet, or not all of it
+        """None while it is not there, or not all of it."""
+        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
             if self._files.exists(_receipt(rank)):
                 return _RecordUnpickler(self._files.read(_receipt(rank))).load()
         return None
@@ -179,9 +178,7 @@ class _Files:
         return bool(fs.exists(path))
 
     def rm_file(self, name: str) -> None:
-        fs, path = resolve(join(self.folder, name))
-        with contextlib.suppress(FileNotFoundError):
-            fs.rm_file(path)
+        remove(join(self.folder, name))
 
     def read(self, name: str) -> bytes:
         with open_binary(join(self.folder, name)) as file:

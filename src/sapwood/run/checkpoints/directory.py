@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import os
 import posixpath
 import re
 import secrets
@@ -13,8 +14,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood._files import PARTIAL_SUFFIX, resolve
-from sapwood._state import file as stored
+from sapwood import _ranks
+from sapwood._files import PARTIAL_SUFFIX, names_in, open_binary, remove, resolve
+from sapwood._state import file
+from sapwood._state.checksums import checksum_of
+from sapwood._text import printable
 
 KIND = "checkpoint"
 VERSION = 1
@@ -45,29 +49,78 @@ class Entry:
         return {**fields, "check": zlib.crc32(repr([self.name, *fields.values()]).encode())}
 
 
-def join(directory: str, name: str) -> str:
-    return posixpath.join(directory, name)
+@dataclass(frozen=True)
+class Directory:
+    """The checkpoints of one run. `directory / name` is the path of something in it."""
 
+    path: str
 
-def entries(directory: str) -> list[Entry]:
-    """The checkpoints in `directory`, the last one written first."""
-    names = _names(directory)
-    found = [entry for name in names if _FILE.fullmatch(name) and (entry := _entry(directory, name))]
-    # Where a move is a copy, a killed writer leaves half of that copy beside the whole original.
-    unpublished = {match[1] for match in map(_PARTIAL.fullmatch, names) if match}
-    found = [entry for entry in found if not (entry.torn and entry.name in unpublished)]
-    ordered = sorted((e for e in found if e.serial is not None), key=lambda e: (e.serial, e.step), reverse=True)
-    for entry in (e for e in found if e.serial is None):
-        ordered.insert(next((i for i, e in enumerate(ordered) if e.step < entry.step), len(ordered)), entry)
-    return ordered
+    def __truediv__(self, name: str) -> str:
+        return posixpath.join(self.path, name)
 
+    def entries(self) -> list[Entry]:
+        """The checkpoints, the last one written first."""
+        names = names_in(self.path)
+        found = [entry for name in names if _FILE.fullmatch(name) and (entry := self._entry(name))]
+        # Where a move is a copy, a killed writer leaves half of that copy beside the whole original.
+        unpublished = {match[1] for match in map(_PARTIAL.fullmatch, names) if match}
+        found = [entry for entry in found if not (entry.torn and entry.name in unpublished)]
+        ordered = sorted((e for e in found if e.serial is not None), key=lambda e: (e.serial, e.step), reverse=True)
+        for entry in (e for e in found if e.serial is None):
+            ordered.insert(next((i for i, e in enumerate(ordered) if e.step < entry.step), len(ordered)), entry)
+        return ordered
 
-def new_entry(directory: str, step: int, metric: float | None, finite: bool, shards: str | None) -> Entry:
-    """An entry under a name that no file has, so that writing it can harm none."""
-    taken = set(_names(directory))
-    names = (f"step-{step:08d}{f'-v{number}' if number > 1 else ''}.pt" for number in itertools.count(1))
-    serial = 1 + max((entry.serial or 0 for entry in entries(directory)), default=0)
-    return Entry(next(name for name in names if name not in taken), step, serial, metric, finite, shards)
+    def write(self, step: int, metric: float | None, shards: str | None, content: dict[str, Any]) -> None:
+        """Add a checkpoint under a name that no file has, so that writing it can harm none."""
+        taken = names_in(self.path)
+        names = (f"step-{step:08d}{f'-v{number}' if number > 1 else ''}.pt" for number in itertools.count(1))
+        serial = 1 + max((entry.serial or 0 for entry in self.entries()), default=0)
+        entry = Entry(next(n for n in names if n not in taken), step, serial, metric, not content["non_finite"], shards)
+        file.write(self / entry.name, KIND, VERSION, entry.header() | content, overwrite=False)
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A checkpoint's content, still encoded. Each rank also checks its share of the files of shards."""
+        content = file.read(self / name, KIND, VERSION)
+        for shard, checksum in sorted(content["shard_checksums"].items())[_ranks.rank() :: _ranks.world_size()]:
+            _check_shard(posixpath.join(self / content["shards"], shard), checksum)
+        return content
+
+    def prune(self, keep: int | None, best: str | None, damaged: Collection[Entry]) -> None:
+        """Delete the checkpoints that are no longer wanted, and what killed writers left. Never anything else."""
+        found = self.entries()
+        ours = [entry for entry in found if entry.serial is not None]
+        whole = [entry for entry in ours if not entry.torn and entry not in damaged]
+        wanted = {
+            *_one_a_step(entry for entry in whole if entry.finite)[:keep],
+            *(entry for entry in _one_a_step(ours)[:keep] if not entry.finite or entry not in whole),
+            best_of(whole, best),
+        }
+        for entry in set(ours) - wanted:
+            _remove(self / entry.name)
+
+        in_use = {entry.shards for entry in wanted if entry}
+        unknown_steps = {entry.step for entry in found if entry.serial is None}
+        listed = {entry.name for entry in found}
+        names = names_in(self.path)
+        for name in names:
+            if (partial := _PARTIAL.fullmatch(name)) and _FILE.fullmatch(partial[1]):
+                if partial[1] in names and partial[1] not in listed:
+                    _remove(self / partial[1])
+                _remove(self / name)
+            elif (shards := _SHARDS.fullmatch(name)) and name not in in_use and int(shards[1]) not in unknown_steps:
+                _remove_shards(self / name)
+
+    def _entry(self, name: str) -> Entry | None:
+        try:
+            header, ended = file.peek(self / name)
+        except (FileNotFoundError, IsADirectoryError):  # pruned meanwhile, or no file
+            return None
+        unknown = Entry(name, int(re.findall(r"\d+", name)[0]), torn=not ended)
+        if header.get("format") != f"sapwood {KIND}" or header["version"] > VERSION:
+            return unknown
+        fields: dict[str, Any] = {key: header.get(key) for key in unknown.header() if key != "check"}
+        entry = dataclasses.replace(unknown, **fields)
+        return entry if entry.header()["check"] == header.get("check") else unknown
 
 
 def new_shards_name(step: int) -> str:
@@ -81,43 +134,6 @@ def best_of(found: Iterable[Entry], best: str | None) -> Entry | None:
     return min(reversed(rated), key=lambda entry: sign * (entry.metric or 0), default=None)
 
 
-def prune(directory: str, keep: int | None, best: str | None, damaged: Collection[Entry]) -> None:
-    """Delete the checkpoints that are no longer wanted, and what killed writers left. Never anything else."""
-    found = entries(directory)
-    ours = [entry for entry in found if entry.serial is not None]
-    whole = [entry for entry in ours if not entry.torn and entry not in damaged]
-    wanted = {
-        *_one_a_step(entry for entry in whole if entry.finite)[:keep],
-        *(entry for entry in _one_a_step(ours)[:keep] if not entry.finite or entry not in whole),
-        best_of(whole, best),
-    }
-    for entry in set(ours) - wanted:
-        _remove(join(directory, entry.name))
-
-    in_use = {entry.shards for entry in wanted if entry}
-    unknown_steps = {entry.step for entry in found if entry.serial is None}
-    listed = {entry.name for entry in found}
-    names = _names(directory)
-    for name in names:
-        if (partial := _PARTIAL.fullmatch(name)) and _FILE.fullmatch(partial[1]):
-            if partial[1] in names and partial[1] not in listed:
-                _remove(join(directory, partial[1]))
-            _remove(join(directory, name))
-        elif (shards := _SHARDS.fullmatch(name)) and name not in in_use and int(shards[1]) not in unknown_steps:
-            remove_shards(join(directory, name))
-
-
-def remove_shards(folder: str) -> None:
-    """Delete our files in `folder`, and the folder if that leaves it empty."""
-    for name in _names(folder):
-        partial = _PARTIAL.fullmatch(name)
-        if _IN_SHARDS.fullmatch(partial[1] if partial else name):
-            _remove(join(folder, name))
-    fs, path = resolve(folder)
-    with contextlib.suppress(OSError):
-        fs.rmdir(path)
-
-
 def _one_a_step(found: Iterable[Entry]) -> list[Entry]:
     """A step that was saved again takes the place of its earlier checkpoint."""
     newest: dict[int, Entry] = {}
@@ -126,33 +142,29 @@ def _one_a_step(found: Iterable[Entry]) -> list[Entry]:
     return list(newest.values())
 
 
-def _names(directory: str) -> list[str]:
-    fs, path = resolve(directory)
-    fs.invalidate_cache()
+def _check_shard(path: str, checksum: int) -> None:
     try:
-        return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(path, detail=False))
+        with open_binary(path) as shard:
+            whole = checksum_of(shard, shard.seek(0, os.SEEK_END)) == checksum
     except FileNotFoundError:
-        return []
+        raise file.DamagedError(f"{printable(path)} is missing, so its checkpoint is damaged") from None
+    if not whole:
+        raise file.DamagedError(f"{printable(path)} is damaged: it was cut short or changed after it was written")
 
 
-def _entry(directory: str, name: str) -> Entry | None:
-    try:
-        header, ended = stored.peek(join(directory, name))
-    except (FileNotFoundError, IsADirectoryError):  # pruned meanwhile, or no file
-        return None
-    unknown = Entry(name, int(re.findall(r"\d+", name)[0]), torn=not ended)
-    if header.get("format") != f"sapwood {KIND}" or header["version"] > VERSION:
-        return unknown
-    fields: dict[str, Any] = {key: header.get(key) for key in unknown.header() if key != "check"}
-    entry = dataclasses.replace(unknown, **fields)
-    return entry if entry.header()["check"] == header.get("check") else unknown
+def _remove_shards(folder: str) -> None:
+    """Delete our files in `folder`, and the folder if that leaves it empty."""
+    for name in names_in(folder):
+        partial = _PARTIAL.fullmatch(name)
+        if _IN_SHARDS.fullmatch(partial[1] if partial else name):
+            _remove(posixpath.join(folder, name))
+    fs, path = resolve(folder)
+    with contextlib.suppress(OSError):
+        fs.rmdir(path)
 
 
 def _remove(path: str) -> None:
-    fs, name = resolve(path)
     try:
-        fs.rm_file(name)
-    except FileNotFoundError:
-        pass
+        remove(path)
     except OSError as error:  # the new checkpoint is safe, so this is no reason to stop a run
         logger.warning("cannot delete %s: %s", path, error)

@@ -13,18 +13,16 @@ import torch
 
 from sapwood import _random, _ranks
 from sapwood._files import PathLike, pinned
-from sapwood._state import file as stored
-from sapwood._state import objects as state
 from sapwood._state import shards
 from sapwood._state.encoding import decode, encode
 from sapwood._state.file import DamagedError
 from sapwood._state.mismatch import MismatchError
+from sapwood._state.objects import capture, check, restoring
 from sapwood._state.storages import Staging
 from sapwood._text import printable
-from sapwood.run.checkpoints import directory as files
 from sapwood.run.checkpoints import finite
 from sapwood.run.checkpoints.background import Background
-from sapwood.run.checkpoints.directory import KIND, VERSION, Entry
+from sapwood.run.checkpoints.directory import Directory, Entry, best_of, new_shards_name
 from sapwood.run.checkpoints.replicas import collect, on_first, together
 from sapwood.tree.paths import quoted
 
@@ -51,7 +49,7 @@ class Checkpoints:
             raise TypeError(
                 f"objects: expected a dict by name, such as {{'model': model}}, found {printable(repr(objects), 60)}"
             )
-        state.check(objects)
+        check(objects)
         if best not in ("min", "max", None):
             raise ValueError(f"best: expected 'min', 'max' or None, found {best!r}")
         self.directory = pinned(directory)
@@ -59,6 +57,7 @@ class Checkpoints:
         self.keep = None if keep is None else _whole_number("keep", keep, least=1)
         self.best = best
         self._at_start = finite.at_start(objects)
+        self._files = Directory(self.directory)
         self._damaged: set[Entry] = set()
         self._staging = Staging()
         self._writing: Background | None = None
@@ -86,7 +85,7 @@ class Checkpoints:
             raise ValueError(f"which: expected 'latest', 'best' or a step, found {which!r}")
         wanted = which if isinstance(which, str) else _whole_number("which", which, least=0)
         self.wait()
-        found = on_first(lambda: files.entries(self.directory))
+        found = on_first(self._files.entries)
         if not found and isinstance(wanted, str):
             return None
         if wanted == "latest":
@@ -112,7 +111,7 @@ class Checkpoints:
         self._staging.recycle()
 
         def take() -> tuple[Any, Any, dict[str, torch.Tensor], list[str]]:
-            states = state.capture(self.objects)
+            states = capture(self.objects)
             whole, sharded = shards.take_out(states)
             encoded = encode(whole, copy=copy and first and self._staging)
             return encoded, encode(_random.capture()), sharded, finite.non_finite(self.objects, states, self._at_start)
@@ -130,16 +129,14 @@ class Checkpoints:
         if in_shards:
             from sapwood.run.checkpoints import dcp
 
-            folder = on_first(lambda: files.new_shards_name(step))
-            writer = dcp.Writer(files.join(self.directory, folder), sharded, copy)
+            folder = on_first(lambda: new_shards_name(step))
+            writer = dcp.Writer(self._files / folder, sharded, copy)
 
         def write() -> None:
             checksums = writer.write() if writer else {}
             if first and checksums is not None:
-                entry = files.new_entry(self.directory, step, metric, not spoilt, folder)
-                everything = {**entry.header(), **content, "shard_checksums": checksums}
-                stored.write(files.join(self.directory, entry.name), KIND, VERSION, everything, overwrite=False)
-                files.prune(self.directory, self.keep, self.best, self._damaged)
+                self._files.write(step, metric, folder, content | {"shard_checksums": checksums})
+                self._files.prune(self.keep, self.best, self._damaged)
 
         return write
 
@@ -163,7 +160,7 @@ class Checkpoints:
         )
 
     def _best(self, found: list[Entry]) -> Entry:
-        entry = files.best_of(found, self.best)
+        entry = best_of(found, self.best)
         unknown = [e.name for e in found if e.serial is None]
         doubt = f"{quoted(unknown)} may be damaged, and cannot be rated"
         if entry is None:
@@ -184,14 +181,8 @@ class Checkpoints:
         )
 
     def _read(self, entry: Entry) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
-            content = stored.read(files.join(self.directory, entry.name), KIND, VERSION)
-            if content["shards"]:
-                shards.check(files.join(self.directory, content["shards"]), content["shard_checksums"])
-            return content
-
         try:
-            return together(read)
+            return together(lambda: self._files.read(entry.name))
         except DamagedError:
             self._damaged.add(entry)  # so that it does not count as one that is kept
             raise
@@ -199,19 +190,23 @@ class Checkpoints:
     def _load(self, entry: Entry, content: dict[str, Any]) -> None:
         rank, ranks = _ranks.rank(), content["ranks"]
         own = ranks[rank] if rank < len(ranks) else {"objects": {}, "random": None}
-        folder = content["shards"] and files.join(self.directory, content["shards"])
+        read = None
+        if content["shards"]:
+            from sapwood.run.checkpoints import dcp
+
+            read = functools.partial(dcp.read, self._files / content["shards"])
 
         def load() -> None:
             states = decode(content["objects"] | own["objects"])
             wanted = {name: states[name] for name in self.objects if name in states}
-            states |= shards.put_back(wanted, self.objects, folder, set(content["in_shards"]))
-            undo.enter_context(state.restoring(self.objects, states))
+            states |= shards.put_back(wanted, self.objects, read, set(content["in_shards"]))
+            undo.enter_context(restoring(self.objects, states))
 
         try:
             with contextlib.ExitStack() as undo:
                 together(load)
         except MismatchError as error:
-            raise MismatchError(f"{printable(files.join(self.directory, entry.name))}: {error}") from error.__cause__
+            raise MismatchError(f"{printable(self._files / entry.name)}: {error}") from error.__cause__
         if own["random"] is not None:
             _random.restore(decode(own["random"]))
         if len(ranks) != _ranks.world_size() and rank == 0:

@@ -21,10 +21,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import sapwood as sw
-from sapwood._state import file as stored
-from tests.run.training import train
+from sapwood._state import file
+from tests.run.checkpoints.training import train
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 
 
 class Run:
@@ -71,7 +71,7 @@ content = torch.load({str(tmp_path / "parts/step-00000004.pt")!r}, weights_only=
 assert content["objects"]["model"]["0.weight"].shape == (5, 3)
 assert "sapwood" not in sys.modules
 import sapwood as sw
-from tests.run.training import train
+from tests.run.checkpoints.training import train
 print(json.dumps(train({str(tmp_path / "parts")!r}, 8, seed=99)))
 sw.Checkpoints({str(tmp_path / "last")!r}, {{"values": {{"x": torch.ones(5_000_000)}}}}).save(1, wait=False)
 """
@@ -237,7 +237,7 @@ def test_damage_to_all_is_an_error_not_a_fresh_start(tmp_path):
 
 def test_a_newer_format_is_neither_passed_over_nor_deleted(tmp_path):
     run = Run(tmp_path, keep=1).save(1)
-    stored.write(tmp_path / "step-00000002.pt", "checkpoint", 2, {})
+    file.write(tmp_path / "step-00000002.pt", "checkpoint", 2, {})
     with pytest.raises(ValueError, match="upgrade Sapwood"):
         run.restore()
     assert run.save(3).steps() == [2, 3]

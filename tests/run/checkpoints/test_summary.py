@@ -12,7 +12,7 @@ import sapwood as sw
 from sapwood.run.checkpoints.directory import VERSION
 from sapwood.run.checkpoints.summary import summarise
 
-STORED = pathlib.Path(__file__).parents[1] / "stored"
+STORED = pathlib.Path(__file__).parents[2] / "stored"
 
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
