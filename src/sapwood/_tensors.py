@@ -1,4 +1,4 @@
-"""The dense values behind any tensor: sparse, nested or sharded."""
+"""The dense values behind any tensor: sparse, nested, sharded, or inside a transform of `torch.func`."""
 
 import torch
 from torch import Tensor, nn
@@ -6,17 +6,28 @@ from torch import Tensor, nn
 from sapwood import _torch
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`, outside any transform. Gathering would wait for ranks that may never call."""
+    return _torch.local(_torch.untransformed(tensor))
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The values that `tensor` stores on this rank, in a strided tensor. Those of a sparse one are not coalesced."""
+    tensor = unwrapped(tensor)
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor
+    if tensor.layout is torch.sparse_coo:
+        values = _torch.coo_values(tensor)
+    else:
+        values = tensor.to_dense() if tensor.is_mkldnn else tensor.detach().values()
+    return _torch.untransformed(values)  # inside a transform, each result is wrapped again
+
+
 def dense_values(tensor: Tensor) -> Tensor | None:
-    """The strided tensor that holds the values of `tensor` on this rank; None if it has none."""
+    """`stored_values`, or None if `tensor` has no values in memory of its own."""
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
-    tensor = _torch.local(tensor)
-    if tensor.layout is torch.sparse_coo:
-        tensor = _torch.coo_values(tensor)
-    elif tensor.is_mkldnn:
-        tensor = tensor.to_dense()
-    elif tensor.is_nested or tensor.layout is not torch.strided:
-        tensor = tensor.detach().values()
+    tensor = stored_values(tensor)
     if _torch.is_wrapper(tensor) or _torch.is_zero(tensor):  # quantised weights are a wrapper
         return None
     return tensor if tensor.numel() and tensor.untyped_storage().nbytes() else None  # FSDP frees storages

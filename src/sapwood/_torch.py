@@ -88,6 +88,16 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def untransformed(tensor: Tensor) -> Tensor:
+    """The tensor inside the wrappers of `torch.func.grad` and `vmap`. Under `vmap` it holds all the samples."""
+    while _is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+
+
 def is_zero(tensor: Tensor) -> bool:
     """Whether this is autograd's tensor of zeros, which claims memory and has none: reading it is a segfault."""
     return tensor._is_zerotensor()

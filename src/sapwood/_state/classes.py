@@ -5,7 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import sys
-from collections import OrderedDict, UserList, defaultdict, deque
+from collections import OrderedDict, UserList, deque
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from sapwood._torch import pytree_node
-from sapwood.tree.containers import blank, dict_opener, list_opener
+from sapwood.tree.containers import build_instance
 
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
@@ -68,10 +68,11 @@ def _subclasses(base: type, seen: set[int]) -> Iterator[type]:
 
 def rebuild(cls: type | None, parts: dict[str, Any]) -> Any:
     """The container that `parts` describe: a `cls` if that can be had safely, or else a plain one like it."""
+    keys, values = parts["keys"], parts["values"]
     if cls is not None and _is_container(cls) and _fits(cls, parts):
         with contextlib.suppress(TypeError):  # a class written in C, whose state is out of reach
-            return _instance(cls, parts)
-    keys, values = parts["keys"], parts["values"]
+            factory = FACTORIES.get(parts.get("factory", ""))
+            return build_instance(cls, parts["attributes"], keys, values, maxlen=parts.get("maxlen"), factory=factory)
     if parts["family"] == "tuple":
         if not keys:
             return tuple(values)
@@ -96,20 +97,3 @@ def _is_container(cls: type) -> bool:
 def _fits(cls: type, parts: dict[str, Any]) -> bool:
     same_fields = not issubclass(cls, tuple) or list(getattr(cls, "_fields", ())) in ([], parts["keys"])
     return same_fields and family(cls) == parts["family"]
-
-
-def _instance(cls: type, parts: dict[str, Any]) -> Any:
-    values, attributes = parts["values"], parts["attributes"]
-    if issubclass(cls, tuple):
-        return blank(cls, attributes, values)
-    empty = blank(cls, attributes or {})
-    if attributes is None:  # its `__init__` said `self.__dict__ = self`
-        object.__setattr__(empty, "__dict__", empty)
-    if isinstance(empty, deque):
-        deque.__init__(empty, (), parts["maxlen"])
-    elif isinstance(empty, defaultdict):
-        defaultdict.__init__(empty, FACTORIES.get(parts["factory"]))
-    if parts["family"] == "object":  # its attributes are all that it holds
-        return empty
-    opener = dict_opener if isinstance(empty, dict) else list_opener
-    return opener(cls)(empty).build(parts["keys"], values)

@@ -55,134 +55,108 @@ def state_of(tree: Any, without: Any = ()) -> State:
     }
 
 
-def blank(cls: type, state: State, *args: Any) -> Any:
-    tree = _allocator(cls)(cls, *args)
-    for name, value in state.items():
+def build_instance(
+    cls: type,
+    state: State | None,
+    keys: Sequence[Any],
+    children: Sequence[Any],
+    *,
+    maxlen: int | None = None,
+    factory: Callable[[], Any] | None = None,
+) -> Any:
+    """A `cls` with the attributes in `state`, which holds `children` if it is a tuple, list, deque or dict.
+
+    `state` is None for a dict whose `__init__` says `self.__dict__ = self`.
+    """
+    tree = _allocator(cls)(cls, children) if issubclass(cls, tuple) else _allocator(cls)(cls)
+    if state is None:
+        object.__setattr__(tree, "__dict__", tree)
+    for name, value in (state or {}).items():
         if name in _slots(cls):
             object.__setattr__(tree, name, value)
         else:
             vars(tree)[name] = value
+    if issubclass(cls, list):
+        list.extend(tree, children)
+    elif issubclass(cls, deque):
+        deque.__init__(tree, children, maxlen)
+    elif issubclass(cls, dict):
+        if issubclass(cls, defaultdict):
+            defaultdict.__init__(tree, factory)
+        for key, child in zip(keys, children, strict=True):
+            _dict_base(cls).__setitem__(tree, key, child)
     return tree
 
 
-def _is_plain_namedtuple(cls: Any) -> bool:
+def with_attributes(cls: type, state: State) -> Any:
+    """A `cls` that is nothing but its attributes."""
+    return build_instance(cls, state, (), ())
+
+
+def _dict_base(cls: type) -> Any:
+    return OrderedDict if issubclass(cls, OrderedDict) else dict
+
+
+def open_tuple(tree: Any) -> Node:
+    """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
+    cls, children = type(tree), tuple.__getitem__(tree, slice(None))
+    fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
+    keys = fields if fields and len(fields) == len(children) else range(len(children))
+    return Node(keys, children, partial(build_instance, cls, state_of(tree) if cls.__dictoffset__ else {}))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_plain_namedtuple(cls: Any) -> bool:
     """Whether `list(tree)` opens an instance, and `tuple.__new__` is all that it takes to build one."""
     is_bare = issubclass(cls, tuple) and not cls.__dictoffset__ and _allocator(cls) is tuple.__new__
     return is_bare and hasattr(cls, "_fields") and cls.__iter__ is tuple.__iter__
 
 
-def open_namedtuple(tree: Any) -> Node:
-    keys = tree._fields if len(tree._fields) == len(tree) else range(len(tree))
-    return Node(keys, tuple(tree), partial(_build_plain_tuple, tuple.__new__, type(tree)))
-
-
-def tuple_opener(cls: type) -> Opener:
-    """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
-    if _is_plain_namedtuple(cls):
-        return open_namedtuple
-    fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
-    stateless = None if cls.__dictoffset__ else partial(_build_plain_tuple, _allocator(cls), cls)
-
-    def opener(tree: Any) -> Node:
-        children = tuple.__getitem__(tree, slice(None))
-        keys = fields if fields and len(fields) == len(children) else range(len(children))
-        return Node(keys, children, stateless or partial(_build_tuple, cls, state_of(tree)))
-
-    return opener
-
-
-def _build_plain_tuple(new: Callable[..., Any], cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    return new(cls, children)
-
-
-def _build_tuple(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    return blank(cls, state, children)
-
-
-def list_opener(cls: type) -> Opener:
+def open_list(tree: Any) -> Node:
     """Subclasses of list, deque and UserList."""
-
-    def opener(tree: Any) -> Node:
-        if isinstance(tree, UserList):
-            children = tuple(tree.data)
-            build = partial(_build_wrapper, cls, state_of(tree, ("data",)), "data", build_list)
-        elif isinstance(tree, deque):
-            children, build = tuple(deque.__iter__(tree)), partial(_build_deque, cls, state_of(tree), tree.maxlen)
-        else:
-            children, build = tuple(list.__iter__(tree)), partial(_build_list_subclass, cls, state_of(tree))
-        return Node(range(len(children)), children, build)
-
-    return opener
+    cls, state = type(tree), state_of(tree)
+    if isinstance(tree, UserList):
+        children, build = tuple(state.pop("data")), partial(_build_wrapper, cls, state, "data", build_list)
+    elif isinstance(tree, deque):
+        children, build = tuple(deque.__iter__(tree)), partial(build_instance, cls, state, maxlen=tree.maxlen)
+    else:
+        children, build = tuple(list.__iter__(tree)), partial(build_instance, cls, state)
+    return Node(range(len(children)), children, build)
 
 
-def _build_list_subclass(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = blank(cls, state)
-    list.extend(tree, children)
-    return tree
-
-
-def _build_deque(cls: type, state: State, maxlen: int | None, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = blank(cls, state)
-    deque.__init__(tree, children, maxlen)
-    return tree
-
-
-def dict_opener(cls: type) -> Opener:
+def open_dict(tree: Any) -> Node:
     """Subclasses of dict, and those among them whose items are attributes too (EasyDict, ModelOutput)."""
-    base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
-
-    def opener(tree: Any) -> Node:
-        keys, children = tuple(base.keys(tree)), tuple(base.values(tree))
-        attributes = vars(tree) if cls.__dictoffset__ else {}
-        if attributes is tree:
-            return Node(keys, children, partial(_build_own_namespace, cls, base))
-        mirrored = {name for name, value in attributes.items() if dict.get(tree, name, tree) is value}
-        factory = tree.default_factory if isinstance(tree, defaultdict) else None
-        state = state_of(tree, mirrored)
-        return Node(keys, children, partial(_build_dict_subclass, cls, base, state, bool(mirrored), factory))
-
-    return opener
+    cls = type(tree)
+    keys, children = tuple(_dict_base(cls).keys(tree)), tuple(_dict_base(cls).values(tree))
+    attributes = vars(tree) if cls.__dictoffset__ else {}
+    factory = tree.default_factory if isinstance(tree, defaultdict) else None
+    if attributes is tree:
+        return Node(keys, children, partial(build_instance, cls, None, factory=factory))
+    mirrored = {name for name, value in attributes.items() if dict.get(tree, name, tree) is value}
+    build = _build_mirrored if mirrored else build_instance
+    return Node(keys, children, partial(build, cls, state_of(tree, mirrored), factory=factory))
 
 
-def _build_dict_subclass(
-    cls: type, base: Any, state: State, mirrored: bool, factory: Any, keys: Sequence[Any], children: Sequence[Any]
-) -> Any:
-    items = dict(zip(keys, children, strict=True))
-    if mirrored:
-        state = state | {key: child for key, child in items.items() if isinstance(key, str) and state.get(key) is None}
-    tree = blank(cls, state)
-    if factory is not None:
-        defaultdict.__init__(tree, factory)
-    for key, child in items.items():
-        base.__setitem__(tree, key, child)
-    return tree
+def _build_mirrored(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any], factory: Any) -> Any:
+    items = zip(keys, children, strict=True)
+    state = state | {key: child for key, child in items if isinstance(key, str) and state.get(key) is None}
+    return build_instance(cls, state, keys, children, factory=factory)
 
 
-def _build_own_namespace(cls: type, base: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    """A dict whose `__init__` says `self.__dict__ = self`."""
-    tree = _build_dict_subclass(cls, base, {}, False, None, keys, children)
-    object.__setattr__(tree, "__dict__", tree)
-    return tree
-
-
-def mapping_opener(cls: type) -> Opener:
+def open_mapping(tree: Any) -> Node:
     """Any other Mapping. Most keep their items in one dict, as UserDict and BatchEncoding do: that is swapped."""
-
-    def opener(tree: Any) -> Node:
-        keys = tuple(tree)
-        children = tuple(tree[key] for key in keys)
-        state = state_of(tree)
-        stores = [name for name, value in state.items() if value is not tree and _holds(value, keys, children)]
-        if stores and (keys or len(stores) == 1):
-            build_store = _mapping_builder(state.pop(stores[0]))
-            return Node(keys, children, partial(_build_wrapper, cls, state, stores[0], build_store))
-        if dataclasses.is_dataclass(cls):
-            return record_opener(cls)(tree)
-        if keys and all(key in state and state[key] is child for key, child in zip(keys, children, strict=True)):
-            return Node(keys, children, partial(_build_record, cls, state_of(tree, keys)))
-        return Node(keys, children, partial(_construct_mapping, cls))
-
-    return opener
+    cls, keys, state = type(tree), tuple(tree), state_of(tree)
+    children = tuple(tree[key] for key in keys)
+    stores = [name for name, value in state.items() if value is not tree and _holds(value, keys, children)]
+    if stores and (keys or len(stores) == 1):
+        store = state.pop(stores[0])
+        build_store = (open_dict if isinstance(store, dict) else open_mapping)(store).build
+        return Node(keys, children, partial(_build_wrapper, cls, state, stores[0], build_store))
+    if dataclasses.is_dataclass(cls):
+        return open_record(tree)
+    if keys and all(key in state and state[key] is child for key, child in zip(keys, children, strict=True)):
+        return Node(keys, children, partial(_build_record, cls, state_of(tree, keys)))
+    return Node(keys, children, partial(_construct_mapping, cls))
 
 
 def _holds(store: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
@@ -193,16 +167,10 @@ def _holds(store: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
     )
 
 
-def _mapping_builder(store: Any) -> Build:
-    if type(store) is dict:
-        return build_dict
-    return (dict_opener if isinstance(store, dict) else mapping_opener)(type(store))(store).build
-
-
 def _build_wrapper(
     cls: type, state: State, name: str, build_store: Build, keys: Sequence[Any], children: Sequence[Any]
 ) -> Any:
-    return blank(cls, {**state, name: build_store(keys, children)})
+    return with_attributes(cls, {**state, name: build_store(keys, children)})
 
 
 def _construct_mapping(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -218,27 +186,18 @@ def _construct_mapping(cls: type, keys: Sequence[Any], children: Sequence[Any]) 
     )
 
 
-def record_opener(cls: type) -> Opener:
+def open_record(tree: Any) -> Node:
     """Dataclasses and SimpleNamespace. A field that was never set stays unset."""
-    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else None
-
-    def opener(tree: Any) -> Node:
-        items = vars(tree) if fields is None else {name: getattr(tree, name) for name in fields if hasattr(tree, name)}
-        return Node(tuple(items), tuple(items.values()), partial(_build_record, cls, state_of(tree, items)))
-
-    return opener
+    names = [field.name for field in dataclasses.fields(tree)] if dataclasses.is_dataclass(tree) else vars(tree)
+    items = {name: getattr(tree, name) for name in names if hasattr(tree, name)}
+    return Node(tuple(items), tuple(items.values()), partial(_build_record, type(tree), state_of(tree, items)))
 
 
 def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = blank(cls, state)
+    tree = with_attributes(cls, state)
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(tree, key, child)
     return tree
-
-
-def with_attribute(record: Any, name: str, value: Any) -> Any:
-    """A shallow copy of `record` whose attribute `name` is `value`."""
-    return blank(type(record), {**state_of(record), name: value})
 
 
 def build_dict(keys: Sequence[Any], children: Sequence[Any]) -> dict[Any, Any]:
@@ -262,7 +221,7 @@ BUILT_IN: dict[type, Opener] = {
     list: lambda tree: Node(range(len(tree)), tuple(tree), build_list),
     tuple: lambda tree: Node(range(len(tree)), tree, build_tuple),
     NoneType: lambda tree: Node((), (), _build_none),
-    OrderedDict: dict_opener(OrderedDict),
-    defaultdict: dict_opener(defaultdict),
-    deque: list_opener(deque),
+    OrderedDict: open_dict,
+    defaultdict: open_dict,
+    deque: open_list,
 }

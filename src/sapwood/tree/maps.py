@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sapwood._text import printable
-from sapwood.tree.containers import open_namedtuple
+from sapwood.tree.containers import is_plain_namedtuple, open_tuple
 from sapwood.tree.nodes import opener_of
 from sapwood.tree.paths import Path, rebuild, where
 from sapwood.tree.walk import MAX_DEPTH, IsLeaf, Spec, TooDeep, flatten, sorted_keys
@@ -130,7 +130,7 @@ def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers
         result, places = list(container), range(len(container))
     elif cls is OrderedDict and not vars(container):
         result, places = container.copy(), container
-    elif openers[cls] is open_namedtuple and len(container) == len(cls._fields):
+    elif openers[cls] is open_tuple and is_plain_namedtuple(cls) and len(container) == len(cls._fields):
         result, places, names, is_tuple = list(container), range(len(container)), cls._fields, True
     else:
         node = openers[cls](container)

@@ -50,16 +50,14 @@ def _by_ancestry(cls: type) -> Opener | None:
     if tensordicts.is_tensordict(cls):
         return tensordicts.open_tensordict
     for base, opener in (
-        (tuple, containers.tuple_opener),
-        (dict, containers.dict_opener),
-        (list | deque | UserList, containers.list_opener),
-        (Mapping, containers.mapping_opener),
+        (tuple, containers.open_tuple),
+        (dict, containers.open_dict),
+        (list | deque | UserList, containers.open_list),
+        (Mapping, containers.open_mapping),
     ):
         if issubclass(cls, base):
-            return opener(cls)
-    if dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace):
-        return containers.record_opener(cls)
-    return None
+            return opener
+    return containers.open_record if dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace) else None
 
 
 def _from_optree(cls: type, namespace: str) -> Opener | None:

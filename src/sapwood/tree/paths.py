@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sapwood._text import listed, printable
-from sapwood.tree.containers import Node, with_attribute
+from sapwood.tree.containers import Node, state_of, with_attributes
 from sapwood.tree.nodes import open_node
 
 Path = tuple[Any, ...]
@@ -37,9 +37,9 @@ def kind(cls: type) -> str:
     return "None" if cls is NoneType else f"{'an' if cls.__name__[0] in 'AEIOaeio' else 'a'} {cls.__name__}"
 
 
-def quoted(keys: Sequence[Any]) -> str:
+def quoted(keys: Sequence[Any], most: int = 8) -> str:
     """The first few `keys`, for an error message."""
-    return listed(keys, 8, lambda key: printable(repr(key), 60))
+    return listed(keys, most, lambda key: printable(repr(key), 60))
 
 
 def get(tree: Any, *keys: Any) -> Any:
@@ -120,7 +120,7 @@ def _with_child(tree: Any, key: Any, value: Any, path: Path) -> Any:
         if (reopened := open_node(grown)) and key in reopened.keys:  # a registered type may have fixed keys
             return grown
     elif isinstance(key, str) and _stores_attribute(tree, key, may_add=node is None):
-        return with_attribute(tree, key, value)
+        return with_attributes(type(tree), {**state_of(tree), key: value})
     if node is None:
         raise TypeError(
             f"cannot replace {quoted([key])} inside the {type(tree).__name__} at {where(path)}, which is no container; "

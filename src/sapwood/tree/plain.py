@@ -82,13 +82,10 @@ def _simpler(value: Any) -> Any:
         return os.fsdecode(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    for abstract, basic in (
-        (numbers.Integral, int),
-        (numbers.Real | decimal.Decimal, float),
-        (numbers.Complex, complex),
-    ):
-        if isinstance(value, abstract):
-            return basic(value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Complex | decimal.Decimal):
+        return float(value) if isinstance(value, numbers.Real | decimal.Decimal) else complex(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "mM":
         return value.astype(str)
     if isinstance(value, set | frozenset):

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sapwood._tensors import stored_values, unwrapped
+
 Chunk = NDArray[Any]
 
 CHUNK = 1 << 17
@@ -48,10 +50,7 @@ def values_of(tensor: Any) -> Values:
 def _of_tensor(tensor: torch.Tensor) -> Values:
     if torch.nn.parameter.is_lazy(tensor):
         return Values((0,), tensor.dtype, tensor.device, 0)
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):  # a DTensor: gathering it would wait for ranks that may never call
-        tensor = tensor.to_local()
-    tensor = torch.func.debug_unwrap(tensor)
+    tensor = unwrapped(tensor.detach())
     dtype, device, numel = tensor.dtype, tensor.device, tensor.numel()
     if tensor.is_nested:
         rows = tensor.unbind()
@@ -63,13 +62,8 @@ def _of_tensor(tensor: torch.Tensor) -> Values:
     if tensor.is_meta or (tensor.layout is torch.strided and tensor.untyped_storage().device.type == "meta"):
         return Values(shape, dtype, device, numel)
     if tensor.is_quantized:
-        part = tensor.dequantize()
-    elif tensor.is_mkldnn:
-        part = tensor.to_dense()
-    elif tensor.layout is not torch.strided:
-        part = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    else:
-        part = tensor
+        tensor = tensor.dequantize()
+    part = stored_values(tensor.coalesce() if tensor.is_sparse else tensor)
     zeros = numel - part.numel()
     if part.is_cpu and part.dtype in (torch.float32, torch.float64) and type(part) is torch.Tensor:
         return Values(shape, dtype, device, numel, (_as_array(part),), zeros)  # an array is quicker to slice
@@ -98,7 +92,7 @@ def _blocks(part: Any) -> Iterator[Any]:
 
 def _as_array(tensor: torch.Tensor) -> Chunk:
     """Unlike `tensor.numpy()`, this works inside `torch.func.grad`."""
-    return np.from_dlpack(torch.func.debug_unwrap(tensor.cpu().resolve_conj().resolve_neg()))
+    return np.from_dlpack(unwrapped(tensor.cpu().resolve_conj().resolve_neg()))
 
 
 def _to_numpy(piece: Any) -> Chunk:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 
+from sapwood._tensors import unwrapped
 from sapwood.tree.paths import kind, where
 from sapwood.tree.walk import IsLeaf, Spec, flatten
 
@@ -137,10 +138,10 @@ def _changed_integer(leaf: torch.Tensor, dtype: torch.dtype) -> int | None:
     rounded = leaf.to(dtype.to_real())
     # A float past the integer's range converts back to anything, even to the integer that it came from.
     changed = (rounded.to(leaf.dtype) != leaf) | rounded.isinf() | (rounded >= float(torch.iinfo(leaf.dtype).max + 1))
-    changed = torch.func.debug_unwrap(changed)  # under vmap, one answer for all samples
+    changed = unwrapped(changed)  # under vmap, one answer for all samples
     if not changed.any():
         return None
-    return int(torch.func.debug_unwrap(leaf)[changed][0])
+    return int(unwrapped(leaf)[changed][0])
 
 
 def _join(leaves: list[torch.Tensor], shapes: list[torch.Size]) -> torch.Tensor:
