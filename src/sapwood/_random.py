@@ -22,7 +22,7 @@ def capture(devices: Iterable[torch.device] | None = None) -> RandomState:
     """
     state = {"python": random.getstate(), "numpy": _numpy_state(), "cpu": torch.default_generator.get_state()}
     for device in _awake_devices() if devices is None else devices:
-        module = getattr(torch, device.type, None)
+        module: Any = getattr(torch, device.type, None)
         if hasattr(module, "get_rng_state"):  # the CPU, the meta device and some backends have none
             state[f"{device.type}:{device.index or 0}"] = module.get_rng_state(device)
     return state

@@ -1,5 +1,7 @@
 """A checkpoint names each dataclass in it by its module. These come back as themselves, wherever they live now."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import sapwood as sw

@@ -45,6 +45,8 @@ def imported_class(name: str) -> type | None:
     """The class of that name, if its module is already imported."""
     name = MOVED.get(name, name)
     module, _, qualified = name.partition(":")
+    if module.startswith("sapwood."):  # a public name of ours is imported at its first use
+        getattr(sys.modules["sapwood"], qualified, None)
     found: object = sys.modules.get(module)
     if found is None:
         return None

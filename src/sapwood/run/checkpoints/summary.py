@@ -44,10 +44,9 @@ def _of_checkpoint(directory: Directory, name: str) -> str:
     if content["shards"]:
         rows.append(("shards", printable(content["shards"])))
     if content["non_finite"]:
-        rows.append(("NaN or Inf", quoted(content["non_finite"], 4)))
-    return "\n".join(
-        [f"Checkpoint of step {content['step']}{metric}, {size} (format {content['version']})", *_aligned(rows)]
-    )
+        rows.append(("NaN or Inf", quoted(content["non_finite"])))
+    title = f"Checkpoint of step {content['step']}{metric}, {size} (format {content['version']})"
+    return "\n".join([title, *_aligned(rows)])
 
 
 def _of_directory(directory: Directory, found: list[Entry]) -> str:
@@ -87,7 +86,7 @@ def _describe(state: Any) -> str:
         if plain:
             parts.append(printable(", ".join(plain), 70))
         elif not tensors:
-            parts.append(quoted(list(state), 6) or "empty")
+            parts.append(quoted(list(state)) or "empty")
     return "; ".join(parts) or printable(repr(state), 70)
 
 
