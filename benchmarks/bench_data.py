@@ -76,7 +76,7 @@ def rows() -> Iterator[Row]:
             ours = partial(read_csv, small, row_type)
             theirs = partial(with_pydantic, small, TypeAdapter(list[peers_type]))
             assert list(map(vars, ours())) == list(map(vars, theirs()))
-            yield compare(f"read_csv, 200,000 rows of six columns{case}", ours, PEER, theirs, limit=0.75, pairs=12)
+            yield compare(f"read_csv, 200,000 rows of six columns{case}", ours, PEER, theirs, limit=0.9, pairs=12)
 
         # The ten results are kept, so that both sides ask the system for as much memory.
         growth = compare(

@@ -231,8 +231,12 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
         ("a,1\n", PAIR, "line 1: expected a header with 'name', 'size', found 'a', '1'; with none, pass header=False"),
         ("a,1\nname,size\nz,2\n", PAIR, "line 1: found a row of data above the header on line 2"),
         *[(content, PAIR, ": the file is empty") for content in ("", "\ufeff", "\n,\n", "sep=;\n")],
-        ("a,b\né,x\n".encode() + b"\xe9,y\n", TEXTS, "line 3: byte 0xe9 is not valid utf-8; mend the line, or pass"),
-        ("\n".join(["a,b", "Шилд,Жюли", "Дичь,x"]).encode("cp1251"), TEXTS, "line 2: byte 0xd8 is not valid utf-8"),
+        ("a,b\né,x\n".encode("utf-8-sig") + b"\xe9,y\n", TEXTS, "line 3: byte 0xe9 is not valid utf-8"),
+        (
+            "a,b\nx,はい、そう\n".encode("shift_jis"),
+            TEXTS,
+            "line 2: byte 0x81 is not valid cp1252; mend the line, or pass",
+        ),
         (b"PK\x03\x04\x14\x00", TEXTS, "the file is a zip archive or an Excel workbook"),
         (gzip.compress(b"a,b\nx,y\n")[:-5], TEXTS, "the gzip data is damaged or cut off"),
     ],
@@ -295,6 +299,16 @@ def test_the_encoding_does_not_change_what_is_read(read):
         content = 'a,b\näöüß,€ “1”\n"",x\n,y\n'.encode(encoding)
         assert tuples(read(content, row_of(a=str | None, b=str))) == [("äöüß", "€ “1”"), ("", "x"), (None, "y")]
     assert read(CLEAN.encode("utf-16-le"), encoding="utf-16") == CLIPS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(read, encoding):
+    assert read(("a,b\n" + "plain,text\n" * 40_000 + "café,x\n").encode(encoding), TEXTS)[-1].a == "café"
+
+
+@pytest.mark.parametrize("title", ["BMI", "ID3", "MZ"])
+def test_a_title_that_begins_as_a_binary_format_does(read, title):
+    assert tuples(read(f"{title},b\né,x\n", row_of(**{title: str}))) == [("é",)]
 
 
 def test_limits(read):

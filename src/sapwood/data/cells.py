@@ -1,4 +1,4 @@
-"""From the cells of one column to the values of its field."""
+"""From the cells of each column to the values of its field."""
 
 import contextlib
 import enum
@@ -7,21 +7,60 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, Literal, get_origin
 
-from sapwood.data.chunks import QUOTED_EMPTY
+from sapwood._files import PathLike
+from sapwood.data.errors import described, manifest_error
 from sapwood.data.escaping import unescape
 from sapwood.data.fields import Field
-from sapwood.data.notation import Notation
+from sapwood.data.layout import Layout
+from sapwood.data.notation import COMMA, Notation, notation_of
 from sapwood.data.scalars import SCALARS
+from sapwood.data.table import QUOTED_EMPTY, Table
 
 
-def read_cell(field: Field, cell: str, notation: Notation | None = None) -> Any:
+def read_columns(path: PathLike, layout: Layout, table: Table) -> list[Sequence[Any]]:
+    """The values of each of the layout's columns."""
+    notations = _notations(layout, table)
+    try:
+        fields = (column.field for column in layout.columns)
+        return list(map(tuple, map(_read_cells, fields, table.cells, notations)))
+    except Exception:  # again row by row, to report the first bad cell of the file and not of a column
+        for line, *cells in zip(table.lines, *table.cells, strict=True):
+            for column, cell, notation in zip(layout.columns, cells, notations, strict=True):
+                try:
+                    _read_cell(column.field, cell, notation)
+                except Exception as error:
+                    cause = described(error) + _advice(cell, column.title)
+                    raise manifest_error(path, cause, line, column.title) from error.__cause__
+        raise
+
+
+def _advice(cell: str, title: str) -> str:
+    if not cell.strip():
+        return "; fill it in, or add `| None` to the field's type"
+    return "; this line looks like a header" if cell.strip().casefold() == title.casefold() else ""
+
+
+def _notations(layout: Layout, table: Table) -> list[Notation | None]:
+    notations = [None if column.field.parse else notation_of(column.field.kind) for column in layout.columns]
+    for notation, cells in zip(notations, table.cells, strict=True):
+        if notation:
+            notation.observe(table.lines, cells)
+    has_commas = any(notation and notation.convention == COMMA for notation in notations)
+    for column, notation in zip(layout.columns, notations, strict=True):
+        # Beside decimal commas, 1.234 is as doubtful as 1,234. So is the integer 45.000 where semicolons are used.
+        if notation and (has_commas or (column.field.kind is int and layout.dialect.delimiter == ";")):
+            notation.default = None
+    return notations
+
+
+def _read_cell(field: Field, cell: str, notation: Notation | None) -> Any:
     if not cell:
         return None if field.optional and cell is not QUOTED_EMPTY else field.convert("")
     return field.convert(notation.plain(cell) if notation else unescape(cell))
 
 
-def read_cells(field: Field, cells: Sequence[str], notation: Notation | None) -> Sequence[Any]:
-    """`read_cell` of each cell, for the common types with no Python call per cell."""
+def _read_cells(field: Field, cells: Sequence[str], notation: Notation | None) -> Sequence[Any]:
+    """`_read_cell` of each cell, for the common types with no Python call per cell."""
     kind = None if field.parse else field.kind
     if kind is str and "'" not in "".join(cells):
         if all(cells):
@@ -35,9 +74,9 @@ def read_cells(field: Field, cells: Sequence[str], notation: Notation | None) ->
                 remaining = iter(numbers)
                 return numbers if len(numbers) == len(cells) else [next(remaining) if c else None for c in cells]
     if _is_immutable(kind) and not (field.optional and any(cell is QUOTED_EMPTY for cell in cells)):
-        values = {cell: read_cell(field, cell, notation) for cell in set(cells)}
+        values = {cell: _read_cell(field, cell, notation) for cell in set(cells)}
         return list(map(values.__getitem__, cells))
-    return [read_cell(field, cell, notation) for cell in cells]
+    return [_read_cell(field, cell, notation) for cell in cells]
 
 
 def _is_immutable(kind: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any
@@ -52,25 +52,18 @@ class DataclassFieldCaster:
     __slots__ = ()
 
     def __post_init__(self, *init_vars: Any) -> None:
-        for spec in fields_of(type(self)):
-            if not spec.stored:
+        for spec in _fields_of(type(self)):
+            if not spec.stored or (type(value := getattr(self, spec.name)) is spec.hint and not spec.parse):
                 continue
-            value = getattr(self, spec.name)
-            if spec.parse is None:
-                if type(value) is spec.hint:
-                    continue
-            elif isinstance(value, ParsedText):
-                object.__setattr__(self, spec.name, str(value))
-                continue
-            elif isinstance(value, str) and value is getattr(_being_replaced(self), spec.name, None):
+            if spec.parse and isinstance(value, str) and value is getattr(_being_replaced(self), spec.name, None):
                 continue
             try:
-                object.__setattr__(self, spec.name, spec.convert(value))
+                object.__setattr__(self, spec.name, str(value) if type(value) is _ParsedText else spec.convert(value))
             except CastError as error:
                 raise CastError(f"{type(self).__name__}.{spec.name}: {error}") from error.__cause__
 
 
-class ParsedText(str):
+class _ParsedText(str):
     """Text that a field's parser has already produced, on its way into a DataclassFieldCaster."""
 
 
@@ -159,6 +152,22 @@ def _fields_of(cls: Any) -> tuple[Field, ...]:
             )
         )
     return tuple(specs)
+
+
+def row_builder(row_type: Any, fields: Sequence[Field]) -> Callable[..., Any]:
+    """A function from the converted values of `fields` to a row."""
+    names = [field.name for field in fields]
+    parsed = [field.name for field in fields if field.parse and issubclass(row_type, DataclassFieldCaster)]
+    positional = [p.name for p in inspect.signature(row_type).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    def build(*values: Any) -> Any:
+        arguments = dict(zip(names, values, strict=True))
+        for name in parsed:
+            if type(arguments[name]) is str:
+                arguments[name] = _ParsedText(arguments[name])
+        return row_type(**arguments)
+
+    return row_type if positional[: len(names)] == names and not parsed else build
 
 
 def same(a: Any, b: Any) -> bool:

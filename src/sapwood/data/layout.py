@@ -1,6 +1,7 @@
 """Find out from the top of a file how it is laid out: the delimiter, the header, and each field's column."""
 
 import collections
+import csv
 import itertools
 import re
 import unicodedata
@@ -12,7 +13,7 @@ from sapwood.data.errors import manifest_error, quoted
 from sapwood.data.fields import Field
 from sapwood.data.notation import notation_of
 from sapwood.data.source import Source
-from sapwood.data.splitting import CELL_LIMIT, Dialect, is_blank, parser, unreadable
+from sapwood.data.splitting import CELL_LIMIT, Dialect, is_blank, unreadable
 
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 500  # how far down the header may stand
@@ -76,7 +77,7 @@ def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: i
     if best.end > best.line + 1:  # a title with a line break in it, or a quote that swallows the rows
         try:
             next(best.dialect.reader(_from_line(lines, best.line, delimiter)))
-        except parser(CELL_LIMIT).Error as error:
+        except csv.Error as error:
             raise unreadable(source, best.line + 1, error) from None
     columns = _columns(source, fields, best, names)
 
@@ -96,7 +97,7 @@ def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: i
         titled=len(titles),
         width=_width(_sample(source, best.end, dialect), len(_trimmed(titles)), len(titles)),
         aligned=padded and all(cell.endswith(" ") for row in [bare_titles, *bare_rows] for cell in row[:-1] if cell),
-        quotes_all=any(next(dialect.quoting(lines[best.line :]))),
+        quotes_all=any(next(dialect.quoted_cells(lines[best.line :]))),
     )
 
 
@@ -230,7 +231,7 @@ def _positional(
     rows = _sample(source, start, dialect)
     usual = collections.Counter(map(len, rows)).most_common(1)[0][0] if rows else least
     titled = usual if _has_extra_columns(rows, fields, delimiter, given) else min(max(usual, least), len(fields))
-    quotes_all = any(next(dialect.quoting(lines[start:]), [])[:1])
+    quotes_all = any(next(dialect.quoted_cells(lines[start:]), [])[:1])
     return Layout(dialect, start, columns[:titled], titled, _width(rows, titled, titled), quotes_all=quotes_all)
 
 

@@ -26,6 +26,7 @@ _DATE = (
     r"(?i)(\d{1,4}|[a-z]{3,9})(?:[-/]|\.? ?(?<![^. ]))(\d\d?|[a-z]{3,9})(?:[-/]|[.,]? ?(?<![^., ]))(\d{1,4})"
     r"(?:,?[ T](\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?)\s?(?:([ap])m)?(Z|[-+]\d\d:?\d\d)?)?"
 )
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[ T]\d\d:[-+\d:.Z]+)?")
 _MONTHS = "january february march april may june july august september october november december"
 
 
@@ -40,7 +41,7 @@ class Notation:
 
     def observe(self, lines: Iterable[int], cells: Sequence[str]) -> None:
         """Take the convention from the first cell that has only one reading."""
-        if self.convention or "".join(cells).isdigit():
+        if "".join(cells).replace("-", "").isdigit() and self.default:  # whole numbers show nothing
             return
         for line, cell in zip(lines, cells, strict=True):
             if len(readings := self.readings(cell)) == 1:
@@ -98,7 +99,7 @@ def _number_readings(cell: str) -> Readings:
 
 
 def _date_readings(cell: str) -> Readings:
-    if not (match := re.fullmatch(_DATE, cell.strip())):
+    if _ISO_DATE.fullmatch(cell) or not (match := re.fullmatch(_DATE, cell.strip())):
         return {}
     a, b, c, hour, minutes, half, zone = match.groups("")
     if a.isdigit() and len(a) == 4:

@@ -1,6 +1,5 @@
 """From a path to lines of text: compression and encoding."""
 
-import codecs
 import gzip
 import io
 import itertools
@@ -9,18 +8,14 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import chardet
+
 from sapwood._files import PathLike, open_binary
 from sapwood.data.errors import manifest_error
 
 EXPANSION_RULE = "a compressed manifest may expand to 64 MiB or 100 times its size, whichever is more"
 
-_BOMS = {  # the mark of UTF-32 begins with that of UTF-16
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -51,9 +46,7 @@ def load(path: PathLike, encoding: str | None) -> Source:
     for start, what in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
-    encoding = encoding or _encoding_of(data)
-    if encoding == "utf-8" and data.isascii():
-        return Source(path, data)
+    encoding = encoding or _encoding_of(data) or "utf-8"
     try:
         return Source(path, data.decode(encoding).lstrip("\ufeff").encode())
     except UnicodeDecodeError as error:
@@ -61,16 +54,12 @@ def load(path: PathLike, encoding: str | None) -> Source:
             path,
             f"byte 0x{error.object[error.start]:02x} is not valid {encoding}; "
             "mend the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
-            line=1 + line_breaks(data[: error.start].decode(encoding, "replace")),
+            line=len(re.split(r"\r\n?|\n", error.object[: error.start].decode(encoding, "replace"))),
         ) from None
 
 
 def expansion_limit(compressed_size: int) -> int:
     return max(64 * 2**20, 100 * compressed_size)
-
-
-def line_breaks(text: str) -> int:
-    return text.count("\n") + text.count("\r") - text.count("\r\n")
 
 
 def _gunzip(path: PathLike, data: bytes) -> bytes:
@@ -85,16 +74,6 @@ def _gunzip(path: PathLike, data: bytes) -> bytes:
     return expanded.getvalue()
 
 
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if data.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[^\0]\0){2}", data):
-        return "utf-16-le"
-    if re.match(rb"(?:\0[^\0]){2}", data):
-        return "utf-16-be"
-    # Nearly any bytes decode as Windows-1252. A file with some UTF-8 in it, or with several words wholly outside
-    # ASCII, is damaged or in another code page, and had better fail as UTF-8.
-    if data.isascii() or not data.decode("utf-8", "ignore").isascii():
-        return "utf-8"
-    return "cp1252" if len(set(re.findall(rb"\B[\xc0-\xff]{4,}\B", data))) < 3 else "utf-8"
+def _encoding_of(data: bytes) -> str | None:
+    """None where chardet names no encoding, as for plain text with many control characters."""
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)["encoding"]

@@ -1,6 +1,5 @@
 """Typed rows as a CSV file."""
 
-import contextlib
 import dataclasses
 import gzip
 import itertools
@@ -10,10 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood._files import PathLike, atomic_write
-from sapwood.data.building import row_builder
 from sapwood.data.errors import CastError, described, manifest_error, quoted
 from sapwood.data.escaping import escape
-from sapwood.data.fields import Field, fields_of, same
+from sapwood.data.fields import Field, fields_of, row_builder, same
 from sapwood.data.source import EXPANSION_RULE, expansion_limit
 from sapwood.data.spelling import spell
 from sapwood.data.splitting import CELL_LIMIT
@@ -41,15 +39,13 @@ def write_csv(
     fields = _columns(row_type)
     # A header of one name shows no delimiter, and is read as having commas.
     delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") and len(fields) > 1 else ","
-    lines = _lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe)
+    text = "".join(_lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe))
+    data = text.encode("utf-8-sig" if "\0" in text else "utf-8")  # unmarked text with NULs can pass for UTF-16
+    stored = gzip.compress(data, 6, mtime=0) if name.endswith(".gz") else data
+    if len(data) > expansion_limit(len(stored)):
+        raise manifest_error(path, f"would not read back: {EXPANSION_RULE}; write it without .gz")
     with atomic_write(path) as file:
-        with gzip.GzipFile("", "wb", 6, file, mtime=0) if name.endswith(".gz") else contextlib.nullcontext(file) as out:
-            size = 0
-            while block := b"".join(itertools.islice(lines, 256)):
-                out.write(block)
-                size += len(block)
-        if size > expansion_limit(file.tell()):
-            raise manifest_error(path, f"would not read back: {EXPANSION_RULE}; write it without .gz")
+        file.write(stored)
 
 
 def _columns(row_type: type) -> list[Field]:
@@ -63,8 +59,8 @@ def _columns(row_type: type) -> list[Field]:
 
 def _lines(
     path: PathLike, rows: Iterable[Any], row_type: type[Any], fields: Sequence[Field], delimiter: str, formulas: bool
-) -> Iterator[bytes]:
-    yield (delimiter.join(field.name for field in fields) + "\n").encode()
+) -> Iterator[str]:
+    yield delimiter.join(field.name for field in fields) + "\n"
     # Only code of the class's own can make a row differ from the values that it is given.
     has_code = hasattr(row_type, "__post_init__") or len(fields) < len(dataclasses.fields(row_type))
     build = row_builder(row_type, fields)
@@ -81,7 +77,7 @@ def _lines(
         if has_code and not same(rebuilt := build(*values), row):
             cause = f"row {number} would read back as {quoted(repr(rebuilt))}, since its constructor changes it"
             raise manifest_error(path, cause)
-        yield (delimiter.join(cells if any(cells) else _all_missing(fields)) + "\n").encode()
+        yield delimiter.join(cells if any(cells) else _all_missing(fields)) + "\n"
 
 
 def _cell(text: str | None, formulas: bool) -> str:

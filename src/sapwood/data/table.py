@@ -1,0 +1,85 @@
+"""The rows below the header, checked for shape and turned into columns of text."""
+
+import csv
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from sapwood.data.errors import ManifestError, manifest_error, quoted
+from sapwood.data.layout import Layout
+from sapwood.data.source import Source
+from sapwood.data.splitting import is_blank, unreadable
+
+
+class _QuotedEmpty(str):
+    pass
+
+
+QUOTED_EMPTY = _QuotedEmpty()
+"""Stands for `""` where the file uses quotes sparingly, so that it means empty text, not a missing value."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows that are not blank, as far as the first broken one. A bad cell above it is reported before `fault`."""
+
+    lines: list[int]  # on which each row begins
+    cells: list[Sequence[str]]  # for each of the layout's columns; in tuples, which the garbage collector passes over
+    fault: ManifestError | None
+
+
+def read_table(source: Source, layout: Layout) -> Table:
+    lines, fault = [], None
+    cells: list[str] = []
+    indices = [column.index for column in layout.columns]
+    pick = operator.itemgetter(*indices) if len(indices) > 1 else lambda row: [row[indices[0]]]
+    try:
+        for line, row in _rows(source, layout):
+            lines.append(line)
+            cells += pick(row)
+    except ManifestError as error:
+        fault = error
+    if layout.aligned:
+        cells = [cell.rstrip(" ") for cell in cells]
+    return Table(lines, [tuple(cells[start :: len(indices)]) for start in range(len(indices))], fault)
+
+
+def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    # Quotes tell empty text from None, and a row of empty texts from a blank line.
+    may_be_blank = all(column.field.accepts("") for column in layout.columns)
+    has_two_empties = any(c.field.optional and c.field.cast("") is not None for c in layout.columns)
+    quotes_matter = not layout.quotes_all and (b'"' if may_be_blank else b'""') in source.data
+    quoting: Iterator[list[bool]] = itertools.repeat([])
+    if quotes_matter and (may_be_blank or has_two_empties):
+        quoting = layout.dialect.quoted_cells(source.lines(layout.start))
+
+    reader = layout.dialect.reader(source.lines(layout.start))
+    line = first = layout.start + 1
+    size = min(layout.width, layout.titled)
+    try:
+        for row, quotes in zip(reader, quoting, strict=False):
+            if True in quotes:
+                row = [cell or (QUOTED_EMPTY if quote else "") for cell, quote in zip(row, quotes, strict=True)]
+            if len(row) == size and row[0].strip():
+                yield line, row
+            elif not is_blank(row) or (may_be_blank and True in quotes):
+                _check_length(source, layout, line, row)
+                yield line, row
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise unreadable(source, line, error) from None
+
+
+def _check_length(source: Source, layout: Layout, line: int, row: list[str]) -> None:
+    delimiter = layout.dialect.delimiter
+    may_trail = is_blank(row) or delimiter == " " or len(row) in (layout.width, layout.titled)
+    if len(row) >= min(layout.width, layout.titled) and may_trail and is_blank(row[layout.titled :]):
+        return
+    counts = f"expected {layout.titled} cells, found {len(row)} in {quoted(delimiter.join(row))}"
+    if len(row) > layout.titled:
+        advice = f"put quotes around a cell that holds {quoted(delimiter)}"
+        raise manifest_error(source.path, f"the row is too long: {counts}; {advice}", line)
+    lacking = min((c for c in layout.columns if c.index >= len(row)), key=lambda c: c.index, default=None)
+    cause = f"the row is too short: {counts}; complete it or remove it"
+    raise manifest_error(source.path, cause, line, lacking.title if lacking else None)
