@@ -231,7 +231,7 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
         ("a,1\n", PAIR, "line 1: expected a header with 'name', 'size', found 'a', '1'; with none, pass header=False"),
         ("a,1\nname,size\nz,2\n", PAIR, "line 1: found a row of data above the header on line 2"),
         *[(content, PAIR, ": the file is empty") for content in ("", "\ufeff", "\n,\n", "sep=;\n")],
-        ("a,b\né,x\n".encode("utf-8-sig") + b"\xe9,y\n", TEXTS, "line 3: byte 0xe9 is not valid utf-8"),
+        ("a,b\né,x\ny,é".encode()[:-1], TEXTS, "line 3: byte 0xc3 is not valid utf-8"),
         (
             "a,b\nx,はい、そう\n".encode("shift_jis"),
             TEXTS,

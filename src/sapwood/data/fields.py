@@ -52,7 +52,7 @@ class DataclassFieldCaster:
     __slots__ = ()
 
     def __post_init__(self, *init_vars: Any) -> None:
-        for spec in _fields_of(type(self)):
+        for spec in fields_of(type(self)):
             if not spec.stored or (type(value := getattr(self, spec.name)) is spec.hint and not spec.parse):
                 continue
             if spec.parse and isinstance(value, str) and value is getattr(_being_replaced(self), spec.name, None):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from sapwood._files import PathLike
 from sapwood.data.cells import read_columns
@@ -17,27 +17,19 @@ Row = TypeVar("Row")
 Key = str | tuple[str, ...]
 
 
+class _Format(TypedDict, total=False):
+    header: bool
+    delimiter: str | None
+    encoding: str | None
+
+
 @overload
 def read_csv(
-    path: PathLike,
-    row_type: type[Row],
-    *,
-    key: None = None,
-    many: Literal[False] = False,
-    header: bool = True,
-    delimiter: str | None = None,
-    encoding: str | None = None,
+    path: PathLike, row_type: type[Row], *, key: None = None, many: Literal[False] = False, **format: Unpack[_Format]
 ) -> list[Row]: ...
 @overload
 def read_csv(
-    path: PathLike,
-    row_type: type[Row],
-    *,
-    key: Key,
-    many: bool = False,
-    header: bool = True,
-    delimiter: str | None = None,
-    encoding: str | None = None,
+    path: PathLike, row_type: type[Row], *, key: Key, many: bool = False, **format: Unpack[_Format]
 ) -> dict[Any, Any]: ...
 def read_csv(
     path: PathLike,

@@ -68,11 +68,12 @@ def build_instance(
 
     `state` is None for a dict whose `__init__` says `self.__dict__ = self`.
     """
-    tree = _allocator(cls)(cls, children) if issubclass(cls, tuple) else _allocator(cls)(cls)
+    new, slots = _allocator(cls), _slots(cls)
+    tree = new(cls, children) if issubclass(cls, tuple) else new(cls)
     if state is None:
         object.__setattr__(tree, "__dict__", tree)
     for name, value in (state or {}).items():
-        if name in _slots(cls):
+        if name in slots:
             object.__setattr__(tree, name, value)
         else:
             vars(tree)[name] = value

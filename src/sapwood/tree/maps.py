@@ -119,7 +119,7 @@ class _Openers(dict[type, Any]):
 
 def _map(fn: Callable[[Any], Any], container: Any, path: Path, openers: _Openers, sort: bool) -> Any:
     """The commonest containers are copied and written over; any other is opened into a list, and rebuilt."""
-    cls = type(container)
+    cls: Any = type(container)
     node = None
     places: Any
     names: Any = None  # the key at each place, where the two differ
