@@ -1,17 +1,21 @@
 """Telling formats apart, refusing bad files, and fuzzing the readers. Set FUZZ_ROUNDS for a longer run."""
 
+import io
 import json
 import os
 import pickle
 import random
+import re
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import torch
 from onnx import TensorProto, helper
 
 import sapwood as sw
+from sapwood.cli.main import main
 from tests.program.helpers import ONNX_DATA, SAMPLES
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
@@ -93,6 +97,30 @@ def test_a_checkpoint_and_an_onnx_tensor_are_no_programs(tmp_path):
         sw.Program.load(tmp_path / "model.pt")
     with pytest.raises(ValueError, match="has no graph"):
         sw.Program.load(ONNX_DATA / "light/light_resnet50_output_0.pb")
+
+
+@pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), torch.nn.ReLU()], ids=["weights", "no weights"])
+def test_an_exported_archive_is_named_with_the_way_to_open_it(tmp_path, monkeypatch, capsys, model):
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(model, (torch.ones(1, 2),)), "model.pt2")
+    with pytest.raises(ValueError, match=r"model\.pt2: it is a \.pt2 archive of torch\.export") as refusal:
+        sw.Program.load("model.pt2")
+    for command in (["show", "model.pt2"], ["draw", "model.pt2", "-o", "model.dot"]):
+        assert main(command) != 0
+        assert str(refusal.value) in capsys.readouterr().err
+    advice = re.search("run (sapwood.*) and open", str(refusal.value))[1]
+    exec(advice, {"sapwood": sw, "torch": torch, "path": "model.pt2"})
+    assert sw.Program.load("model.json").source == "export"
+
+
+def test_an_archive_of_an_older_torch_is_named_and_a_cut_one_is_only_a_zip(load):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("serialized_exported_program.json", "{}")
+    with pytest.raises(ValueError, match=r"a \.pt2 archive"):
+        load(content.getvalue())
+    with pytest.raises(ValueError, match="found a zip archive"):
+        load(content.getvalue()[:-30])
 
 
 @pytest.mark.parametrize(("name", "limit"), [("saved", "256"), ("cond.v2.pdmodel", "256"), ("onnx loop", "2,048")])

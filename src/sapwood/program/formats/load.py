@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Callable
+from typing import BinaryIO
 
 from sapwood._files import PathLike, open_binary
 from sapwood._text import printable
@@ -20,7 +22,7 @@ def load(path: PathLike) -> Record:
     where = printable(os.fspath(path))
     with open_binary(path) as file:
         try:
-            name, read, limit = _recognise(file.read(4096))
+            name, read, limit = _recognise(file)
             size = file.seek(0, os.SEEK_END) / 2**20
             if size > limit:
                 raise ValueError(f"its size, {size:,.0f} MiB, is past the limit of {limit:,} MiB for {name}")
@@ -33,8 +35,9 @@ def load(path: PathLike) -> Record:
             raise ImportError(f"{where}: {needs}") from None
 
 
-def _recognise(head: bytes) -> tuple[str, Callable[[bytes], Record], int]:
+def _recognise(file: BinaryIO) -> tuple[str, Callable[[bytes], Record], int]:
     """The format's name, its reader, and the most MiB that are read."""
+    head = file.read(4096)
     # A ProgramDesc starts with a newline, and its second byte may be a brace; its third is never a quote.
     if re.match(r'\s*\{\s*("|\}|$)', head.decode(json.detect_encoding(head), errors="replace")):
         return ("JSON", _read_json, 256)
@@ -46,12 +49,26 @@ def _recognise(head: bytes) -> tuple[str, Callable[[bytes], Record], int]:
         raise ValueError(f"{EXPECTED}, found an empty file")
     if head.startswith(b"version https://git-lfs"):
         raise ValueError(f"{EXPECTED}, found a Git LFS pointer; fetch the file itself with git lfs pull")
+    if head.startswith(b"PK\x03\x04") and _holds_exported_program(file):
+        raise ValueError(
+            "it is a .pt2 archive of torch.export, and opening one can run code; if you trust it, run "
+            'sapwood.Program.from_torch(torch.export.load(path)).save("model.json") and open that file'
+        )
     if head.startswith((b"PK\x03\x04", b"\x80")):
         raise ValueError(
             f"{EXPECTED}, found a zip archive or a pickle, such as a checkpoint; "
             "for a torch model, use sapwood.trace or Program.from_torch and save the result"
         )
     raise ValueError(f"{EXPECTED}, found a file that starts with {head[:16]!r}")
+
+
+def _holds_exported_program(archive: BinaryIO) -> bool:
+    """By the name of the graph's entry, as torch writes it today and as 2.6 does."""
+    try:
+        names = zipfile.ZipFile(archive).namelist()
+    except (zipfile.BadZipFile, NotImplementedError):
+        return False
+    return any(re.fullmatch(r"[^/]*/models/[^/]+\.json|serialized_exported_program\.json", name) for name in names)
 
 
 def _read_json(content: bytes) -> Record:
