@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from unittest import mock
 
 import pygraphviz
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 import sapwood as sw
 from sapwood.cli.main import main
 from sapwood.guard import page
-from tests.program.browser import chromium, in_sight, opened
+from tests.program.browser import WIDTHS, chromium, in_sight, opened, overflowing, screen
 from tests.program.helpers import layers
 
 SCRIPT = "<script>window.hacked=1</script>"
@@ -110,6 +111,12 @@ def test_an_origin_without_a_name_in_the_program_is_marked_where_it_is_first_rea
     assert marked(core, tmp_path)[0] == r"aten.mul.Tensor\nfirst read of carried"
 
 
+@pytest.mark.parametrize(("depth", "title"), [(None, "0.weight.grad"), (1, "0")])
+def test_the_damage_is_labelled(core, tmp_path, depth, title):
+    (label,) = [label for label in marked(core, tmp_path, depth=depth) if "damage" in label]
+    assert label.startswith(rf"{title}\n") and label.endswith(r"the damage:\ngradient of 0.weight")
+
+
 def test_a_way_that_leaves_the_program_is_refused(core, tmp_path):
     with pytest.raises(ValueError, match="is damaged: its way to the damage leaves its program"):
         page.draw(dataclasses.replace(core, way=(10_000,)), tmp_path / "a.html")
@@ -143,3 +150,75 @@ def test_a_core_with_no_origin_has_a_page_too(browser, tmp_path):
         assert "RuntimeError" in shown.inner_text("#finding")
         assert "float32[2, 4]" in shown.inner_text("#batch")
         assert shown.locator(".node.start").count() == 0
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = layers(2)
+
+    def forward(self, x):
+        return self.layers(x) * 0 + x * 1e30
+
+
+@pytest.fixture(scope="module")
+def folded(tmp_path_factory):
+    """A page whose way runs through folds. The second of twelve equal layers overflows, and the third makes NaN."""
+    folder, model = tmp_path_factory.mktemp("folded"), nn.Sequential(*(Scaled() for _ in range(12)))
+    batch = {"x": torch.ones(2, 4), "a_name_that_is_" + "long" * 12: torch.full((2, 3, 2, 3, 2), -1.23456e-20)}
+    batch["close"] = torch.tensor([-1e-30, -1.00000001e-30, torch.nan, torch.inf, -torch.inf], dtype=torch.float64)
+    core = core_of(folder / "cores", model, lambda batch, _: model(batch["x"]).sum(), batch)
+    page.draw(core, folder / "a.html", depth=1)
+    return folder / "a.html"
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_each_stop_leads_to_its_statement(browser, folded, width):
+    with opened(browser, folded, **screen(width)) as shown:
+        assert in_sight(shown, ".node.start")
+        kinds = set()
+        for stop in shown.locator("#way button").all()[:6]:
+            stop.click()
+            kinds.add(shown.inner_text("#details .key"))
+            operator, *_, line = re.split(r"[,\s]+", stop.inner_text())
+            assert re.search(rf"(?s)aten\.{operator}\..*{line}", shown.locator(".marked").first.inner_text())
+            assert in_sight(shown, ".marked", "#details") and in_sight(shown, ".node.selected")
+            assert in_sight(shown, "#way [aria-current]", "#finding")
+        assert kinds == {"operator", "fold"}
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_the_findings_lines_lead_to_their_nodes(browser, folded, width):
+    with opened(browser, folded, **screen(width)) as shown:
+        for link in [*shown.locator("dd.origin a[href]").all(), shown.locator(".guilty")]:
+            link.click()
+            assert in_sight(shown, ".node.start.selected")
+            shown.keyboard.press("Escape")
+        shown.locator("dd.then a[href]").first.click()
+        assert "NaN in addmm (" in shown.inner_text("dd.then") and "aten.addmm." in shown.inner_text(".marked")
+        assert shown.inner_text("#details h1") == "2"
+        shown.locator("dd.then a[href]").last.click()
+        assert in_sight(shown, ".node.damage.selected")
+
+
+@pytest.mark.parametrize("width", [360, *WIDTHS])
+def test_the_statistics_keep_all_their_columns(browser, folded, width):
+    with opened(browser, folded, **screen(width)) as shown:
+        assert "1 NaN, 1 +Inf, 1 -Inf" in shown.inner_text("#batch")
+        assert overflowing(shown, "html, #finding, .card:has(table), tr, td, th") == 0
+
+
+def test_a_backward_fault_shows_the_forward_input_first_and_says_what_the_operands_are(core, browser, tmp_path):
+    known = mock.Mock(wraps=core, **{name: getattr(core, name) for name in dir(core) if not name.startswith("_")})
+    known.forward_inputs = {"self": torch.tensor([0.0, 9.0])}
+    page.draw(known, tmp_path / "a.html")
+    with opened(browser, tmp_path / "a.html") as shown:
+        assert shown.locator("#finding h2").all_text_contents()[1:3] == [
+            "What sqrt was given in the forward pass",
+            "The operands of div, inside the backward of sqrt",
+        ]
+        assert shown.inner_text("#forward-inputs tbody").split() == ["self", "float32[2]", "0", "4.5", "9"]
+        assert shown.locator("#origin-inputs .remark").all_inner_texts() == [
+            "sqrt.grad, the gradient that came in",
+            "mul_1, made by mul in the backward pass",
+        ]

@@ -12,6 +12,7 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+WIDTHS = [390, 1024, 1280]
 
 
 @contextlib.contextmanager
@@ -39,9 +40,28 @@ def opened(browser, path, **options):
     assert problems == []
 
 
-def in_sight(page, selector):
-    shape, canvas = page.locator(selector).first.bounding_box(), page.locator("#canvas").bounding_box()
-    return all(
-        canvas[start] <= shape[start] and shape[start] + shape[size] <= canvas[start] + canvas[size]
-        for start, size in (("x", "width"), ("y", "height"))
-    )
+def screen(width):
+    """The options of `opened` for a phone or a desktop of that width."""
+    phone = width < 500
+    return {"viewport": {"width": width, "height": 740 if phone else 768}, "has_touch": phone, "is_mobile": phone}
+
+
+def in_sight(page, selector, within="#canvas"):
+    """Whether the first such element lies wholly in `within` and on the screen, with nothing on top of it."""
+    return page.locator(selector).first.evaluate(_IN_SIGHT, within)
+
+
+_IN_SIGHT = """(shape, within) => {
+  const box = shape.getBoundingClientRect(), frame = document.querySelector(within);
+  const inside = ({ left, top, right, bottom }) =>
+    left - 1 <= box.left && top - 1 <= box.top && box.right <= right + 1 && box.bottom <= bottom + 1;
+  const corners = [[box.left + 2, box.top + 2], [box.right - 2, box.bottom - 2]];
+  const covered = (top) => !(frame.contains(top) && (top.closest("svg") || shape.contains(top)));
+  return inside(frame.getBoundingClientRect()) && inside(new DOMRect(0, 0, innerWidth, innerHeight))
+    && !corners.some((corner) => covered(document.elementFromPoint(...corner)));
+}"""
+
+
+def overflowing(page, selector):
+    """How many such elements are wider inside than they show."""
+    return page.locator(selector).evaluate_all("all => all.filter((e) => e.scrollWidth > e.clientWidth).length")

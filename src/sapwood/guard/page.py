@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import re
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -11,11 +13,11 @@ from torch import Tensor
 from sapwood._files import PathLike
 from sapwood._text import printable
 from sapwood.guard.core import Core
-from sapwood.guard.report import place
 from sapwood.program.graph.routes import Route, route_through
-from sapwood.program.inputs import Arguments, named_inputs
+from sapwood.program.inputs import Input, named_inputs
 from sapwood.program.record import Record
 from sapwood.program.render import drawing
+from sapwood.program.render.listing import file_and_line
 from sapwood.program.render.page import page, templates
 from sapwood.program.render.picture import BUDGET, Picture
 from sapwood.program.render.view import Patterns, View, compiled
@@ -27,12 +29,22 @@ _EASY_TO_FOLLOW = 50
 
 
 @dataclass(frozen=True)
-class _Stop:
-    """The operators of one source line on the way to the damage, and the node of the first."""
+class _Link:
+    """A node, and the positions of the operators to mark in it."""
 
-    types: str
-    where: str
-    node: int | None
+    node: int
+    operators: Iterable[int] = ()
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Statistics. `more` counts the rows that are left out, and `remarks` say what a row is, by its name."""
+
+    id: str
+    heading: str
+    rows: list[Row]
+    more: int
+    remarks: dict[str, str] = field(default_factory=dict)
 
 
 def draw(
@@ -51,9 +63,16 @@ def _route(core: Core) -> Route:
         raise ValueError(f"{printable(core.path)} is damaged: its way to the damage leaves its program")
     finding = core.finding
     if finding.phase in ("input", "state"):
-        caption = f"first read of {finding.leaf or 'the bad value'}"
-        return route_through(core.program, core.way, _variable_of_leaf(core), caption)
-    return route_through(core.program, core.way, caption=f"backward of {finding.op}" * (finding.phase == "backward"))
+        variable, caption = _variable_of_leaf(core), f"first read of {finding.leaf or 'the bad value'}"
+    else:
+        variable, caption = None, f"backward of {finding.op}" * _is_in_a_derivative(core)
+    damage = printable(finding.then or "").rpartition(" -> ")[2]
+    return replace(route_through(core.program, core.way, variable), caption=caption, damage=damage)
+
+
+def _is_in_a_derivative(core: Core) -> bool:
+    """A forward call that activation checkpointing runs again is in the backward pass too, but is no derivative."""
+    return (core.finding.origin or "").startswith("backward of ")
 
 
 def _variable_of_leaf(core: Core) -> str:
@@ -67,6 +86,7 @@ def _variable_of_leaf(core: Core) -> str:
 
 def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
     title, _, outcome = printable(core.finding.headline).partition(". ")
+    links = _Links(core, picture)
     sections = [(label, lines) for label, lines in core.finding.sections() if label != "core"]
     return page(
         program,
@@ -76,44 +96,120 @@ def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
         title=title,
         outcome=outcome,
         weights=core.finding.weights,
-        sections=sections,
-        sources=[_excerpt(core, file, lines) for file, lines in core.sources.items() if lines],
-        way=_stops(core, picture),
-        batch=_rows((core.args, core.kwargs)),
-        origin_inputs=_rows(((core.origin_inputs,), {})),
+        sections=[(label, [links.in_text(line) for line in lines]) for label, lines in sections],
+        sources=[(printable(file), _excerpt(core, file, links)) for file, lines in core.sources.items() if lines],
+        tables=[*_origin_tables(core), _table("batch", "The batch", named_inputs((core.args, core.kwargs)))],
+        way=_stops(core, links),
         versions=printable(" · ".join(f"{name} {version}" for name, version in core.versions.items())),
     )
 
 
-def _excerpt(core: Core, file: str, lines: dict[int, str]) -> tuple[str, list[tuple[int, str, bool]]]:
-    """The file's name, and for each line its number, its text and whether it is the guilty one."""
-    numbers = sorted(lines)
-    texts = textwrap.dedent("\n".join(printable(lines[number].expandtabs(4), 400) for number in numbers)).split("\n")
+class _Links:
+    """Finds the nodes of what a finding speaks of. What is not drawn has no link."""
+
+    def __init__(self, core: Core, picture: Picture) -> None:
+        self._finding, self._way, self._operators = core.finding, core.way, core.program.blocks[0].operators
+        self._nodes = {step.position: index for index, node in enumerate(picture.nodes) for step in node.steps}
+        marked = {mark: index for index, node in enumerate(picture.nodes) for mark in node.marks}
+        self._origin = _Link(marked["start"], core.way[:1]) if "start" in marked else None
+        self._damage = _Link(marked["damage"], [picture.route.end or 0]) if "damage" in marked else None
+        self._damaged = picture.route.damage
+        self._places: dict[str, list[int]] = {}
+        for position, operator in enumerate(self._operators):
+            self._places.setdefault(file_and_line(operator.file, operator.line), []).append(position)
+
+    def to(self, positions: list[int]) -> _Link | None:
+        """To the first of these operators."""
+        node = next((self._nodes[position] for position in positions if position in self._nodes), None)
+        return None if node is None else _Link(node, [p for p in positions if self._nodes.get(p) == node])
+
+    def to_line(self, place: str, *, file: str | None = None, op: str = "") -> _Link | None:
+        """A line may run in every layer. Take `op` on the way, or any operator on it, or those nearest the origin."""
+        positions = {p for p in self._places.get(place, ()) if file in (None, self._operators[p].file)}
+        on_way = [position for position in self._way if position in positions]
+        named = [p for p in self._way[1:] if p in positions and _short_name(self._operators[p].type).strip("_") == op]
+        nearest = sorted(positions, key=lambda position: abs(position - next(iter(self._way), 0)))
+        return self.to(named) or self.to(on_way) or self.to(nearest)
+
+    def in_text(self, text: str) -> list[tuple[str, _Link | None]]:
+        """A line of the finding in parts: the origin, each `file.py:12` and the damage have links."""
+        if text == printable(self._finding.origin or ""):
+            return [(text, self._origin)]
+        end = self._damaged if text == printable(self._finding.then or "") else ""
+        words, *rest = re.split(r"([^\s(]+:\d+)", text.removesuffix(end))
+        parts: list[tuple[str, _Link | None]] = [(words, None)]
+        for place, after in zip(rest[::2], rest[1::2], strict=True):
+            op = parts[-1][0].removesuffix(" (").rpartition(" ")[2]  # as in "NaN in mul (model.py:12)"
+            parts += [(place, self.to_line(place, op=op)), (after, None)]
+        return [part for part in [*parts, (end, self._damage)] if part[0]]
+
+
+def _excerpt(core: Core, file: str, links: _Links) -> list[tuple[int, str, bool, _Link | None]]:
+    """For each line its number, its text, whether it is the guilty one, and its link."""
+    lines = sorted(core.sources[file].items())
+    texts = textwrap.dedent("\n".join(printable(text.expandtabs(4), 400) for _, text in lines)).split("\n")
     guilty = core.finding.line if file == core.finding.file else None
-    return printable(file), [(number, text, number == guilty) for number, text in zip(numbers, texts, strict=True)]
+    return [
+        (number, text, number == guilty, links.to_line(file_and_line(file, number), file=file))
+        for (number, _), text in zip(lines, texts, strict=True)
+    ]
 
 
-def _stops(core: Core, picture: Picture) -> list[_Stop]:
+def _stops(core: Core, links: _Links) -> list[tuple[str, str, _Link | None]]:
+    """The way, a source line at a time: its operators' names, where they ran, and its link."""
     operators = core.program.blocks[0].operators
-    nodes = {step.position: index for index, node in enumerate(picture.nodes) for step in node.steps}
 
     def where(position: int) -> str:
         operator = operators[position]
-        return " · ".join(
-            filter(None, [operator.phase, operator.module, operator.file and place(operator.file, operator.line)])
-        )
+        return " · ".join(filter(None, [operator.phase, operator.module, file_and_line(operator.file, operator.line)]))
 
     stops = []
     for text, group in itertools.groupby(core.way, where):
         positions = list(group)
-        types = ", ".join(dict.fromkeys(operators[p].type.removeprefix("aten.").partition(".")[0] for p in positions))
-        stops.append(_Stop(printable(types, 80), printable(text, 160), nodes.get(positions[0])))
+        names = ", ".join(dict.fromkeys(_short_name(operators[position].type) for position in positions))
+        stops.append((printable(names, 80), printable(text, 160), links.to(positions)))
     return stops
 
 
-def _rows(arguments: Arguments) -> tuple[list[Row], int]:
-    """The first rows, and how many more there are. The plain values in lists, such as the samples' ids, get none."""
-    inputs = [
-        each for each in named_inputs(arguments) if not each.in_list or isinstance(each.leaf, Tensor | np.ndarray)
+def _short_name(operator: str) -> str:
+    return operator.removeprefix("aten.").partition(".")[0]
+
+
+def _origin_tables(core: Core) -> list[_Table]:
+    """A derivative is made of operators that the user never called, so what the forward call was given comes first."""
+    operands = named_inputs(((), core.origin_inputs), parameters=())
+    if not _is_in_a_derivative(core):
+        return [_table("origin-inputs", "The origin's inputs", operands)]
+    op, inner = core.finding.op, _short_name(core.operator or "")
+    forward = named_inputs(((), getattr(core, "forward_inputs", {})), parameters=())
+    table = _table("origin-inputs", f"The operands of {inner}, inside the backward of {op}", operands)
+    return [
+        _table("forward-inputs", f"What {op} was given in the forward pass", forward),
+        replace(table, remarks=_operand_remarks(core)),
     ]
-    return [row_of(each.name, each.leaf, digits=4) for each in inputs[:_MAX_ROWS]], len(inputs[_MAX_ROWS:])
+
+
+def _operand_remarks(core: Core) -> dict[str, str]:
+    """For each operand of the origin, its name in the drawing and where it came from."""
+    block = core.program.blocks[0]
+    if not core.way or block.operators[core.way[0]].type != core.operator:
+        return {}
+    roles = {variable.name: variable.role for variable in block.variables}
+    writers = {name: each for each in block.operators[: core.way[0]] for name in each.writes}
+
+    def remark(name: str) -> str:
+        if roles.get(name) == "gradient":
+            return f"{name}, the gradient that came in"
+        if name in writers and writers[name].phase == "backward":
+            return f"{name}, made by {_short_name(writers[name].type)} in the backward pass"
+        return f"{name}, kept from the forward pass"
+
+    slots = block.operators[core.way[0]].inputs
+    return {slot: printable(remark(names[0]), 160) for slot, names in slots.items() if len(names) == 1}
+
+
+def _table(id: str, heading: str, inputs: list[Input]) -> _Table:
+    """The plain values in lists, such as the samples' ids, get no row."""
+    inputs = [each for each in inputs if isinstance(each.leaf, Tensor | np.ndarray) or not each.in_list]
+    rows = [row_of(each.name, each.leaf, digits=4) for each in inputs[:_MAX_ROWS]]
+    return _Table(id, printable(heading), rows, len(inputs) - len(rows))

@@ -1,4 +1,5 @@
 import graphlib
+import itertools
 import random
 import re
 import subprocess
@@ -137,6 +138,27 @@ def test_a_model_without_modules_folds_at_its_narrow_places():
     assert {f"conv4_{layer}" for layer in range(2, 25)} <= set(names)
 
 
+def width(program, tmp_path):
+    program.draw(tmp_path / "a.svg")
+    return int(re.search(r'<svg width="(\d+)pt"', (tmp_path / "a.svg").read_text())[1])
+
+
+@pytest.mark.parametrize("made_by", [None, "builtin.parameter"])
+@pytest.mark.parametrize("count", [5, 90, 900])
+def test_unused_parameters_share_one_node(tmp_path, made_by, count):
+    weights = [Variable(f"aux{i}", dtype="float32", persistable=True) for i in range(count)]
+    makers = [op(made_by, [], [weight.name]) for weight in weights if made_by]
+    program = program_of(*makers, op("relu", ["x"], ["y"]), variables=[*weights, Variable("x"), Variable("y")])
+    graph = parsed(program, highlight="^aux3$")
+    assert len(graph) == 4
+    assert ["unconnected" in node.attr["label"] for node in graph if "highlight" in node.attr["class"]] == [True]
+    assert width(program, tmp_path) < 400
+
+
+def test_a_paddle_program_with_unused_parameters_is_narrow(shared, tmp_path):
+    assert width(sw.Program.load(shared / "programs/small/unused_params.json"), tmp_path) < 400
+
+
 def random_program(rng, size):
     modules = [None, "", *(".".join(rng.choices("abcdef", k=rng.randint(1, 4))) for _ in range(size // 8))]
     reach, operators, module = rng.choice([2, size]), [], None
@@ -153,6 +175,7 @@ def test_folding_keeps_every_operator_and_makes_no_cycle(seed, size, depth):
     program = random_program(random.Random(seed), size)
     drawn = picture(program, View(depth=depth, backward=True, route=route_through(program, [size // 2])))
     assert sorted(step.position for node in drawn.nodes for step in node.steps) == list(range(size))
+    assert all(a.position < b.position for node in drawn.nodes for a, b in itertools.pairwise(node.steps))
     assert [node.kind for node in drawn.nodes if "start" in node.marks] == ["operator"]
     assert depth is not None or len(drawn.nodes) <= 3 * BUDGET
     sorter = graphlib.TopologicalSorter()

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.program.browser import chromium, in_sight, opened
-from tests.program.helpers import HOSTILE, named_everywhere, program_of, traced_training
+from tests.program.browser import WIDTHS, chromium, in_sight, opened, overflowing, screen
+from tests.program.helpers import HOSTILE, named_everywhere, op, program_of, traced_training
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,80 @@ def test_search_looks_inside_folds_and_a_click_gives_details(browser, path):
         page.fill("#search", "absent")
         assert page.inner_text("#matches") == "no match"
         assert "Folded to fit" in page.inner_text("footer")
+
+
+@pytest.mark.parametrize("width", [320, 360, *WIDTHS])
+def test_the_header_fits(browser, path, width):
+    with opened(browser, path, **screen(width)) as page:
+        page.fill("#search", "addmm")
+        assert all(in_sight(page, f"#{id}", "header") for id in ("search", "matches", "zoom-out", "fit", "theme"))
+        assert overflowing(page, "html, header") == 0 and page.evaluate("innerWidth") == width
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_node_stays_in_sight_beside_its_details(browser, path, width):
+    with opened(browser, path, **screen(width)) as page:
+        canvas = page.locator("#canvas").bounding_box()
+        for across, down in [(0.1, 0.1), (0.9, 0.1), (0.5, 0.5), (0.1, 0.9), (0.9, 0.9)]:
+            x, y = canvas["x"] + across * canvas["width"], canvas["y"] + down * canvas["height"]
+            page.evaluate("() => look(middleOf(n5).x, middleOf(n5).y)")
+            page.mouse.move(canvas["x"] + canvas["width"] / 2, canvas["y"] + canvas["height"] / 2)
+            page.mouse.down()
+            page.mouse.move(x, y)
+            page.mouse.up()
+            (page.touchscreen.tap if width < 500 else page.mouse.click)(x, y)
+            assert in_sight(page, "#n5.selected") and in_sight(page, "#details", "body")
+            page.click("#details [aria-label=Close]")
+        for wanted in ["12.0.bias", "optimizer"]:
+            page.fill("#search", wanted)
+            assert in_sight(page, ".node.selected") and in_sight(page, "#details", "body")
+
+
+def test_escape_leaves_the_search_box_and_then_ends_the_search(browser, path):
+    with opened(browser, path) as page:
+        page.keyboard.type("/addmm")
+        page.keyboard.press("Escape")
+        page.keyboard.press("0")
+        assert page.input_value("#search") == "addmm" and in_sight(page, "svg .graph")
+        page.keyboard.press("Escape")
+        assert page.input_value("#search") == "" and page.locator(".match, .searching, #details:visible").count() == 0
+
+
+@pytest.fixture(scope="module")
+def long_folds(tmp_path_factory):
+    """Two folds of 700 statements. Statement `i` is at line `i`."""
+    path = tmp_path_factory.mktemp("page") / "folds.html"
+    files = {"a": "/work/net.py", "b": "C:\\work\\resnet.py"}
+    places = [{"module": module, "file": file, "line": i} for module, file in files.items() for i in range(700)]
+    operators = [op("f", [f"v{i}"], [f"v{i + 1}"], **place) for i, place in enumerate(places)]
+    program_of(*operators).draw(path, depth=1)
+    return path
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_search_marks_its_statement_in_a_fold_and_scrolls_to_it(browser, long_folds, width):
+    with opened(browser, long_folds, **screen(width)) as page:
+        for wanted, statement in [
+            ("net.py:12", "v13 = f(X=v12)"),
+            ("/work/net.py:650", "v651 = f(X=v650)"),
+            ("work\\ResNet.py:90", "v791 = f(X=v790)"),
+            ("v1400", "v1400 = f(X=v1399)"),
+        ]:
+            page.fill("#search", wanted)
+            assert page.inner_text("#matches") == "1 of 1"
+            assert page.locator("#details .marked code").all_inner_texts() == [statement]
+            assert in_sight(page, ".marked", "#details")
+        for wanted, matches in [("net.py", "1 of 1"), ("net.py:", "1 of 1"), ("net.py:700", "no match")]:
+            page.fill("#search", wanted)
+            assert page.inner_text("#matches") == matches
+
+
+def test_every_statement_of_a_long_fold_can_be_read_in_order(browser, long_folds):
+    with opened(browser, long_folds) as page:
+        page.fill("#search", "net.py:350")
+        while page.locator("#details > button").count():
+            page.locator("#details > button").first.click()
+        assert page.locator("#details code").all_inner_texts() == [f"v{i + 1} = f(X=v{i})" for i in range(700)]
 
 
 def test_light_and_dark(browser, path):

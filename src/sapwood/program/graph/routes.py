@@ -13,15 +13,18 @@ class Route:
     """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
 
     `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
+    `end` is the position of the last operator, and `damage` is written on what it makes.
     """
 
     start: int | str | None = None
     operators: frozenset[int] = frozenset()
     variables: frozenset[str] = frozenset()
     caption: str = ""
+    end: int | None = None
+    damage: str = ""
 
 
-def route_through(program: Record, positions: Sequence[int], variable: str | None = None, caption: str = "") -> Route:
+def route_through(program: Record, positions: Sequence[int], variable: str | None = None) -> Route:
     """The route from `variable` if the program has it, or else from the first of `positions`, through all of them.
 
     Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
@@ -43,8 +46,10 @@ def route_through(program: Record, positions: Sequence[int], variable: str | Non
     if steps and not is_end(steps[-1]):
         steps += _chain(values, is_end, lambda step: len(step.reads) == 1)
     start = variable if known else next(iter(positions), None)
-    ends = frozenset(steps[-1].operator.writes if steps else ())
-    return Route(start, frozenset(step.position for step in steps), ends, caption)
+    if not steps:
+        return Route(start)
+    last = steps[-1]
+    return Route(start, frozenset(step.position for step in steps), frozenset(last.operator.writes), end=last.position)
 
 
 def _leading_to(target: FlowOperator, values: list[Value]) -> list[FlowOperator]:

@@ -17,7 +17,8 @@ _SUMMARY_WIDTH = 56
 def of_values(values: list[Value]) -> tuple[str, ...]:
     variable = values[0].variable
     if len(values) > 1:
-        return _lines(variable.name, f"and {len(values) - 1:,} more")
+        connected = any(value.writer or value.readers for value in values)
+        return _lines(variable.name, f"and {len(values) - 1:,} more", "" if connected else "unconnected")
     kind = "" if variable.kind in ("dense", UNTYPED) else variable.kind
     return _lines(variable.name, f"{kind} {tensor_type(variable)}".strip() if values[0].declared else "not declared")
 
@@ -34,6 +35,10 @@ def of_box(box: Box, *, with_result: bool) -> tuple[str, ...]:
     summary = ", ".join(name if count == 1 else f"{count} {name}" for name, count in types[:_MAX_LINE])
     rows = textwrap.wrap(summary, _SUMMARY_WIDTH, max_lines=2, placeholder=" ...")
     return _lines(_span(box), *rows, ", ".join(filter(None, [size, result])))
+
+
+def of_damage(damage: str) -> tuple[str, ...]:
+    return _lines("the damage:" if damage else "the damage", *textwrap.wrap(damage, _SUMMARY_WIDTH, max_lines=2))
 
 
 def _result(box: Box) -> str:

@@ -33,6 +33,7 @@ _CLUSTERS: dict[str, Style] = {
 _MARKS: dict[str, Style] = {
     "highlight": {"fillcolor": "#ffe9a3", "color": "#d98a00", "penwidth": 2},
     "route": {"fillcolor": "#fde0dd", "color": "#d92d20", "penwidth": 2},
+    "damage": {"fillcolor": "#7a1710", "color": "#d92d20", "fontcolor": "#ffffff", "penwidth": 2},
     "start": {"fillcolor": "#d92d20", "color": "#8f1a11", "fontcolor": "#ffffff", "penwidth": 2},
 }
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from sapwood.program.graph.flow import FlowOperator
 
 MAX_DEPTH = 12
+MAX_SIDE_BY_SIDE = 4
 _MAX_FEEDER_CHAIN = 3
 _TOO_COARSE = 8
 """With fewer boxes than this in a phase, a drawing says too little: the next depth, cut into runs, is better."""
@@ -80,6 +81,20 @@ def _only_reader(step: FlowOperator) -> FlowOperator | None:
     reader = readers.pop()
     same_place = reader.block == step.block and step.operator.module in (None, reader.operator.module)
     return reader if same_place else None
+
+
+def with_unconnected_together(boxes: list[Box], pinned: Collection[FlowOperator]) -> list[Box]:
+    """Fold the operators that only make something that nothing reads, which would stand in one long row."""
+    sections: dict[tuple[str, int], list[Box]] = {}
+    for box in boxes:
+        step = box.steps[0]
+        idle = step.writes and not any(v.readers or v.is_result or v.variable.role == "input" for v in step.writes)
+        if idle and not (step.reads or step.operator.blocks or box.inside or step in pinned):
+            sections.setdefault(box.section, []).append(box)
+    rows = [row for row in sections.values() if len(row) > MAX_SIDE_BY_SIDE]
+    folds = {row[-1]: Box([box.steps[0] for box in row], (), "unconnected") for row in rows}
+    gone = {box for row in rows for box in row[:-1]}
+    return [folds.get(box, box) for box in boxes if box not in gone]
 
 
 def with_feeders_apart(boxes: list[Box]) -> list[Box]:

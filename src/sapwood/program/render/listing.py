@@ -83,9 +83,13 @@ def tensor_type(variable: Variable) -> str:
 
 def place(operator: Operator) -> str:
     """The operator's module and line."""
-    file = re.split(r"[/\\]", operator.file)[-1] if operator.file else ""
-    line = f"{file}:{operator.line}" if file and operator.line is not None else file
-    return printable(", ".join(filter(None, [operator.module, line])), _MAX_NAME)
+    return printable(", ".join(filter(None, [operator.module, file_and_line(operator.file, operator.line)])), _MAX_NAME)
+
+
+def file_and_line(file: str | None, line: int | None) -> str:
+    """As `model.py:12`, whichever system the path is from."""
+    name = re.split(r"[/\\]", file)[-1] if file else ""
+    return f"{name}:{line}" if name and line is not None else name
 
 
 def statement(operator: Operator, source: str, result: Variable | None = None) -> str:

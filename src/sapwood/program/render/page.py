@@ -1,11 +1,12 @@
 """The drawing as one HTML file that needs no network."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from sapwood._text import counted, printable
 from sapwood.program.graph.flow import FlowOperator, Value
+from sapwood.program.graph.routes import Route
 from sapwood.program.record import Record
 from sapwood.program.render.listing import declaration, place, statement
 from sapwood.program.render.picture import Node, Picture
@@ -13,18 +14,23 @@ from sapwood.program.render.picture import Node, Picture
 if TYPE_CHECKING:
     import jinja2
 
-_MAX_ROWS, _MAX_STATEMENT = 300, 500
+_MAX_STATEMENT = 500
 
 
 def page(program: Record, picture: Picture, svg: str, template: "jinja2.Template | None" = None, **context: Any) -> str:
     """`template` extends page.html, and `context` fills what it adds."""
     # Graphviz's titles are node ids, of no use as tooltips, and inline SVG needs no namespaces.
     svg = re.sub(r'<title>[^<]*</title>|<!--[^<>]*-->|\sxmlns(:xlink)?="[^"<>]*"', "", svg[svg.index("<svg") :])
-    operators = sum(len(node.steps) for node in picture.nodes)
+    steps = [step for node in picture.nodes for step in node.steps]
+    files = {file: index for index, file in enumerate(dict.fromkeys(step.operator.file for step in steps))}
     return (template or templates().get_template("page.html")).render(
         svg=svg,
-        nodes=[_details(node, program.source) for node in picture.nodes],
-        summary=f"{program.source} · {counted(operators, 'operator')}",
+        data={
+            "nodes": list(map(_details, picture.nodes)),
+            "statements": {_key(step): _statement(step, program.source, picture.route, files) for step in steps},
+            "files": [printable((file or "").replace("\\", "/")) for file in files],
+        },
+        summary=f"{program.source} · {counted(len(steps), 'operator')}",
         note=picture.note,
         kinds=list(dict.fromkeys(node.kind for node in picture.nodes)),
         **context,
@@ -39,31 +45,25 @@ def templates(*packages: str) -> "jinja2.Environment":
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
 
 
-def _details(node: Node, source: str) -> dict[str, Any]:
-    """What a click shows and a search looks in."""
+def _details(node: Node) -> dict[str, Any]:
+    """What a click shows and a search looks in. A table's row is a variable, or the key of a statement."""
     facts: dict[str, str | None] = {}
-    tables: dict[str, list[list[str]]] = {}
+    own = list(map(_key, node.steps))
+    tables: dict[str, Sequence[object]]
     if node.kind == "operator":
         step = node.steps[-1]
         operator = step.operator
         line = operator.file and f"{operator.file}:{operator.line}"
         facts = {"phase": operator.phase, "module": operator.module, "source": line, "block": str(step.block or "")}
-        tables = {
-            "Statement": _statements(node.steps, source),
-            "Inputs": _declared(step.reads),
-            "Outputs": _declared(step.writes),
-        }
+        tables = {"Statement": own, "Inputs": _declared(step.reads), "Outputs": _declared(step.writes)}
     elif node.kind == "fold":
         facts = {"phase": node.phase}
-        weights = [value for value in node.values if value.variable.persistable]
-        tables = {"Operators": _statements(node.steps, source), "Weights": _declared(weights)}
+        tables = {"Operators": own, "Weights": _declared([v for v in node.values if v.variable.persistable])}
     else:
-        writers = [value.writer for value in node.values if value.writer]
-        readers = [reader for value in node.values for reader in value.readers]
         tables = {
             "Variable": _declared(node.values),
-            "Written by": _statements(writers, source),
-            "Read by": _statements(readers, source),
+            "Written by": [_key(value.writer) for value in node.values if value.writer],
+            "Read by": [_key(reader) for value in node.values for reader in value.readers],
         }
     return {
         "title": node.lines[0],
@@ -74,25 +74,29 @@ def _details(node: Node, source: str) -> dict[str, Any]:
     }
 
 
-def _statements(steps: list[FlowOperator], source: str) -> list[list[str]]:
-    rows = (
-        [
-            printable(
-                statement(step.operator, source, step.writes[0].variable if step.writes else None), _MAX_STATEMENT
-            ),
-            place(step.operator),
-        ]
-        for step in steps
-    )
-    return _first(rows, len(steps))
+def _key(step: FlowOperator) -> str:
+    """In block 0, the operator's position."""
+    return f"{step.block}.{step.position}".removeprefix("0.")
 
 
-def _declared(values: list[Value]) -> list[list[str]]:
+def _statement(step: FlowOperator, source: str, route: Route, files: dict[str | None, int]) -> dict[str, Any]:
+    """`words` are the names that a search finds in the operator and that its `code` does not show."""
+    operator = step.operator
+    code = printable(statement(operator, source, step.writes[0].variable if step.writes else None), _MAX_STATEMENT)
+    names = map(printable, [operator.type, operator.module or "", *operator.writes, *operator.reads])
+    row = {
+        "code": code,
+        "remark": place(operator),
+        "words": "\n".join(name for name in names if name not in code),
+        "file": files[operator.file],
+        "line": operator.line,
+    }
+    return row | {"route": True} if step.block == 0 and step.position in route.operators else row
+
+
+def _declared(values: list[Value]) -> list[dict[str, str]]:
     unique = {value.variable.name: value for value in values}
-    rows = ([printable(name), declaration(v.variable) if v.declared else "not declared"] for name, v in unique.items())
-    return _first(rows, len(unique))
-
-
-def _first(rows: Iterable[list[str]], count: int) -> list[list[str]]:
-    kept = [row for _, row in zip(range(_MAX_ROWS), rows, strict=False)]
-    return [*kept, ["", f"and {count - _MAX_ROWS:,} more"]] if count > _MAX_ROWS else kept
+    return [
+        {"code": printable(name), "remark": declaration(value.variable) if value.declared else "not declared"}
+        for name, value in unique.items()
+    ]

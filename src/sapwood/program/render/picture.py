@@ -16,7 +16,6 @@ BUDGET = 120
 """About how many operators and folds a drawing holds when it chooses its own depth."""
 _NODES_PER_BOX, _EDGES_PER_BOX = 3, 4
 _FEWEST_BOXES = 8
-_MAX_SIDE_BY_SIDE = 4
 
 Kind = Literal["operator", "fold", "parameter", "input", "variable", "undeclared"]
 Cluster = tuple[Literal["phase", "block", "module"], str]
@@ -24,7 +23,7 @@ Cluster = tuple[Literal["phase", "block", "module"], str]
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """`values` are those that it stands for: its own, or the ones that were folded into it."""
+    """`steps` are in the order in which they run. `values` are its own, or the ones that were folded into it."""
 
     kind: Kind
     lines: tuple[str, ...]
@@ -32,7 +31,7 @@ class Node:
     phase: str
     steps: list[FlowOperator] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
-    marks: set[Literal["highlight", "route", "start"]] = field(default_factory=set)
+    marks: set[Literal["highlight", "route", "damage", "start"]] = field(default_factory=set)
 
     def names(self) -> Iterable[str]:
         """All that a highlight or a search looks in."""
@@ -61,13 +60,14 @@ class Picture:
 
     nodes: list[Node]
     edges: list[Edge]
+    route: Route
     note: str = ""
 
 
 def picture(program: Record, view: View, budget: int = BUDGET) -> Picture:
     data = flow(program, backward=view.backward, block=view.block)
     pinned = {step for step in data.steps if step.block == 0 and step.position == view.route.start}
-    boxes = folding.unfolded(data.steps, pinned)
+    boxes = folding.with_unconnected_together(folding.unfolded(data.steps, pinned), pinned)
     if view.depth is not None:
         boxes = folding.by_module(boxes, view.depth, pinned)
 
@@ -107,6 +107,7 @@ class _Builder:
         for box in boxes:
             self._add_box(box, several_phases)
         for step in data.steps:
+            self.node_of[step].steps.append(step)
             for end in step.bodies:
                 self._link(self.node_of[end], self.node_of[step], control=True)
         ends: dict[tuple[Node | None, bool], list[tuple[Value, list[FlowOperator]]]] = {}
@@ -115,13 +116,27 @@ class _Builder:
                 beside = self.node_of[value.writer or readers[0]] if value.writer or readers else None
                 ends.setdefault((beside, value.writer is None), []).append((value, readers))
         for (beside, _), found in ends.items():
-            bundled = [each for each in found if each[0].variable.name != self.route.start] if self.compact else []
-            if len(bundled) > _MAX_SIDE_BY_SIDE:
+            bundled = [each for each in found if self._may_bundle(each[0], beside)]
+            if len(bundled) > folding.MAX_SIDE_BY_SIDE:
                 self._add_values(bundled, beside)
-                found = [each for each in found if each[0].variable.name == self.route.start]
+                found = [each for each in found if not self._may_bundle(each[0], beside)]
             for each in found:
                 self._add_values([each], beside)
-        return Picture(self.nodes, list(self.edges.values()), note)
+        for step in data.steps:
+            if (step.block, step.position) == (0, self.route.end):
+                self._mark_damage(step)
+        return Picture(self.nodes, list(self.edges.values()), self.route, note)
+
+    def _may_bundle(self, value: Value, beside: Node | None) -> bool:
+        unconnected = beside is None and value.variable.role != "input"
+        return (self.compact or unconnected) and value.variable.name != self.route.start
+
+    def _mark_damage(self, last: FlowOperator) -> None:
+        """Label what the route's last operator makes. Where that has no node to itself, label the operator."""
+        results = (node for node in self.nodes if not node.steps and node.values == last.writes)
+        node = next(results, self.node_of[last])
+        node.marks.add("damage")
+        node.lines += captions.of_damage(self.route.damage)
 
     def _add_box(self, box: Box, several_phases: bool) -> None:
         phase, block = box.section
@@ -131,7 +146,7 @@ class _Builder:
         lines = captions.of_box(box, with_result=self.compact or box.folded)
         if self.route.caption and box.steps[0].position == self.route.start:
             lines = (*lines, printable(self.route.caption, 80))
-        node = Node("fold" if box.folded else "operator", lines, tuple(clusters), phase, box.members)
+        node = Node("fold" if box.folded else "operator", lines, tuple(clusters), phase)
         for step in box.members:
             self.node_of[step] = node
             if self._on_route(step):

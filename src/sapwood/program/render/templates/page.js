@@ -2,12 +2,17 @@
 const byId = (id) => document.getElementById(id);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const canvas = byId("canvas"), svg = canvas.querySelector("svg"), details = byId("details"), search = byId("search");
-const nodes = JSON.parse(byId("nodes").textContent).map((node, index) => ({ ...node, shape: byId(`n${index}`) }));
+const { nodes, statements, files } = JSON.parse(byId("data").textContent);
+nodes.forEach((node, index) => {
+  node.shape = byId(`n${index}`);
+  node.tables = node.tables.map(([name, rows]) => [name, rows.map((row) => (typeof row === "string" ? statements[row] : row))]);
+});
 const whole = { width: svg.viewBox.baseVal.width, height: svg.viewBox.baseVal.height };
-const READABLE = 1.2, SMALLEST_READABLE = 0.9, MARGIN = 140;
+const READABLE = 1.2, SMALLEST_READABLE = 0.9, MARGIN = 140, PADDING = 12, ROWS = 200;
 
 // The view: the point of the drawing at the middle of the canvas, and pixels to one unit of the drawing.
 const view = { x: 0, y: 0, scale: 1 };
+let frame = canvas.getBoundingClientRect(), selected = null;
 
 function look(x, y, scale = view.scale) {
   Object.assign(view, { x, y, scale });
@@ -32,11 +37,25 @@ function middleOf(shape) {
   return pointAt(box.x + box.width / 2, box.y + box.height / 2);
 }
 
-function goTo(node) {
-  const { x, y } = middleOf(node.shape), scale = Math.max(view.scale, READABLE);
-  select(node);
-  const covered = details.offsetWidth < canvas.clientWidth * 0.6 ? details.offsetWidth : 0;
-  look(x + covered / 2 / scale, y, scale);
+// When the canvas has changed, keep its upper left corner on the same spot, if the selected node then stays in sight.
+function reframe() {
+  const before = frame;
+  frame = canvas.getBoundingClientRect();
+  look(view.x + (frame.width - before.width) / 2 / view.scale, view.y + (frame.height - before.height) / 2 / view.scale);
+  if (!selected) return;
+  const size = selected.shape.getBoundingClientRect();
+  const room = Math.min((frame.width - 2 * PADDING) / size.width, (frame.height - 2 * PADDING) / size.height);
+  if (room > 0 && room < 1) look(view.x, view.y, view.scale * room);
+  const box = selected.shape.getBoundingClientRect();
+  const outside = (low, high) => Math.min(box[low] - frame[low] - PADDING, 0) + Math.max(box[high] - frame[high] + PADDING, 0);
+  look(view.x + outside("left", "right") / view.scale, view.y + outside("top", "bottom") / view.scale);
+}
+
+function goTo(node, isMarked) {
+  select(node, isMarked);
+  const { x, y } = middleOf(node.shape);
+  look(x, y, Math.max(view.scale, READABLE));
+  reframe();
 }
 
 // Open on the marked way, or else on the whole. Where that is too large to read, keep its first node in sight.
@@ -61,51 +80,92 @@ function openView() {
 }
 
 // Names go in only as text nodes, never as HTML.
-function element(tag, ...children) {
-  const made = document.createElement(tag);
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
 }
 
-function select(node) {
-  svg.querySelectorAll(".selected").forEach((shape) => shape.classList.remove("selected"));
-  details.hidden = !node;
-  if (!node) return;
-  const id = node.shape.id;
-  svg.querySelectorAll(`#${id}, .edge[id^="${id}-"], .edge[id$="-${id}"]`).forEach((shape) => shape.classList.add("selected"));
-  details.replaceChildren(
-    Object.assign(element("button", "\u00d7"), { ariaLabel: "Close", onclick: () => select(null) }),
-    Object.assign(element("span", node.kind), { className: `key ${node.kind}` }),
-    element("h1", node.title),
-    element("dl", ...node.facts.flatMap(([name, fact]) => [element("dt", name), element("dd", fact)])),
-    ...node.tables.flatMap(([name, rows]) => [
-      element("h2", name),
-      ...rows.map(([code, remark]) => element("p", element("code", code), element("small", remark))),
-    ]),
+// A long table is shown in parts, beginning near its first marked row. A button stands for each part that is left out.
+function table(rows, isMarked) {
+  const line = (row) => element(
+    "p", { className: `${row.route ? "route" : ""} ${isMarked(row) ? "marked" : ""}` },
+    element("code", {}, row.code), element("small", {}, row.remark),
   );
-  details.scrollTop = 0;
+  const part = (from, to) => [...rows.slice(from, Math.min(from + ROWS, to)).map(line), ...gap(from + ROWS, to)];
+  const gap = (from, to) => from >= to ? [] : [
+    element("button", { onclick: ({ target }) => target.replaceWith(...part(from, to)) }, `${to - from} more`),
+  ];
+  const first = rows.findIndex(isMarked), start = first < ROWS / 2 ? 0 : first - ROWS / 10;
+  return [...gap(0, start), ...part(start, rows.length)];
 }
 
-let matches = [], current = 0;
+function select(node, isMarked = () => false) {
+  selected = node;
+  svg.querySelectorAll(".selected").forEach((shape) => shape.classList.remove("selected"));
+  document.querySelector("[aria-current]")?.removeAttribute("aria-current");
+  details.hidden = !node;
+  if (node) {
+    const id = node.shape.id;
+    svg.querySelectorAll(`#${id}, .edge[id^="${id}-"], .edge[id$="-${id}"]`).forEach((shape) => shape.classList.add("selected"));
+    describe(node, isMarked);
+  }
+  reframe();
+}
+
+function describe(node, isMarked) {
+  const heading = element(
+    "div", { className: "heading" },
+    element("button", { ariaLabel: "Close", onclick: () => select(null) }, "\u00d7"),
+    element("span", { className: `key ${node.kind}` }, node.kind),
+    element("h1", {}, node.title),
+  );
+  details.replaceChildren(
+    heading,
+    element("dl", {}, ...node.facts.flatMap(([name, fact]) => [element("dt", {}, name), element("dd", {}, fact)])),
+    ...node.tables.flatMap(([name, rows]) => [element("h2", {}, name), ...table(rows, isMarked)]),
+  );
+  const row = details.querySelector(".marked"), free = details.clientHeight - heading.offsetHeight;
+  const below = row && row.offsetTop + row.offsetHeight > details.clientHeight;
+  details.scrollTop = below ? row.offsetTop - heading.offsetHeight - Math.max(free - row.offsetHeight, 0) / 3 : 0;
+}
+
+// `file.py` finds each statement of that file, with or without its folders, and `file.py:12` those of one line.
+function atPlace(wanted) {
+  const [, name, line] = wanted.replaceAll("\\", "/").match(/^(.*?)(?::(\d*))?$/s);
+  const named = files.map((file) => name !== "" && `/${file.toLowerCase()}`.endsWith(`/${name.replace(/^\.?\//, "")}`));
+  return (row) => named[row.file] && (!line || row.line === Number(line));
+}
+
+let matches = [], current = 0, isMatch;
 
 function showMatch(index) {
   current = (index + matches.length) % matches.length;
   byId("matches").value = matches.length ? `${current + 1} of ${matches.length}` : search.value.trim() && "no match";
-  if (matches.length) goTo(matches[current]);
+  if (matches.length) goTo(matches[current], isMatch);
   else select(null);
 }
 
-search.addEventListener("input", () => {
-  const wanted = search.value.trim().toLowerCase();
-  const named = (node) => node.title.toLowerCase().includes(wanted);
-  matches = nodes.filter((node) => wanted && node.words.includes(wanted)).sort((a, b) => named(b) - named(a));
+function find(text) {
+  const wanted = text.trim().toLowerCase(), isThere = atPlace(wanted);
+  const has = (words = "") => words.toLowerCase().includes(wanted);
+  const found = (node) => has(node.words) || node.tables[0][1].some(isThere); // the first table is its own
+  isMatch = (row) => isThere(row) || has(row.code) || has(row.words);
+  matches = wanted ? nodes.filter(found).sort((a, b) => has(b.title) - has(a.title)) : [];
   svg.querySelectorAll(".match").forEach((shape) => shape.classList.remove("match"));
   matches.forEach((node) => node.shape.classList.add("match"));
   svg.classList.toggle("searching", wanted !== "");
   showMatch(0);
-});
+}
+
+const endSearch = () => find((search.value = ""));
+
+search.addEventListener("input", () => find(search.value));
 search.addEventListener("keydown", (event) => {
   if (event.key === "Enter") showMatch(current + (event.shiftKey ? -1 : 1));
+  if (event.key !== "Escape") return;
+  event.preventDefault(); // the browser would empty the box
+  search.blur();
 });
 
 // One pointer pans, two pinch, and a press that hardly moves is a click.
@@ -131,9 +191,7 @@ for (const type of ["pointerup", "pointercancel"]) addEventListener(type, (event
 canvas.addEventListener("click", (event) => {
   if (travelled >= 5) return;
   const node = nodes.find((each) => each.shape.contains(event.target));
-  select(node);
-  const hidden = node ? node.shape.getBoundingClientRect().right + 24 - details.getBoundingClientRect().left : 0;
-  if (hidden > 0) look(view.x + hidden / view.scale, view.y);
+  select(node, matches.includes(node) ? isMatch : undefined);
 });
 canvas.addEventListener("wheel", (event) => {
   event.preventDefault();
@@ -144,10 +202,11 @@ canvas.addEventListener("wheel", (event) => {
 const pan = (right, down) => () => look(view.x + (right * 120) / view.scale, view.y + (down * 120) / view.scale);
 const keys = {
   "+": () => zoom(1.4), "=": () => zoom(1.4), "-": () => zoom(1 / 1.4), "0": fit, "/": () => search.focus(),
-  ArrowLeft: pan(-1, 0), ArrowRight: pan(1, 0), ArrowUp: pan(0, -1), ArrowDown: pan(0, 1), Escape: () => select(null),
+  ArrowLeft: pan(-1, 0), ArrowRight: pan(1, 0), ArrowUp: pan(0, -1), ArrowDown: pan(0, 1), Escape: endSearch,
 };
 addEventListener("keydown", (event) => {
   if (event.target === search || event.ctrlKey || event.metaKey || event.altKey || !keys[event.key]) return;
+  if (event.key.startsWith("Arrow") && event.target.closest("section, aside")) return; // they scroll a panel
   event.preventDefault();
   keys[event.key]();
 });
@@ -159,7 +218,18 @@ byId("theme").onclick = () => {
   const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
 };
-document.querySelectorAll("[data-node]").forEach((link) => (link.onclick = () => goTo(nodes[link.dataset.node])));
+
+// A link leads to a node, and marks the statements that it names there.
+for (const link of document.querySelectorAll("[data-node]")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    const named = link.dataset.operators.split(" ").map((key) => statements[key]);
+    if (search.value) endSearch();
+    goTo(nodes[link.dataset.node], (row) => named.includes(row));
+    link.ariaCurrent = "true";
+    link.scrollIntoView({ block: "nearest" });
+  });
+}
 
 openView();
-new ResizeObserver(() => look(view.x, view.y)).observe(canvas);
+new ResizeObserver(reframe).observe(canvas);
