@@ -1,10 +1,19 @@
+import datetime
+import errno
+import fcntl
 import os
+import re
+import subprocess
+import sys
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sapwood._files import atomic_write, ensure_parents, open_binary, resolve
+from sapwood import _files
+from sapwood._files import atomic_write, ensure_parents, open_binary, remove_dead_partials, resolve
+from tests.store import new_store
 
 
 @pytest.fixture(params=["path", "file", "memory"])
@@ -76,3 +85,78 @@ def test_parents_of_relative_paths(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ensure_parents("bare.txt", "a::b/c.txt")
     assert os.listdir() == ["a::b"]
+
+
+ANY = re.compile(".*")
+
+
+def test_two_writers_do_not_take_one_name_on_a_store():
+    store, folder = new_store()
+    both_looked = threading.Barrier(2, timeout=60)
+    store.on_missing = lambda path: both_looked.wait()
+    with ThreadPoolExecutor(2) as pool:
+        writers = {data: pool.submit(write, f"{folder}/a", data, overwrite=False) for data in (b"one", b"two")}
+    [winner] = [data for data, writer in writers.items() if writer.exception() is None]
+    assert FileExistsError in {type(writer.exception()) for writer in writers.values()}
+    assert list(store.objects.values()) == [winner]
+
+
+def test_a_store_that_cannot_create_exclusively_is_asked_first():
+    store, folder = new_store()
+    store.modes.remove("xb")
+    write(f"{folder}/a", b"first", overwrite=False)
+    with pytest.raises(FileExistsError):
+        write(f"{folder}/a", b"second", overwrite=False)
+    assert list(store.objects.values()) == [b"first"]
+
+
+def test_a_partial_file_goes_once_its_writer_is_dead_and_only_then(tmp_path):
+    script = "import sys; from sapwood._files import atomic_write\n"
+    script += "with atomic_write(sys.argv[1]): print(flush=True); input()"
+    command = [sys.executable, "-c", script, tmp_path / "theirs"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        [partial] = tmp_path.iterdir()
+        os.utime(partial, (0, 0))
+        with atomic_write(tmp_path / "ours"):
+            remove_dead_partials(str(tmp_path), ANY)
+            assert len(os.listdir(tmp_path)) == 2
+        writer.kill()
+    remove_dead_partials(str(tmp_path), re.compile("another name"))
+    assert partial.exists()
+    remove_dead_partials(str(tmp_path), ANY)
+    assert os.listdir(tmp_path) == ["ours"]
+
+
+def test_a_writer_on_another_machine_is_given_an_hour_and_its_claim_goes_with_it(monkeypatch):
+    store, folder = new_store()
+    left = {}
+    with monkeypatch.context() as patch:
+        patch.setattr(_files.socket, "gethostname", lambda: "another machine")
+        patch.setattr(store, "mv", lambda *_: left.update(store.objects))
+        write(f"{folder}/claimed", b"x", overwrite=False)
+        write(f"{folder}/whole", b"x")
+    store.objects |= left | {f"{resolve(folder)[1]}/whole": b"old"}
+    store.age = datetime.timedelta(minutes=59)
+    remove_dead_partials(folder, ANY)
+    assert len(store.objects) == 4
+    store.age = datetime.timedelta(minutes=61)
+    remove_dead_partials(folder, ANY)
+    assert list(store.objects.values()) == [b"old"]
+
+
+@pytest.mark.parametrize(("refusal", "expected"), [(None, ["full"] * 2), (errno.ENOTSUP, ["full", "plain"] * 2)])
+def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch, refusal, expected):
+    calls = []
+
+    def control(descriptor, command):
+        calls.append({51: "full"}[command])
+        if refusal:
+            raise OSError(refusal, os.strerror(refusal))
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
+    write(tmp_path / "a", b"x")
+    assert calls == expected  # for the file, then for its folder

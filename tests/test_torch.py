@@ -3,6 +3,7 @@
 import collections
 import sys
 
+import pytest
 import torch
 from torch import nn
 
@@ -131,3 +132,9 @@ def test_a_scaler_can_unscale_again_after_forgetting():
         scaler.unscale_(optimizer)
         _torch.forget_overflow(scaler, [optimizer])
     assert model.bias.grad == 1 / 4
+
+
+def test_the_cpu_allocators_failure_is_known_by_its_words():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert _torch.is_out_of_memory(caught.value) and not _torch.is_out_of_memory(RuntimeError("shapes differ"))

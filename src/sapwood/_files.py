@@ -5,9 +5,15 @@ import errno
 import io
 import os
 import posixpath
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
+import socket
+import sys
+import time
+import warnings
+import zlib
+from collections.abc import Collection, Iterator
 from typing import BinaryIO, cast
 
 import fsspec
@@ -15,8 +21,14 @@ from fsspec.implementations.local import LocalFileSystem
 
 PathLike = str | os.PathLike[str]
 
-PARTIAL_SUFFIX = ".sapwood-partial"
-"""Ends the name of a file that is still being written, or whose writer was killed."""
+PARTIAL = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{8}(?:-(?P<host>[0-9a-f]{8})-(?P<pid>\d{1,9}))?\.sapwood-partial")
+"""The name of a file that is still being written, or whose writer was killed. Older releases named no writer."""
+
+_PATIENCE = 3600
+"""Seconds without a change after which a writer on another machine is taken for dead."""
+
+_writing: set[str] = set()
+"""The partial files that this process is at work on."""
 
 
 def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -33,10 +45,12 @@ def pinned(path: PathLike) -> str:
     return text if "://" in text else resolve(text)[1]
 
 
-def open_binary(path: PathLike) -> BinaryIO:
-    """Open `path` for reading."""
+def open_binary(path: PathLike, *, block_size: int | None = None) -> BinaryIO:
+    """Open `path` for reading. A store fetches `block_size` bytes ahead of each read; by default, many megabytes."""
     fs, name = resolve(path)
-    return open(name, "rb") if isinstance(fs, LocalFileSystem) else cast(BinaryIO, fs.open(name, "rb"))
+    if isinstance(fs, LocalFileSystem):
+        return open(name, "rb")
+    return cast(BinaryIO, fs.open(name, "rb", block_size=block_size))
 
 
 def names_in(folder: PathLike) -> list[str]:
@@ -60,10 +74,18 @@ def open_to_append(path: PathLike) -> BinaryIO:
     """Open the text file `path` to add lines to it, after ending a last line that a killed writer left open."""
     ensure_parents(path)
     fs, name = resolve(path)
-    last = fs.cat_file(name, start=-1) if fs.isfile(name) and fs.size(name) else b"\n"
+    local = isinstance(fs, LocalFileSystem)
+    appends = local or _can_append(fs, name)
+    fs.invalidate_cache()
+    try:
+        old = fs.cat_file(name, start=-1 if appends else None) if fs.size(name) else b""
+    except FileNotFoundError:
+        old = b""
     # Unbuffered, so that each line is one write at the end of the file, from a forked worker too.
-    file = open(name, "ab", buffering=0) if isinstance(fs, LocalFileSystem) else fs.open(name, "ab")  # noqa: SIM115
-    if last != b"\n":
+    file = open(name, "ab", buffering=0) if local else fs.open(name, "ab" if appends else "wb")  # noqa: SIM115
+    if not appends:  # such a store keeps the old object until the new one is closed
+        file.write(old)
+    if old and not old.endswith(b"\n"):
         file.write(b"\n")
     return cast(BinaryIO, file)
 
@@ -90,21 +112,31 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
     if fs.isdir(name):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
     name = os.path.realpath(name) if local else name  # write through a symbolic link, not over it
-    folder, base = os.path.split(name) if local else posixpath.split(name)
-    partial = posixpath.join(folder, f".{base[:48]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
-    try:
+    with _partial_beside(fs, name) as partial:
         with open(partial, "xb") if local else fs.open(partial, "wb") as file:
             yield file
             if local:
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
         if local:
             _publish(partial, name, overwrite)
         else:
             _move(fs, partial, name, overwrite)
-    finally:
-        with contextlib.suppress(OSError):
-            fs.rm_file(partial)
+
+
+def remove_dead_partials(folder: str, names: re.Pattern[str], torn: Collection[str] = ()) -> None:
+    """Delete what killed writers of the files `names` left in `folder`, and nothing of a writer that is at work.
+
+    Such a writer may also have claimed the file's own name, or copied a part to it. The caller knows which are `torn`.
+    """
+    fs, path = resolve(folder)
+    present = names_in(folder)
+    for partial in filter(None, map(PARTIAL.fullmatch, present)):
+        with contextlib.suppress(OSError):  # left for the next time
+            if names.fullmatch(name := partial["name"]) and _is_dead(fs, path, partial):
+                if name in torn or (name in present and _is_claimed_by(fs, posixpath.join(path, name), partial[0])):
+                    remove(posixpath.join(folder, name))
+                remove(posixpath.join(folder, partial[0]))
 
 
 def start_sync(file: BinaryIO) -> None:
@@ -114,10 +146,61 @@ def start_sync(file: BinaryIO) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+@contextlib.contextmanager
+def _partial_beside(fs: fsspec.AbstractFileSystem, name: str) -> Iterator[str]:
+    """A path that is this writer's alone, and is deleted when the block ends."""
+    folder, base = os.path.split(name) if isinstance(fs, LocalFileSystem) else posixpath.split(name)
+    partial = f".{base[:48]}.{secrets.token_hex(4)}-{_host()}-{os.getpid()}.sapwood-partial"
+    _writing.add(partial)
+    try:
+        yield posixpath.join(folder, partial)
+    finally:
+        with contextlib.suppress(OSError):
+            fs.rm_file(posixpath.join(folder, partial))
+        _writing.discard(partial)
+
+
+def _host() -> str:
+    """A tag that processes share if they see the same process ids: those of one machine, or one container."""
+    namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+    return f"{zlib.crc32(os.fsencode(socket.gethostname() + namespace)):08x}"
+
+
+def _is_dead(fs: fsspec.AbstractFileSystem, folder: str, partial: re.Match[str]) -> bool:
+    if partial["host"] is None:
+        return True
+    if partial["host"] != _host() or os.name != "posix":
+        with contextlib.suppress(NotImplementedError):
+            return bool(time.time() - fs.modified(posixpath.join(folder, partial[0])).timestamp() > _PATIENCE)
+        return False
+    if int(partial["pid"]) == os.getpid():  # a restarted container gives out the same ids
+        return partial[0] not in _writing
+    try:
+        os.kill(int(partial["pid"]), 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _can_append(fs: fsspec.AbstractFileSystem, name: str) -> bool:
+    """Tried on a scratch file, since some stores take the mode "ab" and then write over what is there."""
+    with _partial_beside(fs, name) as scratch, warnings.catch_warnings(action="ignore"):
+        try:
+            for _ in range(2):
+                with fs.open(scratch, "ab") as file:
+                    file.write(b"\n")
+            return bool(fs.cat_file(scratch) == b"\n\n")
+        except Exception:  # each store's client has its own way to refuse
+            return False
+
+
 def _move(fs: fsspec.AbstractFileSystem, partial: str, name: str, overwrite: bool) -> None:
+    fs.invalidate_cache()
     existed = fs.exists(name)
     if existed and not overwrite:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), name)
+    if not overwrite:
+        _claim(fs, name, posixpath.basename(partial))
     try:
         if any(character in partial + name for character in "*?["):  # `mv` would take these for patterns
             fs.cp_file(partial, name)
@@ -128,6 +211,25 @@ def _move(fs: fsspec.AbstractFileSystem, partial: str, name: str, overwrite: boo
             with contextlib.suppress(OSError):
                 fs.rm_file(name)
         raise
+
+
+def _claim(fs: fsspec.AbstractFileSystem, name: str, partial: str) -> None:
+    """Create `name` in the mode that a store grants to one writer only, if it has that mode. A move has none."""
+    try:
+        with fs.open(name, "xb") as file:
+            file.write(os.fsencode(partial))
+    except (ValueError, NotImplementedError):
+        return
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+            with contextlib.suppress(OSError):
+                if _is_claimed_by(fs, name, partial):  # the store did it, and its answer was lost
+                    fs.rm_file(name)
+            raise
+
+
+def _is_claimed_by(fs: fsspec.AbstractFileSystem, name: str, partial: str) -> bool:
+    return bool(fs.size(name) == len(os.fsencode(partial)) and fs.cat_file(name) == os.fsencode(partial))
 
 
 def _publish(partial: str, name: str, overwrite: bool) -> None:
@@ -141,11 +243,24 @@ def _publish(partial: str, name: str, overwrite: bool) -> None:
         except FileExistsError:
             raise
         except OSError:  # no hard links here: claim the name, then fill it
-            open(name, "xb").close()
+            _claim(LocalFileSystem(), name, os.path.basename(partial))
             os.replace(partial, name)
     with contextlib.suppress(OSError):  # not every system can sync a folder
         folder = os.open(os.path.dirname(name), os.O_RDONLY)
         try:
-            os.fsync(folder)
+            _sync(folder)
         finally:
             os.close(folder)
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # a network disk has only fsync
+                raise
+    os.fsync(descriptor)

@@ -37,6 +37,33 @@ def pytree_node(cls: type) -> tuple[Flatten, Unflatten, Callable[[Any], list[Any
     return node.flatten_fn, node.unflatten_fn, keys
 
 
+# Pickles
+
+TENSOR_BUILDERS: dict[str, Callable[..., Any]] = {
+    **{
+        f"torch._utils._rebuild_{kind}": getattr(torch._utils, f"_rebuild_{kind}")
+        for kind in ("tensor", "tensor_v2", "tensor_v3", "sparse_tensor", "qtensor", "meta_tensor_no_storage")
+    },
+    "torch._utils._rebuild_parameter": lambda values, *_: values,
+    "torch._utils._rebuild_parameter_with_state": lambda values, *_: values,
+    "torch.serialization._get_layout": torch.serialization._get_layout,
+}
+"""The functions by which a `torch.save` file makes its tensors, by the names that it gives them."""
+
+SUBCLASS_BUILDER = "torch._tensor._rebuild_from_type_v2"
+"""Its arguments are one of those functions, a class, that function's arguments, and attributes."""
+
+validate_loaded_tensors = torch._utils._validate_loaded_sparse_tensors
+
+
+def stored_members(fields: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The parameters, buffers, submodules and other tensors among a pickled module's attributes, if it is a module."""
+    tables = [fields.get(name) for name in ("_parameters", "_buffers", "_modules")]
+    named = {name: value for table in tables if isinstance(table, dict) for name, value in table.items()}
+    others = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+    return {name: value for name, value in (named | others).items() if value is not None} if named else {}
+
+
 # Modules
 
 
@@ -106,6 +133,13 @@ def is_zero(tensor: Tensor) -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether this is a subclass that holds its data in other tensors."""
     return _python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether memory ran out. On the CPU, torch says so only in the words of a RuntimeError."""
+    words = ("can't allocate memory", "not enough memory", "out of memory", "allocation failed", "std::bad_alloc")
+    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def norms(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 import io
 import logging
 import re
+import resource
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from rich.live import Live
 from tqdm import tqdm
 
 from sapwood.run import log_to
+from tests.store import new_store
 
 logger = logging.getLogger("train")
 
@@ -178,3 +180,34 @@ def test_a_full_disk_is_said_once_and_stops_nothing(capsys):
         print("one"), print("two")
     out, err = capsys.readouterr()
     assert (out, err.count("cannot write to the log /dev/full")) == ("one\ntwo\n", 1)
+
+
+@pytest.mark.parametrize(("room", "torn"), [(0, 0), (20, 1)])
+def test_when_a_full_disk_has_room_again_the_next_record_starts_a_line(path, capsys, room, torn):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with log_to(path):
+        logger.info("one")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + room, limits[1]))
+        try:
+            logger.info("two"), logger.info("lost")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        logger.info("three")
+    assert [line[24:] for line in path.read_text().splitlines()] == [
+        "INFO train: one",
+        *[""] * torn,
+        "INFO train: three",
+    ]
+    assert capsys.readouterr().err.count("cannot write to the log") == 1
+
+
+@pytest.mark.parametrize("append", ["works", "overwrites", "is refused"])
+def test_a_restart_keeps_the_earlier_lines_on_any_store(append):
+    store, folder = new_store()
+    store.appends = append == "works"
+    store.modes -= {"ab"} if append == "is refused" else set()
+    for word in ("one", "two", "three"):
+        with log_to(f"{folder}/train.log"):
+            print(word)
+    [log] = store.objects.values()
+    assert re.findall(rb"stdout: (.*)\n", log) == [b"one", b"two", b"three"]

@@ -7,6 +7,7 @@ import pickle
 import resource
 import shutil
 import zlib
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sapwood as sw
+from sapwood._state.file import DamagedError
+from sapwood.run.checkpoints.directory import Directory
 from sapwood.run.checkpoints.summary import summarise
 from tests.ranks import on_ranks
 from tests.run.checkpoints.training import network, train, weights
@@ -84,6 +87,12 @@ def on_two(rank, folder):
     found["mismatch"] = failure(lambda: unfit.restore(1)), weights(other) == before
     with pytest.warns(RuntimeWarning, match="step 3 has non-finite weights"):
         found["fallback"] = checkpoints.restore()
+
+    def read(directory, name):
+        raise MemoryError("none left") if rank else DamagedError("a shard is damaged")
+
+    with mock.patch.object(Directory, "read", read):
+        found["damage and no memory"] = failure(checkpoints.restore)
 
     meter, group = sw.AverageMeter("loss"), sw.AverageMeterGroup()
     meter.update(torch.tensor(1.0 + rank), n=1 + 2 * rank)
@@ -160,6 +169,7 @@ def test_a_fault_on_one_rank_reaches_all(two, folder):
         assert "'values' is missing saved values for weight" in found["mismatch"][0]
         assert found["mismatch"][1]
         assert found["fallback"] == 1
+        assert found["damage and no memory"] == "MemoryError: none left"
     assert [name[:13] for name in sorted(os.listdir(folder / "faults"))] == ["step-00000001"] * 2 + [
         "step-00000003"
     ] * 2

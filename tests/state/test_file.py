@@ -1,5 +1,6 @@
 import errno
 import io
+import itertools
 import os
 import resource
 import signal
@@ -10,7 +11,9 @@ import fsspec
 import pytest
 import torch
 
+from sapwood._files import atomic_write
 from sapwood._state import file
+from tests.store import new_store
 
 
 @pytest.fixture
@@ -98,3 +101,44 @@ def test_never_over_another(path):
     with pytest.raises(FileExistsError):
         file.write(path, "core", 2, {}, overwrite=False)
     assert file.read(path, "core", 2)["step"] == 7
+
+
+def test_a_header_costs_a_store_a_few_kilobytes():
+    store, folder = new_store()
+    file.write(f"{folder}/file", "core", 1, {"step": 7, "x": torch.zeros(2_000_000)})
+    assert file.peek(f"{folder}/file") == ({"format": "sapwood core", "version": 1, "step": 7}, True)
+    assert file.kind_of(f"{folder}/file") == "core"
+    assert store.fetched < 20_000
+
+
+def reset(data):
+    raise ConnectionResetError("the store hung up")
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+@pytest.mark.parametrize(("fail", "message"), [(reset, "the store hung up"), (lambda data: b"", "bytes arrived")])
+def test_a_failure_of_the_store_at_any_read_is_no_damage(sealed, fail, message):
+    store, folder = new_store()
+    store.cache_type = "none"
+    with atomic_write(f"{folder}/file") as unsealed:
+        torch.save({"format": "sapwood core", "version": 1, "x": torch.ones(5000)}, unsealed)
+    if sealed:
+        file.write(f"{folder}/file", "core", 1, {"x": torch.ones(5000)})
+    fetches = []
+    store.on_fetch = lambda path, data: fetches.append(path) or data
+    assert file.read(f"{folder}/file", "core", 1)["x"].sum() == 5000
+    assert len(fetches) > 8
+    for failing in range(len(fetches)):
+        store.on_fetch = lambda path, data, n=itertools.count(-failing): data if next(n) else fail(data)  # noqa: B008
+        with pytest.raises(OSError, match=message):
+            file.read(f"{folder}/file", "core", 1)
+
+
+def test_a_whole_archive_that_lacks_a_tensor_is_damaged(path):
+    with zipfile.ZipFile(path) as archive:
+        records = {name: archive.read(name) for name in archive.namelist() if not name.endswith("data/0")}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, record in records.items():
+            archive.writestr(name, record)
+    with pytest.raises(file.DamagedError, match="its archive is not as torch writes them"):
+        file.read(path, "core", 2)

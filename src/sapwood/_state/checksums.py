@@ -1,45 +1,66 @@
-"""The CRC-32 of a file, as it is written and as it is read."""
+"""Files that are summed as they are written and read, and whose failures no library can hide."""
 
+import contextlib
+import errno
+import os
 import zlib
-from typing import BinaryIO, Self
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Self
 
 from sapwood._files import start_sync
 
+_PIECE = 1 << 20
 _STRETCH = 1 << 24
 """The disk is set to work after each this many bytes, so that little is left for the sync at the end."""
 
 
-class SummingWriter:
-    """A file for `torch.save` that passes the bytes on to `file` and sums them.
+class _Watched:
+    """Torch and zipfile turn a failure of their file into an error of their own, which reads like a damaged archive.
 
-    After a failed write, torch fails again at closing its archive, which hides the reason. The `with` block ends with
-    the first error instead.
+    The `with` block ends with the first such failure instead.
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self.checksum = 0
-        self._file = file
-        self._unsent = 0
-        self._failure: BaseException | None = None
+        self.file = file
+        self.failure: BaseException | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.failure = self.failure or error
+            raise
+
+    def tell(self) -> int:
+        return self.file.tell()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.failure is not None:
+            raise self.failure from None
+
+
+class SummingWriter(_Watched):
+    """A file for `torch.save` that passes the bytes on to `file` and sums them."""
+
+    checksum = 0
+    _unsent = 0
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data)
-        try:
+        with self.watching():
             for start in range(0, len(view), _STRETCH):
                 stretch = view[start : start + _STRETCH]
-                self._file.write(stretch)
-                self.checksum = zlib.crc32(stretch, self.checksum)
+                self.file.write(stretch)
                 self._unsent += len(stretch)
                 if self._unsent >= _STRETCH:
                     self._unsent = 0
-                    start_sync(self._file)
-        except BaseException as error:
-            self._failure = self._failure or error
-            raise
+                    start_sync(self.file)
+                self.checksum = zlib.crc32(stretch, self.checksum)
         return len(view)
-
-    def tell(self) -> int:
-        return self._file.tell()
 
     def flush(self) -> None:
         """Left to the owner of `file`."""
@@ -47,18 +68,42 @@ class SummingWriter:
     def close(self) -> None:
         """Left to the owner of `file`."""
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        if self._failure is not None:
-            raise self._failure from None
+class StrictReader(_Watched):
+    """A file that gives all the bytes that are asked for, or fails. A transfer that breaks off is no damage."""
 
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        file.seek(0, os.SEEK_END)
+        self.size = file.tell()
+        file.seek(0)
 
-def checksum_of(file: BinaryIO, size: int) -> int:
-    """The CRC-32 of the first `size` bytes of `file`."""
-    file.seek(0)
-    checksum = 0
-    while piece := file.read(min(size, 1 << 20)):
-        size, checksum = size - len(piece), zlib.crc32(piece, checksum)
-    return checksum
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.size - self.tell())
+        size = left if size < 0 else min(size, left)
+        with self.watching():
+            data = self.file.read(size)
+            if len(data) < size:
+                raise OSError(errno.EIO, f"only {len(data):,} of {size:,} bytes arrived; try again")
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view, filled = memoryview(buffer), 0
+        while piece := self.read(min(len(view) - filled, _PIECE)):
+            view[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return filled
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self.file.seek(offset, whence)
+
+    def seekable(self) -> bool:
+        return True
+
+    def checksum(self, without_last: int = 0) -> int:
+        """The CRC-32 of the file."""
+        self.seek(0)
+        checksum = 0
+        while piece := self.read(min(self.size - without_last - self.tell(), _PIECE)):
+            checksum = zlib.crc32(piece, checksum)
+        return checksum

@@ -7,21 +7,25 @@ it, and the archive's comment is a seal: the CRC-32 of every byte before it.
 import contextlib
 import itertools
 import os
+import pickle
 import pickletools
 import re
 import struct
 import zipfile
+from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
 import torch
 
 from sapwood._files import PathLike, atomic_write, open_binary
-from sapwood._state.checksums import SummingWriter, checksum_of
+from sapwood._state.checksums import StrictReader, SummingWriter
 from sapwood._text import printable
+from sapwood._torch import is_out_of_memory
 
 _SEAL = re.compile(rb"\x16\x00sapwood crc32=([0-9a-f]{8})")  # the length of the zip comment, then the comment
 _SEAL_SIZE = 24
 _END_RECORD_SIZE = 22  # of a zip archive with no comment
+_HEAD_SIZE = 4096
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _SCALARS = {"BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"}
 
@@ -40,15 +44,16 @@ def write(path: PathLike, kind: str, version: int, content: dict[str, Any], *, o
 def read(path: PathLike, kind: str, version: int) -> dict[str, Any]:
     """What `write` stored, on the CPU and still encoded, with its `"format"` and `"version"`. Runs no code.
 
-    A file that is foreign, damaged or newer than `version` is a ValueError.
+    A file that is foreign, damaged or newer than `version` is a ValueError. A lack of memory or a failure of the store
+    says nothing about the file, and is raised as itself.
     """
     name = printable(os.fspath(path))
-    with open_binary(path) as file:
+    with _reading(path) as file:
         found = _header(file)
         if not found and _seal(file) is None:
             raise DamagedError(f"{name} is not a Sapwood {kind}, or is damaged from its first bytes on")
         if not _is_whole(file):
-            raise DamagedError(f"{name} is damaged: it was cut short or changed after it was written")
+            raise _changed(path)
         if found.get("format") != f"sapwood {kind}":
             raise ValueError(f"{name} is not a Sapwood {kind}, but a {printable(str(found.get('format')), 40)}")
         if found["version"] > version:
@@ -58,17 +63,29 @@ def read(path: PathLike, kind: str, version: int) -> dict[str, Any]:
             )
         file.seek(0)
         try:
-            return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=False))
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
+            return dict(torch.load(cast(BinaryIO, file), map_location="cpu", weights_only=True, mmap=False))
+        except (pickle.UnpicklingError, EOFError) as error:
             raise DamagedError(f"{name} is damaged: it holds something other than tensors and plain values") from error
+        except RuntimeError as error:
+            if "PytorchStreamReader failed" not in str(error) or is_out_of_memory(error):
+                raise
+            raise DamagedError(f"{name} is damaged: its archive is not as torch writes them") from error
+
+
+def check_sum(path: str, checksum: int) -> None:
+    """Raise a DamagedError unless the file, of any format, has this CRC-32."""
+    try:
+        with _reading(path) as file:
+            if file.checksum() != checksum:
+                raise _changed(path)
+    except FileNotFoundError:
+        raise DamagedError(f"{printable(path)} is missing, so its checkpoint is damaged") from None
 
 
 def kind_of(path: PathLike) -> str | None:
     """The kind that a file claims in its first bytes; None for anything that is not ours."""
     try:
-        with open_binary(path) as file:
+        with _reading(path, _HEAD_SIZE) as file:
             found = _header(file)
     except OSError:
         return None
@@ -77,7 +94,7 @@ def kind_of(path: PathLike) -> str | None:
 
 def peek(path: PathLike) -> tuple[dict[str, Any], bool]:
     """The plain entries that a file starts with (none if it is not ours), and whether it was written to its end."""
-    with open_binary(path) as file:
+    with _reading(path, _HEAD_SIZE) as file:
         return _header(file), _seal(file) is not None or _ends_unsealed(file)
 
 
@@ -97,10 +114,20 @@ class _Sealer(SummingWriter):
         super().write(b"\x16\x00sapwood crc32=%08x" % self.checksum)
 
 
-def _header(file: BinaryIO) -> dict[str, Any]:
+@contextlib.contextmanager
+def _reading(path: PathLike, block_size: int | None = None) -> Iterator[StrictReader]:
+    with open_binary(path, block_size=block_size) as file, StrictReader(file) as reader:
+        yield reader
+
+
+def _changed(path: PathLike) -> DamagedError:
+    return DamagedError(f"{printable(os.fspath(path))} is damaged: it was cut short or changed after it was written")
+
+
+def _header(file: StrictReader) -> dict[str, Any]:
     """The stored dict up to its first value that is no scalar, from the opcodes alone. Empty if it is not ours."""
     file.seek(0)
-    start = file.read(4096)
+    start = file.read(_HEAD_SIZE)
     if len(start) < 30 or not start.startswith(b"PK\x03\x04"):
         return {}
     pickled = start[30 + sum(struct.unpack_from("<HH", start, 26)) :]  # past the first record's name and padding
@@ -116,27 +143,28 @@ def _header(file: BinaryIO) -> dict[str, Any]:
     return found if ours else {}
 
 
-def _tail(file: BinaryIO, size: int) -> bytes:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+def _tail(file: StrictReader, size: int) -> bytes:
+    file.seek(max(0, file.size - size))
     return file.read()
 
 
-def _seal(file: BinaryIO) -> int | None:
+def _seal(file: StrictReader) -> int | None:
     match = _SEAL.fullmatch(_tail(file, _SEAL_SIZE))
     return int(match[1], 16) if match else None
 
 
-def _ends_unsealed(file: BinaryIO) -> bool:
+def _ends_unsealed(file: StrictReader) -> bool:
     """Whether this is a finished archive with no comment, as after a user's own `torch.load` and `torch.save`."""
     end = _tail(file, _END_RECORD_SIZE)
     return end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
 
 
-def _is_whole(file: BinaryIO) -> bool:
-    seal = _seal(file)
-    if seal is None:
-        try:
-            return _ends_unsealed(file) and zipfile.ZipFile(file).testzip() is None
-        except zipfile.BadZipFile:
-            return False
-    return checksum_of(file, file.tell() - _SEAL_SIZE) == seal
+def _is_whole(file: StrictReader) -> bool:
+    if (seal := _seal(file)) is not None:
+        return file.checksum(without_last=_SEAL_SIZE) == seal
+    try:
+        return _ends_unsealed(file) and zipfile.ZipFile(cast(BinaryIO, file)).testzip() is None
+    except MemoryError:
+        raise
+    except Exception:  # zipfile has many for a wrong structure; `file` raises its own failures in the end
+        return False

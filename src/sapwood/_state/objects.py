@@ -18,7 +18,7 @@ from sapwood._state import loaders
 from sapwood._state.mismatch import MismatchError, is_torchs_own, mismatches
 from sapwood._state.names import plain_name
 from sapwood._text import printable
-from sapwood._torch import unwrap
+from sapwood._torch import is_out_of_memory, unwrap
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -167,6 +167,8 @@ def _load_named(name: str, value: Any, state: Any) -> None:
     try:
         _load(value, state)
     except Exception as error:
+        if isinstance(error, OSError) or is_out_of_memory(error):  # no fault of the state
+            raise
         reason = printable(" ".join(str(error).split()), 600)
         raise MismatchError([f"{name!r} refused its state with {type(error).__name__}: {reason}"]) from error
 

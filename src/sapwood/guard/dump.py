@@ -72,6 +72,7 @@ class Folder:
 
     def _prune(self, newest: str) -> None:
         fs, folder = _files.resolve(self.path)
+        _files.remove_dead_partials(self.path, _NAME)
         older = []
         for file in fs.ls(folder, detail=False):
             base = posixpath.basename(file)

@@ -93,6 +93,7 @@ class _FileHandler(logging.Handler):
         self.file: BinaryIO | None = self._open()
         self.tees: list[Tee] = []
         self.failed = False
+        self.torn = False  # whether the file ends in the middle of a line
         super().__init__()
         self.setFormatter(logging.Formatter(_FORMAT))
 
@@ -107,7 +108,10 @@ class _FileHandler(logging.Handler):
                 self.file.close()
                 self.rank = _ranks.rank()
                 self.file = self._open()
-            self.file.write(f"{_safe(self.format(record))}\n".encode())
+            rest = b"\n" * self.torn + f"{_safe(self.format(record))}\n".encode()
+            while rest:  # a disk that fills up takes a part, and fails at the next write
+                taken = rest[: self.file.write(rest)]
+                rest, self.torn = rest[len(taken) :], not taken.endswith(b"\n")
             self.file.flush()
         except OSError as error:  # a full disk must not end the run, nor fill the console
             if not self.failed:

@@ -95,3 +95,18 @@ def test_killed_before_each_call_that_changes_the_disk(tmp_path, processes):
         reached.add(check(directory, 2))
         finish(directory)
     assert reached == {2, 3}
+
+
+def dump_core(directory, killed=False):
+    if killed:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    sw.Guard([], on_fault="skip", core_dir=directory)(torch.log)(torch.zeros(()))
+
+
+def test_the_next_core_removes_what_a_killed_writer_of_one_left(tmp_path, processes):
+    writer = processes.Process(target=dump_core, args=(tmp_path, True))
+    writer.start(), writer.join()
+    [partial] = os.listdir(tmp_path)
+    assert partial.endswith(".sapwood-partial")
+    dump_core(tmp_path)
+    assert os.listdir(tmp_path) == ["step-0"]

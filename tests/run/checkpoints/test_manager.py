@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import uuid
 
 import fsspec
@@ -21,8 +22,11 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import sapwood as sw
+from sapwood._files import names_in
 from sapwood._state import file
+from sapwood.run.checkpoints.directory import Directory
 from tests.run.checkpoints.training import train
+from tests.store import new_store
 
 ROOT = pathlib.Path(__file__).parents[3]
 
@@ -348,3 +352,73 @@ def test_a_relative_directory_stays_where_it_was(tmp_path, monkeypatch):
 def test_mistakes(tmp_path, call, error, message):
     with pytest.raises(error, match=message):
         call(Run(tmp_path).save(1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space as Linux does")
+def test_too_little_memory_to_restore_is_no_damage_and_the_best_stays(tmp_path):
+    script = """
+import resource, sys, psutil, pytest, torch, sapwood as sw
+torch.set_num_threads(1)
+values = {"x": torch.zeros(10)}
+checkpoints = sw.Checkpoints(sys.argv[1], {"values": values}, keep=2)
+checkpoints.save(1, metric=9), checkpoints.restore()
+values["x"] = torch.zeros(25_000_000)
+checkpoints.save(2, metric=0)
+values["x"] = torch.zeros(10)
+limits = resource.getrlimit(resource.RLIMIT_AS)
+for room in (50_000_000, 150_000_000):  # too little to read the file, and then to fill the objects
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, limits[1]))
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        checkpoints.restore()
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert len(values["x"]) == 10
+checkpoints.save(3, metric=5), checkpoints.save(4, metric=6)
+assert checkpoints.restore("best") == 2
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("error", [PermissionError, TimeoutError, MemoryError])
+def test_a_checkpoint_that_cannot_be_read_just_now_is_neither_passed_over_nor_deleted(error):
+    store, folder = new_store()
+    run = Run(folder, keep=1).save(1, 0.1).save(2, 0.5)
+
+    def fail(path, data):
+        if path.endswith("1.pt") and len(data) > 10_000:  # past the header
+            raise error
+        return data
+
+    store.on_fetch = fail
+    with pytest.raises(error):
+        run.restore("best")
+    store.on_fetch = lambda path, data: data
+    assert run.save(3, 0.9).restore("best") == (1, 1)
+
+
+def test_a_failure_of_the_store_while_pruning_deletes_nothing_and_stops_nothing(caplog):
+    store, folder = new_store()
+    run = Run(folder, keep=1).save(1)
+    store.on_fetch = lambda path, data: b"" if path.endswith("2.pt") else data
+    assert run.save(2).steps() == [1, 2]
+    assert "cannot prune" in caplog.text
+    store.on_fetch = lambda path, data: data
+    assert run.save(3).steps() == [3]
+
+
+def test_a_checkpoint_that_lacks_a_part_is_damaged(tmp_path):
+    run = Run(tmp_path).save(1).save(2)
+    content = torch.load(tmp_path / "step-00000002.pt")
+    del content["ranks"]
+    torch.save(content, tmp_path / "step-00000002.pt")
+    with pytest.warns(RuntimeWarning, match="is damaged: it lacks 'ranks'; restoring step 1"):
+        assert run.restore() == (1, 1)
+
+
+def test_pruning_spares_a_write_that_is_going_on(store):
+    Store.gate.clear()
+    slow = Run(store).save(1, wait=False)
+    while not any(name.endswith(".pt") for name in names_in(store)):
+        time.sleep(0.01)
+    Directory(store).prune(1, None, ())
+    Store.gate.set()
+    assert slow.restore() == (1, 1)

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import os
 import posixpath
 import re
 import secrets
@@ -15,18 +14,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from sapwood import _ranks
-from sapwood._files import PARTIAL_SUFFIX, names_in, open_binary, remove, resolve
+from sapwood._files import PARTIAL, names_in, remove, remove_dead_partials, resolve
 from sapwood._state import file
-from sapwood._state.checksums import checksum_of
 from sapwood._text import printable
+from sapwood.tree.paths import quoted
 
 KIND = "checkpoint"
 VERSION = 1
 
 _FILE = re.compile(r"step-(\d+)(?:-v\d+)?\.pt")
-_PARTIAL = re.compile(rf"\.(.+)\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
 _SHARDS = re.compile(r"step-(\d+)\.[0-9a-f]{8}\.shards")
 _IN_SHARDS = re.compile(r"\.metadata(\.tmp)?|__\d+_\d+\.distcp|writing|rank-\d+\.written")
+_KEYS = {"step", "metric", "shards", "objects", "non_finite", "in_shards", "ranks", "shard_checksums"}
 
 logger = logging.getLogger("sapwood")
 
@@ -60,15 +59,7 @@ class Directory:
 
     def entries(self) -> list[Entry]:
         """The checkpoints, the last one written first."""
-        names = names_in(self.path)
-        found = [entry for name in names if _FILE.fullmatch(name) and (entry := self._entry(name))]
-        # Where a move is a copy, a killed writer leaves half of that copy beside the whole original.
-        unpublished = {match[1] for match in map(_PARTIAL.fullmatch, names) if match}
-        found = [entry for entry in found if not (entry.torn and entry.name in unpublished)]
-        ordered = sorted((e for e in found if e.serial is not None), key=lambda e: (e.serial, e.step), reverse=True)
-        for entry in (e for e in found if e.serial is None):
-            ordered.insert(next((i for i, e in enumerate(ordered) if e.step < entry.step), len(ordered)), entry)
-        return ordered
+        return self._survey()[0]
 
     def write(self, step: int, metric: float | None, shards: str | None, content: dict[str, Any]) -> None:
         """Add a checkpoint under a name that no file has, so that writing it can harm none."""
@@ -81,13 +72,15 @@ class Directory:
     def read(self, name: str) -> dict[str, Any]:
         """A checkpoint's content, still encoded. Each rank also checks its share of the files of shards."""
         content = file.read(self / name, KIND, VERSION)
+        if missing := sorted(_KEYS - content.keys()):
+            raise file.DamagedError(f"{printable(self / name)} is damaged: it lacks {quoted(missing)}")
         for shard, checksum in sorted(content["shard_checksums"].items())[_ranks.rank() :: _ranks.world_size()]:
-            _check_shard(posixpath.join(self / content["shards"], shard), checksum)
+            file.check_sum(posixpath.join(self / content["shards"], shard), checksum)
         return content
 
     def prune(self, keep: int | None, best: str | None, damaged: Collection[Entry]) -> None:
         """Delete the checkpoints that are no longer wanted, and what killed writers left. Never anything else."""
-        found = self.entries()
+        found, unfinished = self._survey()
         ours = [entry for entry in found if entry.serial is not None]
         whole = [entry for entry in ours if not entry.torn and entry not in damaged]
         wanted = {
@@ -97,18 +90,26 @@ class Directory:
         }
         for entry in set(ours) - wanted:
             _remove(self / entry.name)
+        remove_dead_partials(self.path, _FILE, unfinished)
 
-        in_use = {entry.shards for entry in wanted if entry}
-        unknown_steps = {entry.step for entry in found if entry.serial is None}
-        listed = {entry.name for entry in found}
         names = names_in(self.path)
+        in_use = {entry.shards for entry in wanted if entry}
+        unread = filter(None, map(_FILE.fullmatch, set(names) - {entry.name for entry in wanted if entry}))
+        unread_steps = {int(match[1]) for match in unread}  # any of their folders may be in use too
         for name in names:
-            if (partial := _PARTIAL.fullmatch(name)) and _FILE.fullmatch(partial[1]):
-                if partial[1] in names and partial[1] not in listed:
-                    _remove(self / partial[1])
-                _remove(self / name)
-            elif (shards := _SHARDS.fullmatch(name)) and name not in in_use and int(shards[1]) not in unknown_steps:
+            if (shards := _SHARDS.fullmatch(name)) and name not in in_use and int(shards[1]) not in unread_steps:
                 _remove_shards(self / name)
+
+    def _survey(self) -> tuple[list[Entry], set[str]]:
+        """The entries, and the names of those that a writer has not finished.
+
+        Where a move is a copy, a part of that copy lies beside the whole original for a while, or after a kill.
+        """
+        names = names_in(self.path)
+        found = [entry for name in names if _FILE.fullmatch(name) and (entry := self._entry(name))]
+        unpublished = {match["name"] for match in map(PARTIAL.fullmatch, names) if match}
+        unfinished = {entry.name for entry in found if entry.torn} & unpublished
+        return _newest_first([entry for entry in found if entry.name not in unfinished]), unfinished
 
     def _entry(self, name: str) -> Entry | None:
         try:
@@ -134,6 +135,14 @@ def best_of(found: Iterable[Entry], best: str | None) -> Entry | None:
     return min(reversed(rated), key=lambda entry: sign * (entry.metric or 0), default=None)
 
 
+def _newest_first(found: list[Entry]) -> list[Entry]:
+    """By the order of writing. Files that do not tell it are placed by their step."""
+    ordered = sorted((e for e in found if e.serial is not None), key=lambda e: (e.serial, e.step), reverse=True)
+    for entry in (e for e in found if e.serial is None):
+        ordered.insert(next((i for i, e in enumerate(ordered) if e.step < entry.step), len(ordered)), entry)
+    return ordered
+
+
 def _one_a_step(found: Iterable[Entry]) -> list[Entry]:
     """A step that was saved again takes the place of its earlier checkpoint."""
     newest: dict[int, Entry] = {}
@@ -142,21 +151,11 @@ def _one_a_step(found: Iterable[Entry]) -> list[Entry]:
     return list(newest.values())
 
 
-def _check_shard(path: str, checksum: int) -> None:
-    try:
-        with open_binary(path) as shard:
-            whole = checksum_of(shard, shard.seek(0, os.SEEK_END)) == checksum
-    except FileNotFoundError:
-        raise file.DamagedError(f"{printable(path)} is missing, so its checkpoint is damaged") from None
-    if not whole:
-        raise file.DamagedError(f"{printable(path)} is damaged: it was cut short or changed after it was written")
-
-
 def _remove_shards(folder: str) -> None:
     """Delete our files in `folder`, and the folder if that leaves it empty."""
     for name in names_in(folder):
-        partial = _PARTIAL.fullmatch(name)
-        if _IN_SHARDS.fullmatch(partial[1] if partial else name):
+        partial = PARTIAL.fullmatch(name)
+        if _IN_SHARDS.fullmatch(partial["name"] if partial else name):
             _remove(posixpath.join(folder, name))
     fs, path = resolve(folder)
     with contextlib.suppress(OSError):

@@ -136,9 +136,15 @@ class Checkpoints:
             checksums = writer.write() if writer else {}
             if first and checksums is not None:
                 self._files.write(step, metric, folder, content | {"shard_checksums": checksums})
-                self._files.prune(self.keep, self.best, self._damaged)
+                self._prune()
 
         return write
+
+    def _prune(self) -> None:
+        try:
+            self._files.prune(self.keep, self.best, self._damaged)
+        except OSError as error:  # the new checkpoint is safe, and the next save prunes again
+            logger.warning("cannot prune %s: %s", printable(self.directory), error)
 
     def _latest(self, found: list[Entry]) -> tuple[Entry, dict[str, Any]]:
         errors: dict[Entry, DamagedError] = {}
@@ -181,11 +187,20 @@ class Checkpoints:
         )
 
     def _read(self, entry: Entry) -> dict[str, Any]:
+        def read() -> tuple[dict[str, Any], DamagedError | None]:
+            try:
+                return self._files.read(entry.name), None
+            except DamagedError as error:
+                return {}, error
+
+        content, damage = together(read)  # any other error comes first, so that no rank falls back alone
         try:
-            return together(lambda: self._files.read(entry.name))
+            together(functools.partial(_raise, damage))
         except DamagedError:
             self._damaged.add(entry)  # so that it does not count as one that is kept
             raise
+        self._damaged.discard(entry)
+        return content
 
     def _load(self, entry: Entry, content: dict[str, Any]) -> None:
         rank, ranks = _ranks.rank(), content["ranks"]
