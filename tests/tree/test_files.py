@@ -1,4 +1,7 @@
+import argparse
+import collections
 import os
+import pathlib
 import pickle
 import random
 import sys
@@ -12,7 +15,9 @@ import safetensors.torch
 import torch
 
 import sapwood as sw
+from sapwood.cli.main import main
 from sapwood.tree.files import holds_tensors, load_tensors
+from sapwood.tree.pickles import Unread
 
 TENSORS = {"a": torch.tensor([1.0, 2.0]), "b": torch.tensor(3)}
 ARRAYS = {name: tensor.numpy() for name, tensor in TENSORS.items()}
@@ -37,6 +42,18 @@ WRITERS = {
     "npz": lambda file: np.savez(file, **ARRAYS),
     "compressed npz": lambda file: np.savez_compressed(file, **ARRAYS),
 }
+
+
+PICKLINGS = [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
+Pair = collections.namedtuple("Pair", "first second")
+
+
+class Options(dict):
+    pass
+
+
+class Marked(torch.Tensor):
+    pass
 
 
 class Trap:
@@ -87,13 +104,10 @@ def test_other_files(tmp_path, content):
 
 def test_no_code_runs(tmp_path):
     trap = Trap(tmp_path / "ran")
-    for write in (
-        lambda file: torch.save({"x": trap}, file),
-        lambda file: torch.save({"x": trap}, file, _use_new_zipfile_serialization=False),
-        lambda file: torch.save(torch.nn.Linear(1, 1), file),
-        lambda file: np.savez(file, x=np.array([trap])),
-    ):
-        assert "could run code" in refusal(written(tmp_path / "trap", write))
+    for options in PICKLINGS:
+        torch.save({"x": trap}, tmp_path / "trap", **options)
+        assert load_tensors(tmp_path / "trap")["x"].name == "posix.mkdir"
+    assert "could run code" in refusal(written(tmp_path / "trap", lambda file: np.savez(file, x=np.array([trap]))))
     assert not (tmp_path / "ran").exists()
 
 
@@ -122,3 +136,54 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
     with pytest.raises(ImportError, match=r"sapwood\[formats\]"):
         load_tensors(path)
+
+
+@pytest.mark.parametrize("options", PICKLINGS)
+def test_numpy_values_namespaces_and_paths_are_read_as_data(tmp_path, options):
+    arrays = [np.float32(0.5), np.bool_(True), np.arange(6).reshape(2, 3).T, np.arange(3, dtype=">i2"), np.zeros(0)]
+    tensors = [torch.arange(6.0)[2::2], torch.eye(2).to_sparse(), torch.ones(2).bfloat16().as_subclass(Marked)]
+    plain = {"seen": collections.defaultdict(list, a=[1]), "last": collections.deque([1j]), (1, 2): b"\xff"}
+    content = {"arrays": arrays, "tensors": tensors, "args": argparse.Namespace(out=pathlib.Path("a/b")), **plain}
+    torch.save(content, tmp_path / "x.pt", **options)
+    found = load_tensors(tmp_path / "x.pt")
+    assert sw.tree.to_list(found.pop("arrays")) == sw.tree.to_list(arrays)
+    assert sw.tree.to_list(found.pop("tensors")) == sw.tree.to_list(tensors)
+    assert found == {"args": {"out": pathlib.PurePath("a/b")}, "seen": {"a": [1]}, "last": [1j], (1, 2): b"\xff"}
+
+
+@pytest.mark.parametrize("options", PICKLINGS)
+def test_the_tensors_inside_unknown_objects_are_found(tmp_path, options):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.BatchNorm1d(2))
+    settings = Options(lr=0.1)
+    settings["itself"] = settings
+    content = {"model": model, "pair": Pair(model[0].bias, 2), "settings": settings, "objects": np.array([None])}
+    torch.save(content, tmp_path / "x.pt", **options)
+    found = load_tensors(tmp_path / "x.pt")
+    tensors = {".".join(path): leaf for path, leaf in sw.tree.items(found["model"]) if not isinstance(leaf, Unread)}
+    torch.testing.assert_close(tensors, dict(model.state_dict()), rtol=0, atol=0)
+    assert torch.equal(found["pair"][0], model[0].bias)
+    assert (found["settings"]["lr"], found["objects"].name) == (0.1, "numpy.ndarray")
+
+
+def test_the_command_names_what_it_left_unread_and_imports_nothing(tmp_path, monkeypatch, capsys):
+    (tmp_path / "theirs.py").write_text("class Config: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    content = {"weight": torch.ones(2), "score": np.float64(1.5), "config": __import__("theirs").Config()}
+    torch.save(content, tmp_path / "x.pt")
+    del sys.modules["theirs"]
+    assert main(["show", str(tmp_path / "x.pt")]) == 0
+    _, weight, score, config, last = capsys.readouterr().out.splitlines()
+    assert "float32" in weight and "1.5" in score and config.split(None, 1) == ["config", "<unread Config>"]
+    assert last == "Left unread, since building them would run code: theirs.Config"
+    assert "theirs" not in sys.modules
+
+
+def test_the_limits_hold_beside_an_unknown_class(tmp_path):
+    wide = [Options()] * 1000
+    for _ in range(4):
+        wide = [wide] * 1000
+    torch.save(wide, tmp_path / "wide.pt")
+    assert "limit of 1,000,000 containers and leaves" in refusal(tmp_path / "wide.pt")
+    torch.save(Options(), tmp_path / "slots.pt", _use_new_zipfile_serialization=False)
+    far_slot = (tmp_path / "slots.pt").read_bytes().replace(b"Options\nq\0", b"Options\nr\xff\xff\xff\x00")
+    assert "it is damaged" in refusal(written(tmp_path / "slots.pt", lambda file: file.write(far_slot)))

@@ -9,25 +9,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sapwood import Program, _files, show
-    from sapwood._state import file as stored
+    from sapwood import Program, _files
+    from sapwood._state.file import kind_of
     from sapwood.run.checkpoints import summary
     from sapwood.tree import files
 
     fs, name = _files.resolve(args.file)
-    kind = "checkpoint" if fs.isdir(name) else stored.kind_of(args.file)
+    kind = "checkpoint" if fs.isdir(name) else kind_of(args.file)
     if kind == "core":
         _show_core(args.file, args.backward)
     elif kind is not None:
         print(summary.summarise(args.file))
     else:
-        with _files.open_binary(args.file) as file:
+        with _files.open_binary(args.file, block_size=4096) as file:
             head = file.read(4096)
         if files.holds_tensors(head):
-            show(files.load_tensors(args.file), args.file)
+            _show_tensors(args.file)
         else:
             print(Program.load(args.file).listing(backward=args.backward))
     return 0
+
+
+def _show_tensors(path: str) -> None:
+    from sapwood import show, tree
+    from sapwood._text import listed, printable
+    from sapwood.tree.files import load_tensors
+    from sapwood.tree.pickles import Unread
+
+    content = load_tensors(path)
+    show(content, path)
+    if unread := dict.fromkeys(leaf.name for leaf in tree.leaves(content) if isinstance(leaf, Unread)):
+        print(f"Left unread, since building them would run code: {listed(unread, 12, lambda n: printable(n, 100))}")
 
 
 def _show_core(path: str, backward: bool) -> None:

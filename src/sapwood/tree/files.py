@@ -1,5 +1,6 @@
 """Reading the tensors in a .pt, .safetensors or .npz file, without running code from it."""
 
+import contextlib
 import os
 import pickle
 import re
@@ -14,6 +15,7 @@ import torch
 
 from sapwood import _files
 from sapwood._text import printable
+from sapwood.tree import pickles
 from sapwood.tree.nodes import open_node
 from sapwood.tree.walk import MAX_DEPTH
 
@@ -36,7 +38,8 @@ def holds_tensors(head: bytes) -> bool:
 def load_tensors(path: _files.PathLike) -> Any:
     """The tree in a .pt, .safetensors or .npz file, on the CPU. The content tells the format; the name does not.
 
-    Raises a one-line ValueError for any other file, a damaged one, or one that would have to run code.
+    An object that only its own code could build is an `Unread` leaf. Any other file, or a damaged one, is a one-line
+    ValueError.
     """
     name = printable(os.fspath(path))
     with _files.open_binary(path) as file:
@@ -95,15 +98,11 @@ def _read_pt(file: BinaryIO, local_path: str | None, limit: int) -> Any:
     # path with this suffix to safetensors, whatever is in the file.
     plain = is_zip and all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
     mapped = local_path if local_path and plain and not local_path.endswith(".safetensors") else None
-    try:
-        with torch.sparse.check_sparse_tensor_invariants():
+    with torch.sparse.check_sparse_tensor_invariants():
+        with contextlib.suppress(pickle.UnpicklingError):
             return torch.load(mapped or file, map_location="cpu", weights_only=True, mmap=mapped is not None)
-    except pickle.UnpicklingError as error:
-        if named := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ValueError(
-                f"it needs {named[1]}, and loading that could run code; save only tensors and plain Python values"
-            ) from None
-        raise ValueError("it is damaged, or pickled in a way that cannot be read without running code") from None
+        file.seek(0)
+        return pickles.load(mapped or file, mmap=mapped is not None)
 
 
 def _read_npz(file: BinaryIO, local_path: str | None, limit: int) -> dict[str, Any]:
