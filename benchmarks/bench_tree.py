@@ -55,6 +55,8 @@ def rows() -> Iterator[Row]:
 
     matrices = [(4, 4), (2, 3), (3, 5), (8, 2), (1, 7)]
     cases = {"one shape": layers([(4, 4)] * 5), "ranks 0 to 3": tree, "matrices of five shapes": layers(matrices)}
+    cases["500 weights and biases"] = [{"weight": torch.randn(8, 8), "bias": torch.randn(8)} for _ in range(500)]
+    cases["shapes in no order"] = [torch.randn(torch.randint(1, 9, (2,)).tolist()) for _ in range(1000)]
     for case, small in cases.items():
         ours, theirs = partial(round_trip, sw.tree.ravel, small), partial(round_trip, tree_ravel, small)
         yield compare(

@@ -21,6 +21,15 @@ def test_unstack_undoes_stack(tree, count, dim):
     assert picture(sw.tree.unstack(sw.tree.stack(rows, dim), dim)) == picture(rows)
 
 
+def test_transpose_takes_none_for_a_leaf():
+    steps = [{"loss": 1, "val": None, "lr": None}, {"loss": None, "val": 2, "lr": None}]
+    assert sw.tree.transpose(steps) == {"loss": [1, None], "val": [None, 2], "lr": None}
+    assert sw.tree.transpose(steps, len) == {"loss": 2, "val": 2, "lr": None}
+    assert sw.tree.transpose(steps, is_leaf=lambda part: part is None)["lr"] == [None, None]
+    with pytest.raises(ValueError, match="at 'a': tree 0 has None where tree 1 has a dict"):
+        sw.tree.transpose([{"a": None}, {"a": {"b": 1}}])
+
+
 def test_transpose():
     assert sw.tree.transpose([{}, {}]) == {}
     assert list(sw.tree.transpose({"z": [1], "a": [2]})[0].items()) == [("z", 1), ("a", 2)]

@@ -31,6 +31,46 @@ def test_packed_sequence():
     assert sw.to_device(pack_sequence([torch.ones(1)]), "meta").sorted_indices is None
 
 
+class Boxes:
+    def __init__(self, corners):
+        self.corners = corners
+
+    def to(self, device):
+        return Boxes(self.corners.to(device))
+
+
+class Graph:
+    def to(self, device, non_blocking=False):
+        self.asked = device, non_blocking
+
+
+def test_objects_move_themselves():
+    boxes, graph = Boxes(torch.ones(4)), Graph()
+    moved = sw.to_device({"boxes": [boxes, boxes], "graph": graph, "class": Boxes}, "meta", non_blocking=True)
+    assert moved["boxes"][0].corners.is_meta and boxes.corners.is_cpu
+    assert moved["boxes"][0] is moved["boxes"][1]
+    assert moved["graph"] is graph and graph.asked == (torch.device("meta"), True)
+    assert moved["class"] is Boxes
+    assert sw.to_device(boxes, "meta").corners.is_meta
+    assert sw.to_device(boxes, dtype=torch.half) is boxes
+
+
+def test_a_module_is_moved_in_place():
+    model = torch.nn.BatchNorm1d(2)
+    model.register_buffer("phases", torch.tensor(1j))
+    assert sw.to_device({"model": model}, "meta", dtype=torch.half)["model"] is model
+    state = model.state_dict()
+    assert all(value.is_meta for value in state.values())
+    dtypes = [state[name].dtype for name in ("weight", "num_batches_tracked", "phases")]
+    assert dtypes == [torch.half, torch.int64, torch.complex64]
+
+
+def test_an_object_that_cannot_move_is_named():
+    with pytest.raises(AttributeError) as caught:
+        sw.to_device({"target": [Boxes(None)]}, "cpu")
+    assert caught.value.__notes__ == ["raised for the leaf at 'target.0'"]
+
+
 def test_a_moved_state_dict_loads():
     model = torch.nn.BatchNorm1d(2)
     moved = sw.to_device(model.state_dict(), "cpu", dtype=torch.bfloat16)

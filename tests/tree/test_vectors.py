@@ -147,9 +147,10 @@ def test_leaves_that_do_not_ravel(leaf, message):
         sw.tree.ravel({"a": torch.ones(2), "b": leaf})
 
 
-@pytest.mark.parametrize("shapes", [[(2, 3), (), (4,)], [(2, 3), (0, 2)]])
-def test_many_leaves_of_few_shapes(shapes):
-    tree = [torch.randn(shape) for shape in shapes * 20]
+@pytest.mark.parametrize("shapes", [[(2, 3), (), (4,)], [(2, 3), (0, 2)], [(2, 3)]])
+@pytest.mark.parametrize("head", [[], [(5,)]])
+def test_many_leaves_of_few_shapes(shapes, head):
+    tree = [torch.randn(shape) for shape in shapes * 20 + head]
     flat, unravel = sw.tree.ravel(tree)
     both = torch.stack([-flat, flat], dim=1)
     torch.testing.assert_close(unravel(both[:, 1]), tree)
@@ -157,4 +158,5 @@ def test_many_leaves_of_few_shapes(shapes):
     torch.testing.assert_close(torch.vmap(unravel, in_dims=1)(both), [torch.stack([-leaf, leaf]) for leaf in tree])
     torch.testing.assert_close(torch.func.jvp(unravel, (-flat,), (flat,))[1], tree)
     assert torch.func.grad(lambda v: unravel(v)[0].sum())(flat).tolist() == [1.0] * 6 + [0.0] * (len(flat) - 6)
+    assert all(leaf.is_contiguous() for leaf in unravel(flat))
     assert unravel(flat)[0].data_ptr() == flat.data_ptr()

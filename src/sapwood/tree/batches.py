@@ -17,15 +17,23 @@ from sapwood.tree.walk import IsLeaf, Spec, flatten, mismatch
 def transpose(trees: Any, fn: Callable[[Any], Any] | None = None, *, is_leaf: IsLeaf | None = None) -> Any:
     """Turn a list, tuple or dict of like trees into one tree of such containers, and apply `fn` to each.
 
+    None may stand in one tree where another has a leaf. Where all have None, the result has None.
+
     >>> transpose([{"a": 1, "b": 2}, {"b": 4, "a": 3}])
     {'a': [1, 3], 'b': [2, 4]}
     >>> transpose({"train": (1, 2), "test": (3, 4)}, lambda split: split["test"] - split["train"])
     (2, 2)
     """
     outer = _open_outer(trees)
-    spec, columns = _columns(outer, is_leaf)
-    built = [outer.build(outer.keys, column) for column in columns]
-    return spec.unflatten(built if fn is None else call_each(fn, spec, built))
+    spec, columns = _columns(outer, lambda part: part is None or bool(is_leaf and is_leaf(part)))
+
+    def gather(column: tuple[Any, ...]) -> Any:
+        if all(leaf is None for leaf in column) and not (is_leaf and is_leaf(None)):
+            return None
+        built = outer.build(outer.keys, column)
+        return built if fn is None else fn(built)
+
+    return spec.unflatten(call_each(gather, spec, columns))
 
 
 def stack(trees: Any, dim: int = 0) -> Any:
@@ -91,7 +99,7 @@ def _open_outer(trees: Any) -> Node:
     return outer
 
 
-def _columns(outer: Node, is_leaf: IsLeaf | None) -> tuple[Spec, list[tuple[Any, ...]]]:
+def _columns(outer: Node, is_leaf: IsLeaf) -> tuple[Spec, list[tuple[Any, ...]]]:
     """The structure that the trees in `outer` share, and what they hold at each of its leaves."""
     first, spec = flatten(outer.children[0], is_leaf=is_leaf)
     rows, first_name = [first], _name(outer.keys[0])
@@ -99,7 +107,7 @@ def _columns(outer: Node, is_leaf: IsLeaf | None) -> tuple[Spec, list[tuple[Any,
         names = first_name, _name(key)
         rows.append(spec.align(tree, names))
         for index, part in enumerate(rows[-1]):
-            if open_node(part) is not None and not (is_leaf and is_leaf(part)):
+            if open_node(part) is not None and not is_leaf(part):
                 raise mismatch(spec.paths()[index], names, (kind(type(first[index])), kind(type(part))))
     return spec, list(zip(*rows, strict=True))
 

@@ -1,5 +1,6 @@
 """Moving the tensors of a tree, and lining up their shapes."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -15,6 +16,9 @@ T = TypeVar("T")
 Array = TypeVar("Array", torch.Tensor, NDArray[Any])
 Shaped = Sequence[int] | torch.Tensor | NDArray[Any]
 
+_CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
+"""Unlike `Module.to`, these methods leave complex parameters alone."""
+
 
 def to_device(
     tree: T,
@@ -23,7 +27,9 @@ def to_device(
     dtype: torch.dtype | None = None,
     non_blocking: bool = False,
 ) -> T:
-    """`tree` with its tensors on `device`, and the floating ones in `dtype`. All other leaves pass through.
+    """`tree` with its tensors on `device`, and the floating ones in `dtype`.
+
+    A module is moved and cast in place. Any other leaf with a `to` method is asked to move, but not to cast.
 
     >>> to_device({"x": torch.ones(1), "y": torch.tensor([3]), "id": "cat"}, "cpu", dtype=torch.float16)
     {'x': tensor([1.], dtype=torch.float16), 'y': tensor([3]), 'id': 'cat'}
@@ -34,12 +40,12 @@ def to_device(
         raise TypeError(f"expected a dtype such as torch.float16, found {dtype!r}")
     target = None if device is None else torch.device(device)
     to_cpu = target is not None and target.type == "cpu"
-    moved: dict[int, torch.Tensor] = {}
+    moved: dict[int, Any] = {}
     originals = []  # a container may make its children as it is read, and a freed tensor's id is used again
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return _move_packed(leaf, move) if isinstance(leaf, PackedSequence) else leaf
+            return move_object(leaf) if callable(getattr(type(leaf), "to", None)) else leaf
         cast_to = dtype if dtype is not None and leaf.is_floating_point() else None
         if to_cpu and cast_to is None and leaf.is_cpu:
             return leaf
@@ -49,7 +55,32 @@ def to_device(
             originals.append(leaf)
         return result
 
+    def move_object(leaf: Any) -> Any:
+        if id(leaf) not in moved:
+            originals.append(leaf)
+            packed = isinstance(leaf, PackedSequence)
+            moved[id(leaf)] = _move_packed(leaf, move) if packed else _move_itself(leaf, target, dtype, non_blocking)
+        return moved[id(leaf)]
+
     return cast(T, map_once(move, tree, closed=PackedSequence, sort=False))
+
+
+def _move_itself(leaf: Any, device: torch.device | None, dtype: torch.dtype | None, non_blocking: bool) -> Any:
+    if device is not None and not isinstance(leaf, np.ndarray):  # the `to` of an array with units converts them
+        options = {"non_blocking": True} if non_blocking and _takes(leaf.to, "non_blocking") else {}
+        result = leaf.to(device, **options)
+        leaf = leaf if result is None else result
+    if dtype is not None and isinstance(leaf, torch.nn.Module):
+        return getattr(leaf, _CASTS[dtype])() if dtype in _CASTS else leaf.to(dtype)
+    return leaf
+
+
+def _takes(method: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(method).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _move_packed(packed: PackedSequence, move: Callable[[Any], Any]) -> Any:

@@ -71,14 +71,20 @@ class _Unravel:
         return self.spec.unflatten(leaves)
 
 
-def _alike(shapes: list[torch.Size]) -> bool:
-    """Whether there is just one shape. Then one call of torch does for all leaves."""
-    return bool(shapes) and shapes[0] == shapes[-1] and shapes.count(shapes[0]) == len(shapes)
+def _period(shapes: list[torch.Size]) -> int | None:
+    """After how many leaves the shapes repeat, as those of like layers do; None if they do not do so eight times."""
+    count = len(shapes)
+    periods = (period for period in range(1, min(count // 8, 32) + 1) if count % period == 0)
+    return next((p for p in periods if shapes[p] == shapes[0] and shapes[p:] == shapes[:-p]), None)
 
 
 def _split(flat: torch.Tensor, shapes: list[torch.Size], sizes: list[int]) -> list[torch.Tensor]:
-    if _alike(shapes):
-        return list(flat.view(len(shapes), *shapes[0]).unbind())
+    if period := _period(shapes):  # then one call of torch gives the same leaf of every layer
+        leaves, layers = [flat] * len(shapes), len(shapes) // period
+        columns = flat.view(layers, len(flat) // layers).split_with_sizes(sizes[:period], dim=1)
+        for place, column in enumerate(columns):
+            leaves[place::period] = column.view(layers, *shapes[place]).unbind()
+        return leaves
     # torch can loop in C++, given a tensor of each shape. But it loses the shape of an empty leaf, its backward
     # takes a whole vector for each leaf, and it has no rule for vmap.
     if not flat.requires_grad and all(sizes) and 8 * len(distinct := set(shapes)) < len(shapes):
@@ -145,7 +151,7 @@ def _changed_integer(leaf: torch.Tensor, dtype: torch.dtype) -> int | None:
 
 
 def _join(leaves: list[torch.Tensor], shapes: list[torch.Size]) -> torch.Tensor:
-    if _alike(shapes):
+    if _period(shapes) == 1:
         return torch.stack(leaves).ravel()
     if not leaves:
         return torch.zeros(0)
