@@ -83,3 +83,16 @@ def test_csv_spectrum(folder):
         expected = json.loads((folder / "csv-spectrum/json" / f"{path.stem}.json").read_bytes())
         rows = read_csv(path, make_dataclass("Row", [(name, str) for name in expected[0]]))
         assert list(map(dataclasses.asdict, rows)) == expected, path.name
+
+
+def test_small_files_in_the_manner_of_public_ones(folder):
+    def read(name, **types):
+        return read_csv(folder / "small" / name, make_dataclass("Row", types.items()))
+
+    with pytest.raises(ManifestError, match="pass quoting=False"):
+        read("quote_span.tsv", path=str, sentence=str, up_votes=int)
+    assert [row.sentence for row in read("quote_start.tsv", sentence=str)] == ["It rained.", '"Come in," she said.']
+    assert read("units.tsv", duration_ms=int)[0].duration_ms == 6660
+    assert [row.frames for row in read("thousands.csv", frames=int)] == [1417, 25158, 36]
+    with pytest.warns(UserWarning, match="looks like a total"):
+        assert len(read("total.csv", clip=str, frames=int)) == 3

@@ -3,6 +3,8 @@ import dataclasses
 import gzip
 import io
 import pickle
+import random
+import tracemalloc
 from dataclasses import dataclass, make_dataclass
 from datetime import date, datetime, timedelta
 
@@ -209,6 +211,11 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
             PAIR,
             "line 1202, column 'size': expected an integer, found '\\x1b[0m'",
         ),
+        (
+            "x,y\n1,2\nTotal,2\n",
+            NUMBERS,
+            "line 3, column 'x': expected a number, found 'Total'; this line looks like a",
+        ),
         ("name,size\na,\n", PAIR, "found an empty value; fill it in, or add `| None` to the field's type"),
         (
             "name,size\na,1\nname,size\n",
@@ -377,3 +384,97 @@ def test_a_row_that_its_class_refuses(read):
 def test_mistakes(read, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         read(CLEAN, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "expected"),
+    [
+        ("clip\tduration[ms]\na\t6660\n", ["duration_ms"], (6660,)),
+        ('Sr No.,"Duration, ms",Score (%)\n1,2,3\n', ["sr_no", "duration_ms", "score"], (1, 2, 3)),
+        ("score%,score,score*\n1,2,3\n", ["score"], (2,)),
+        ("Score (%),x\n1,2\n", ["score"], (1,)),
+        ("size;\n1;\n", ["size"], (1,)),
+        ("Size:\nsize\n1\n", ["size"], (1,)),
+    ],
+)
+def test_titles_with_punctuation(read, content, names, expected):
+    assert tuples(read(content, row_of(**dict.fromkeys(names, int)))) == [expected]
+
+
+def test_a_field_names_its_column(read):
+    @dataclass
+    class Row:
+        gain: float = field(column="gain (+)")
+        loss: float = field(column="gain (-)")
+        name: str = field(str.upper, column="Speaker")
+        number: int = field(column="#", default=0)
+
+    assert read("#,name,gain (-),Gain (+),speaker\n7,x,1,2,ann\n", Row) == [Row(2, 1, "ANN", 7)]
+    with pytest.raises(ManifestError, match=r"expected a header with 'Speaker', found .* field\(column=\.\.\.\)"):
+        read("name,gain (-),gain (+)\nx,1,2\n", Row)
+    with pytest.raises(ManifestError, match="the name is repeated in the header, in columns 1 and 2"):
+        read("gain (-),gain (+)\n1,2\n", row_of(gain=int))
+    with pytest.raises(TypeError, match=r"Row\.a and b both name the column 'a'"):
+        read("a\n1\n", make_dataclass("Row", [("a", int), ("b", int, field(column="a"))]))
+    with pytest.raises(TypeError, match="column must be the title of a column, found 3"):
+        field(column=3)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('n,x\n"1,417","1,234.5"\n"25,158",3.5\n36,0.5\n', [1417, 25158, 36]),
+        ('n,x\n"1,000",1\n', [1000]),
+        ("n\tx\n-1,417\t1\n", [-1417]),
+        ("n;x\n2,000;1\n1,417;1\n", [2000, 1417]),
+        ("n;x\n45.000;0,5\n1.417;1\n", [45000, 1417]),
+        ("n;x\n1,417;0,5\n", "'1,417' is ambiguous"),
+        ("n;x\n1.417;0.5\n", "'1.417' is ambiguous"),
+        ("n;x\n1,000;1\n", "'1,000' is ambiguous"),
+        ("n,x\n1.417,1\n", "expected an integer, found '1.417'"),
+    ],
+)
+def test_an_integer_settles_a_group_of_thousands(read, content, expected):
+    if isinstance(expected, str):
+        with pytest.raises(ManifestError, match=expected):
+            read(content, row_of(n=int, x=float))
+    else:
+        assert [row.n for row in read(content, row_of(n=int, x=float))] == expected
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand total:", "SUM", ""])
+def test_a_total_is_kept_with_a_warning(read, label):
+    with pytest.warns(UserWarning, match=f"line 4: the last row, '{label},30', looks like a total") as caught:
+        assert len(read(f"name,size\na,10\nb,20\n{label},30\n", PAIR)) == 3
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("last", ["c,30", "total,7", "summer,30", ",0"])
+def test_other_last_rows_are_no_total(read, last):
+    assert len(read(f"name,size\na,10\nb,20\n{last}\n", PAIR)) == 3
+
+
+@pytest.mark.parametrize(
+    ("start", "what"),
+    [(b"PK\x03\x04", "a zip archive"), (b"\0\0\0\x18ftypmp42", "binary"), (b"\x93NUMPY\x01\0", "binary")],
+)
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_large_binary_file_is_refused_by_its_start(tmp_path, start, what, compress):
+    with (tmp_path / "large").open("wb") as file:
+        file.write(compress(start + random.Random(0).randbytes(10**5)))
+        file.truncate(2**28)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ManifestError, match=f"expected CSV text, plain or gzipped, but the file is {what}"):
+            read_csv(tmp_path / "large", TEXTS)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("utf-16", "😀😀"), ("utf-32", "😀"), ("utf-16-le", "日本語"), ("utf-16-be", "café")]
+)
+@pytest.mark.parametrize("shift", range(7))
+def test_long_text_with_zero_bytes_is_not_binary(read, encoding, text, shift):
+    assert len(read(("a,b" + " " * shift + "\n" + f"{text},x\n" * 6000).encode(encoding), TEXTS)) == 6000

@@ -164,3 +164,12 @@ def test_nothing_past_the_readers_limits_is_written(tmp_path):
         write_csv(tmp_path / "notes.csv", [Note("a" * (2**24 + 1))])
     with pytest.raises(ManifestError, match=r"write it without \.gz"):
         write_csv(tmp_path / "notes.csv.gz", [Note("a" * 2**20)] * 65)
+
+
+@pytest.mark.parametrize("title", ["Sr No.", "time, in s", '5" disk', "=x", "#", "# frames", " a", "two\nlines", "%"])
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_a_named_column_is_written_and_reads_back(title, suffix):
+    row_type = make_dataclass("Row", [("first", str | None, field(column=title)), ("size", int)])
+    rows = [row_type("", 1), row_type(None, 2)]
+    write_csv(f"memory://named.{suffix}", rows)
+    assert read_csv(f"memory://named.{suffix}", row_type) == rows

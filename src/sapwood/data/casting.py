@@ -225,7 +225,7 @@ def _to_record(cls: Any, value: Any) -> Any:
         raise mismatch(f"the fields of {cls.__name__} ({', '.join(signature.parameters)})", value) from None
     fields = getattr(cls, "__dataclass_fields__", {})
     for name, element in bound.arguments.items():
-        has_parser = name in fields and PARSE in fields[name].metadata
+        has_parser = name in fields and fields[name].metadata.get(PARSE)
         bound.arguments[name] = _inside(name, value_of if has_parser else caster(attribute_hint(cls, name)), element)
     return cls(*bound.args, **bound.kwargs)
 

@@ -12,9 +12,10 @@ from sapwood.data.errors import described, manifest_error
 from sapwood.data.escaping import unescape
 from sapwood.data.fields import Field
 from sapwood.data.layout import Layout
-from sapwood.data.notation import COMMA, Notation, notation_of
+from sapwood.data.notation import COMMA, POINT, Notation, notation_of
 from sapwood.data.scalars import SCALARS
 from sapwood.data.table import QUOTED_EMPTY, Table
+from sapwood.data.totals import says_total
 
 
 def read_columns(path: PathLike, layout: Layout, table: Table) -> list[Sequence[Any]]:
@@ -29,12 +30,15 @@ def read_columns(path: PathLike, layout: Layout, table: Table) -> list[Sequence[
                 try:
                     _read_cell(column.field, cell, notation)
                 except Exception as error:
-                    cause = described(error) + _advice(cell, column.title)
+                    is_total = line == table.lines[-1] and says_total(table.last)
+                    cause = described(error) + _advice(cell, column.title, is_total)
                     raise manifest_error(path, cause, line, column.title) from error.__cause__
         raise
 
 
-def _advice(cell: str, title: str) -> str:
+def _advice(cell: str, title: str, is_total: bool) -> str:
+    if is_total:
+        return "; this line looks like a total, so remove it"
     if not cell.strip():
         return "; fill it in, or add `| None` to the field's type"
     return "; this line looks like a header" if cell.strip().casefold() == title.casefold() else ""
@@ -45,11 +49,18 @@ def _notations(layout: Layout, table: Table) -> list[Notation | None]:
     for notation, cells in zip(notations, table.cells, strict=True):
         if notation:
             notation.observe(table.lines, cells)
-    has_commas = any(notation and notation.convention == COMMA for notation in notations)
-    for column, notation in zip(layout.columns, notations, strict=True):
+    shown = {notation.convention for notation in notations if notation}
+    semicolons = layout.dialect.delimiter == ";"
+    for column, notation, cells in zip(layout.columns, notations, table.cells, strict=True):
+        is_int = column.field.kind is int
         # Beside decimal commas, 1.234 is as doubtful as 1,234. So is the integer 45.000 where semicolons are used.
-        if notation and (has_commas or (column.field.kind is int and layout.dialect.delimiter == ";")):
+        if notation and (COMMA in shown or (is_int and semicolons)):
             notation.default = None
+        # A mark that is a decimal one elsewhere in the file is not taken for a group's, whatever the field's type.
+        if notation and is_int and COMMA not in shown:
+            notation.observe_integers(table.lines, cells, POINT, zeros=not semicolons)
+        if notation and is_int and POINT not in shown and (semicolons or COMMA in shown):
+            notation.observe_integers(table.lines, cells, COMMA, zeros=False)
     return notations
 
 

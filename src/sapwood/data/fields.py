@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
@@ -16,11 +17,17 @@ from sapwood.data.casting import PARSE, Cast, caster, is_missing, plain
 from sapwood.data.errors import CastError, described, quoted
 from sapwood.data.hints import attribute_hint, members, name_of
 
-_FORMAT = "sapwood.format"
+_FORMAT, _COLUMN = "sapwood.format", "sapwood.column"
 
 
-def field(parse: Callable[[Any], Any], *, format: Callable[[Any], str] | None = None, **field_kwargs: Any) -> Any:
-    """A `dataclasses.field` with its own parser, and optionally the inverse, for `write_csv`.
+def field(
+    parse: Callable[[Any], Any] | None = None,
+    *,
+    format: Callable[[Any], str] | None = None,
+    column: str | None = None,
+    **field_kwargs: Any,
+) -> Any:
+    """A `dataclasses.field` with its own parser, the inverse of that for `write_csv`, or the title of its column.
 
     `parse` gets text, and any other value that does not have the field's type yet. Its result must have it.
 
@@ -30,9 +37,11 @@ def field(parse: Callable[[Any], Any], *, format: Callable[[Any], str] | None = 
     >>> Segment("dog bark")
     Segment(labels=['dog', 'bark'])
     """
-    if not callable(parse):
+    if column is not None and not (isinstance(column, str) and column.strip()):
+        raise TypeError(f"column must be the title of a column, found {quoted(column)}")
+    if parse is not None and not callable(parse):
         raise TypeError(f"parse must be a function, found {quoted(parse)}")
-    metadata = {**(field_kwargs.pop("metadata", None) or {}), PARSE: parse, _FORMAT: format}
+    metadata = {**(field_kwargs.pop("metadata", None) or {}), PARSE: parse, _FORMAT: format, _COLUMN: column}
     return dataclasses.field(metadata=metadata, **field_kwargs)
 
 
@@ -72,6 +81,7 @@ class Field:
     """One argument of a dataclass's constructor."""
 
     name: str
+    title: str  # of its column
     hint: Any
     kind: Any  # the hint without None; for a union of several types, None
     optional: bool
@@ -141,6 +151,7 @@ def _fields_of(cls: Any) -> tuple[Field, ...]:
         specs.append(
             Field(
                 name=name,
+                title=definition.metadata.get(_COLUMN) or name,
                 hint=hint,
                 kind=kinds[0] if len(kinds) == 1 else None,
                 optional=NoneType in options,
@@ -151,6 +162,9 @@ def _fields_of(cls: Any) -> tuple[Field, ...]:
                 format=definition.metadata.get(_FORMAT),
             )
         )
+    for a, b in itertools.combinations(specs, 2):
+        if a.title.strip() == b.title.strip():
+            raise TypeError(f"{cls.__name__}.{a.name} and {b.name} both name the column {quoted(a.title)}; change one")
     return tuple(specs)
 
 

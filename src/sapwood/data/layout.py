@@ -4,7 +4,6 @@ import collections
 import csv
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +11,10 @@ from sapwood._text import printable
 from sapwood.data.errors import manifest_error, quoted
 from sapwood.data.fields import Field
 from sapwood.data.notation import notation_of
-from sapwood.data.source import Source
-from sapwood.data.splitting import CELL_LIMIT, Dialect, is_blank, unreadable
+from sapwood.data.quoting import OFTEN_UNQUOTED, has_quoting
+from sapwood.data.source import LINE_BREAK, Source
+from sapwood.data.splitting import CELL_LIMIT, NEEDS_QUOTES, Dialect, is_blank, unreadable
+from sapwood.data.titles import Titles
 
 _DELIMITERS = ",;\t| "
 _HEADER_LINES = 500  # how far down the header may stand
@@ -36,6 +37,7 @@ class Layout:
     width: int  # the number of cells in a row: `titled`, or more where each row ends in a delimiter
     aligned: bool = False  # spaces before a delimiter belong to no cell either
     quotes_all: bool = False  # so that quotes around an empty cell mean nothing
+    doubt: Exception | None = None  # to raise, if this layout is the one
 
 
 @dataclass(frozen=True)
@@ -46,30 +48,36 @@ class _Header:
     line: int  # counted from 0
     end: int
     titles: list[str]
-    found: set[str]
+    found: set[str]  # the names of the fields that have a column
+    close: int  # how many of them have one without ignoring punctuation
     is_comment: bool
     fits_below: bool
 
     @property
     def merit(self) -> tuple[int, ...]:
-        return len(self.found), self.fits_below, not self.is_comment, self.dialect.delimiter != " "
+        return len(self.found), self.fits_below, self.close, not self.is_comment, self.dialect.delimiter != " "
 
 
-def find_layout(source: Source, fields: Sequence[Field], header: bool, delimiter: str | None) -> Layout:
+def find_layout(
+    source: Source, fields: Sequence[Field], header: bool, delimiter: str | None, quoting: bool | None
+) -> Layout:
     lines = list(itertools.islice(source.lines(), _HEADER_LINES))
     start = 0
     if declared := re.fullmatch(r'(?i)"?sep=([^"\r\n])"?[,;\s]*', "".join(lines[:1])):
         start, delimiter = 1, delimiter or declared[1]
     if not any(line.strip(_DELIMITERS + "\r\n") for line in source.lines(start)):
         raise manifest_error(source.path, "the file is empty")
-    if header:
-        return _by_name(source, fields, lines, start, delimiter or _DELIMITERS)
-    return _by_position(source, fields, lines, start, delimiter)
+    layout = (_by_name if header else _by_position)(source, fields, lines, start, delimiter, quoting)
+    if layout.doubt:
+        raise layout.doubt
+    return layout
 
 
-def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiters: str) -> Layout:
-    names = _Names(fields)
-    best = _best_header(_headers(lines, start, delimiters, names), fields)
+def _by_name(
+    source: Source, fields: Sequence[Field], lines: list[str], start: int, given: str | None, quoting: bool | None
+) -> Layout:
+    names = Titles(fields)
+    best = _best_header(_headers(lines, start, given or _DELIMITERS, quoting is not False, names), fields)
     if best is None:
         cause = f"found no header in the first {_HEADER_LINES} lines, or it has over {CELL_LIMIT:,} characters"
         raise manifest_error(source.path, cause)
@@ -81,13 +89,19 @@ def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: i
             raise unreadable(source, best.line + 1, error) from None
     columns = _columns(source, fields, best, names)
 
-    bare_titles = next(Dialect(delimiter).guess(_from_line(lines, best.line, delimiter)))
-    bare_rows = _sample(source, best.end, Dialect(delimiter))
+    in_quotes = next(best.dialect.quoted_cells(_from_line(lines, best.line, delimiter)))
+    quoting, doubt = _quoting(source, best.end, delimiter, len(best.titles), any(in_quotes) or quoting)
+    # Quotes around the last title alone only say that the file has quoting.
+    needless = [quote and not NEEDS_QUOTES.search(title) for title, quote in zip(best.titles, in_quotes, strict=False)]
+
+    bare = Dialect(delimiter, quoting=quoting)
+    bare_titles = next(bare.guess(_from_line(lines, best.line, delimiter)))
+    bare_rows = _sample(source, best.end, bare)
     if delimiter == " ":  # two spaces are an empty cell only if that makes every row as long as the header
         padded = any(len(row) != len(best.titles) for row in [bare_titles, *bare_rows])
     else:
         padded = _is_padded([bare_titles]) or (len(bare_rows) > 1 and _is_padded(bare_rows))
-    dialect = Dialect(delimiter, padded)
+    dialect = Dialect(delimiter, padded, quoting)
     titles = best.titles
     _refuse_row_above(source, lines[start : best.line], best, columns)
     return Layout(
@@ -97,38 +111,41 @@ def _by_name(source: Source, fields: Sequence[Field], lines: list[str], start: i
         titled=len(titles),
         width=_width(_sample(source, best.end, dialect), len(_trimmed(titles)), len(titles)),
         aligned=padded and all(cell.endswith(" ") for row in [bare_titles, *bare_rows] for cell in row[:-1] if cell),
-        quotes_all=any(next(dialect.quoted_cells(lines[best.line :]))),
+        quotes_all=any(needless[:-1] or needless),
+        doubt=doubt,
     )
 
 
-class _Names:
-    """Which field a column's title names: exactly, or else whatever its case, spaces, hyphens and underscores."""
+def _quoting(
+    source: Source, start: int, delimiter: str, width: int, given: bool | None
+) -> tuple[bool, Exception | None]:
+    """Whether quotes enclose the cells below line `start`, and the error to raise if that cannot be told."""
+    if (
+        given is not None
+        or delimiter not in OFTEN_UNQUOTED
+        or not (b'"' in source.data and delimiter.encode() in source.data)
+    ):
+        return given is not False, None
+    found = has_quoting("".join(source.lines(start)), delimiter, width)
+    if isinstance(found, bool):
+        return found, None
+    cause = f"{found.cause}; pass quoting=False if quotes are text, or quoting=True if they enclose cells"
+    return False, manifest_error(source.path, cause, start + found.line + 1)
 
-    def __init__(self, fields: Sequence[Field]) -> None:
-        self._exact = {field.name for field in fields}
-        self._loose = {self._squashed(field.name): field.name for field in reversed(fields)}
 
-    def field(self, title: str) -> str | None:
-        if len(title) > 200 or not (title := title.strip()):
-            return None
-        return title if title in self._exact else self._loose.get(self._squashed(title))
-
-    @staticmethod
-    def _squashed(title: str) -> str:
-        return re.sub(r"[\s_\-\u200b\ufeff]", "", unicodedata.normalize("NFKC", title).casefold())
-
-
-def _headers(lines: list[str], start: int, delimiters: str, names: _Names) -> Iterator[_Header]:
+def _headers(lines: list[str], start: int, delimiters: str, quoting: bool, names: Titles) -> Iterator[_Header]:
     for number, delimiter in itertools.product(range(start, len(lines)), delimiters):
-        dialect = Dialect(delimiter, padded=True)
+        dialect = Dialect(delimiter, padded=True, quoting=quoting)
         if next(dialect.guess(itertools.islice(_from_line(lines, number, delimiter), 1)), None) is None:
             continue
         rows = dialect.guess(_from_line(lines, number, delimiter))
         titles = next(rows, [])
-        found = set(filter(None, map(names.field, titles)))
+        found = set(filter(None, names.fields(titles)))
+        close = len(set(filter(None, names.closely(titles)))) if found else 0
         below = next(rows, titles) if found else []
-        end = number + len(re.split(r"\r\n?|\n", "".join(titles)))
-        yield _Header(dialect, number, end, titles, found, _is_comment(lines[number]), len(below) == len(titles))
+        end = number + len(LINE_BREAK.split("".join(titles)))
+        fits_below = len(below) == len(titles)
+        yield _Header(dialect, number, end, titles, found, close, _is_comment(lines[number]), fits_below)
 
 
 def _best_header(headers: Iterator[_Header], fields: Sequence[Field]) -> _Header | None:
@@ -138,9 +155,9 @@ def _best_header(headers: Iterator[_Header], fields: Sequence[Field]) -> _Header
     for header in headers:
         if best is None or header.merit > best.merit:
             best = header
-        count, fits_below, *plain = best.merit
+        count, fits_below, close, *plain = best.merit
         if count and required <= best.found and all(plain) and (fits_below or count > 1):
-            looks_to = best.line if count == len(fields) else best.line + _SAMPLE_ROWS
+            looks_to = best.line if close == len(fields) else best.line + _SAMPLE_ROWS
             if header.line >= looks_to:
                 break
     return best
@@ -154,22 +171,27 @@ def _from_line(lines: list[str], number: int, delimiter: str) -> Iterator[str]:
     return itertools.chain([first], itertools.islice(lines, number + 1, None))
 
 
-def _columns(source: Source, fields: Sequence[Field], header: _Header, names: _Names) -> list[Column]:
+def _columns(source: Source, fields: Sequence[Field], header: _Header, names: Titles) -> list[Column]:
     titles = [title.strip() for title in header.titles]
-    places: dict[str, int] = {}
-    for index, title in enumerate(titles):
-        if header.found and title and (first := places.setdefault(names.field(title) or title, index)) != index:
+    places: dict[tuple[str | None, str], int] = {}
+    for index, (title, name) in enumerate(zip(titles, names.fields(header.titles), strict=True)):
+        if header.found and title and (first := places.setdefault((name, name or title), index)) != index:
             cause = f"the name is repeated in the header, in columns {first + 1} and {index + 1}; rename one"
             raise manifest_error(source.path, cause, header.line + 1, title)
-    missing = [f.name for f in fields if f.name not in header.found and (f.required or not header.found)]
+    missing = [f.title for f in fields if f.name not in header.found and (f.required or not header.found)]
     if missing:
-        advice = "rename the column, or give the field a default" if header.found else "with none, pass header=False"
+        advice = (
+            "rename the column, name it with field(column=...), or give the field a default"
+            if header.found
+            else "with none, pass header=False"
+        )
         cause = (
             f"expected a header with {printable(', '.join(map(quoted, missing)), 150)}, "
             f"found {printable(', '.join(map(quoted, titles[:50])), 200)}; {advice}"
         )
         raise manifest_error(source.path, cause, header.line + 1)
-    return [Column(f, places[f.name], titles[places[f.name]]) for f in fields if f.name in header.found]
+    indices = {name: index for (name, _), index in places.items()}
+    return [Column(f, indices[f.name], titles[indices[f.name]]) for f in fields if f.name in indices]
 
 
 def _refuse_row_above(source: Source, above: list[str], header: _Header, columns: list[Column]) -> None:
@@ -183,9 +205,11 @@ def _refuse_row_above(source: Source, above: list[str], header: _Header, columns
         raise manifest_error(source.path, cause, header.line)
 
 
-def _by_position(source: Source, fields: Sequence[Field], lines: list[str], start: int, given: str | None) -> Layout:
+def _by_position(
+    source: Source, fields: Sequence[Field], lines: list[str], start: int, given: str | None, quoting: bool | None
+) -> Layout:
     delimiters = given or (_DELIMITERS if len(fields) > 1 else ",")
-    layouts = [_positional(source, fields, lines, start, delimiter, bool(given)) for delimiter in delimiters]
+    layouts = [_positional(source, fields, lines, start, delimiter, bool(given), quoting) for delimiter in delimiters]
 
     def merit(layout: Layout) -> tuple[int, ...]:
         rows = _sample(source, layout.start, layout.dialect)
@@ -211,7 +235,13 @@ def _by_position(source: Source, fields: Sequence[Field], lines: list[str], star
 
 
 def _positional(
-    source: Source, fields: Sequence[Field], lines: list[str], start: int, delimiter: str, given: bool
+    source: Source,
+    fields: Sequence[Field],
+    lines: list[str],
+    start: int,
+    delimiter: str,
+    given: bool,
+    quoting: bool | None,
 ) -> Layout:
     """The layout if `delimiter` is the right one."""
     columns = [Column(field, index, field.name) for index, field in enumerate(fields)]
@@ -225,14 +255,17 @@ def _positional(
         if line.strip() and (is_row or not line.startswith("#")):  # an id may begin with `#`
             break
         start += 1
-    rows = _sample(source, start, Dialect(delimiter))
+    quoting, doubt = _quoting(source, start, delimiter, len(fields), quoting)
+    rows = _sample(source, start, Dialect(delimiter, quoting=quoting))
     padded = any(len(row) != len(fields) for row in rows) if delimiter == " " else _is_padded(rows)
-    dialect = Dialect(delimiter, padded)
+    dialect = Dialect(delimiter, padded, quoting)
     rows = _sample(source, start, dialect)
     usual = collections.Counter(map(len, rows)).most_common(1)[0][0] if rows else least
     titled = usual if _has_extra_columns(rows, fields, delimiter, given) else min(max(usual, least), len(fields))
     quotes_all = any(next(dialect.quoted_cells(lines[start:]), [])[:1])
-    return Layout(dialect, start, columns[:titled], titled, _width(rows, titled, titled), quotes_all=quotes_all)
+    return Layout(
+        dialect, start, columns[:titled], titled, _width(rows, titled, titled), quotes_all=quotes_all, doubt=doubt
+    )
 
 
 def _has_extra_columns(rows: list[list[str]], fields: Sequence[Field], delimiter: str, given: bool) -> bool:

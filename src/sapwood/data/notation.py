@@ -48,6 +48,16 @@ class Notation:
                 self.convention, self.evidence = next(iter(readings)), f"{quoted(cell)} on line {line}"
                 return
 
+    def observe_integers(self, lines: Iterable[int], cells: Sequence[str], convention: str, zeros: bool) -> None:
+        """Take `convention` if a cell such as 1,417 is whole only under it. With `zeros`, 1,000 counts too."""
+        mark = "," if convention == POINT else "."
+        if self.convention or mark not in "".join(cells):
+            return
+        for line, cell in zip(lines, cells, strict=True):
+            if mark in cell and self.readings(cell) and (zeros or not cell.strip().endswith("000")):
+                self.convention, self.evidence = convention, f"{quoted(cell)} on line {line}"
+                return
+
     def plain_floats(self, cells: Sequence[str]) -> Sequence[str]:
         """Many cells at once, such that `float` gives what it would of `plain`, or else fails."""
         if self.convention == COMMA and "." not in "".join(cells):

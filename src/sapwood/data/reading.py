@@ -1,6 +1,8 @@
 """A CSV file as typed rows."""
 
+import csv
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -12,6 +14,7 @@ from sapwood.data.layout import find_layout
 from sapwood.data.source import load
 from sapwood.data.splitting import long_cells
 from sapwood.data.table import read_table
+from sapwood.data.totals import ends_with_total
 
 Row = TypeVar("Row")
 Key = str | tuple[str, ...]
@@ -21,6 +24,7 @@ class _Format(TypedDict, total=False):
     header: bool
     delimiter: str | None
     encoding: str | None
+    quoting: bool | int | None
 
 
 @overload
@@ -40,18 +44,20 @@ def read_csv(
     header: bool = True,
     delimiter: str | None = None,
     encoding: str | None = None,
+    quoting: bool | int | None = None,
 ) -> list[Row] | dict[Any, Any]:
     """The rows of a CSV file as instances of a dataclass, filled by column name or, without `header`, by position.
 
     The result is a list; with `key` (a field's name, or a tuple of names) a dict from each row's key to the row;
-    with `many` too, to the list of its rows. The delimiter and the encoding are found unless given. A file that is
-    broken or ambiguous is a ManifestError.
+    with `many` too, to the list of its rows. The delimiter, the encoding, and whether quotes enclose cells or are
+    text (`quoting=False`) are found unless given. A file that is broken or ambiguous is a ManifestError.
     """
     fields = fields_of(row_type)
     _check_arguments(row_type, fields, key, many, delimiter)
+    quoting = _as_bool(quoting)
     source = load(path, encoding)
     with long_cells():
-        layout = find_layout(source, fields, header, delimiter)
+        layout = find_layout(source, fields, header, delimiter, quoting)
         table = read_table(source, layout)
     columns = read_columns(path, layout, table)
     rows: list[Row] = []
@@ -62,6 +68,10 @@ def read_csv(
         raise manifest_error(path, cause, table.lines[len(rows)]) from error
     if table.fault:
         raise table.fault
+    if ends_with_total(table.last, columns):
+        last = quoted(layout.dialect.delimiter.join(table.last))
+        cause = f"the last row, {last}, looks like a total; it was kept, so remove it if it is no sample"
+        warnings.warn(str(manifest_error(path, cause, table.lines[-1])), stacklevel=2)
     return rows if key is None else _keyed(path, table.lines, rows, key, many)
 
 
@@ -76,6 +86,17 @@ def _check_arguments(row_type: Any, fields: Sequence[Field], key: Key | None, ma
             raise ValueError(f"key must name a field of {row_type.__name__} ({', '.join(known)}), found {quoted(name)}")
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be one character, not a quote or a line break, found {quoted(delimiter)}")
+
+
+def _as_bool(quoting: object) -> bool | None:
+    """The csv module's constants are taken too, since QUOTE_NONE is true and QUOTE_MINIMAL is false."""
+    if quoting is None or isinstance(quoting, bool):
+        return quoting
+    if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE):
+        raise ValueError(
+            f"quoting must be True (quotes enclose cells), False (they are text) or None, found {quoted(quoting)}"
+        )
+    return quoting != csv.QUOTE_NONE
 
 
 def _keyed(path: PathLike, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 """From a path to lines of text: compression and encoding."""
 
+import contextlib
 import gzip
 import io
 import itertools
@@ -15,6 +16,9 @@ from sapwood.data.errors import manifest_error
 
 EXPANSION_RULE = "a compressed manifest may expand to 64 MiB or 100 times its size, whichever is more"
 
+LINE_BREAK = re.compile(r"\r\n?|\n")
+
+_START = 2**16
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -40,12 +44,12 @@ class Source:
 
 def load(path: PathLike, encoding: str | None) -> Source:
     with open_binary(path) as file:
-        data = file.read()
-    if data.startswith(b"\x1f\x8b"):
+        start = file.read(_START)
+        is_gzip = start.startswith(b"\x1f\x8b")
+        _refuse_binary(path, _gunzip_start(start) if is_gzip else start, encoding)
+        data = start + file.read()
+    if is_gzip:
         data = _gunzip(path, data)
-    for start, what in _OTHER_FORMATS.items():
-        if data.startswith(start):
-            raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
     encoding = encoding or _encoding_of(data) or "utf-8"
     try:
         return Source(path, data.decode(encoding).lstrip("\ufeff").encode())
@@ -54,12 +58,27 @@ def load(path: PathLike, encoding: str | None) -> Source:
             path,
             f"byte 0x{error.object[error.start]:02x} is not valid {encoding}; "
             "mend the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
-            line=len(re.split(r"\r\n?|\n", error.object[: error.start].decode(encoding, "replace"))),
+            line=len(LINE_BREAK.split(error.object[: error.start].decode(encoding, "replace"))),
         ) from None
 
 
 def expansion_limit(compressed_size: int) -> int:
     return max(64 * 2**20, 100 * compressed_size)
+
+
+def _refuse_binary(path: PathLike, start: bytes, encoding: str | None) -> None:
+    """Go by the start of the file, since the rest may not fit in memory."""
+    what = next((what for mark, what in _OTHER_FORMATS.items() if start.startswith(mark)), None)
+    if what is None and encoding is None and len(start) > _START // 2 and b"\0" in start and not _encoding_of(start):
+        what = "binary"
+    if what:
+        raise manifest_error(path, f"expected CSV text, plain or gzipped, but the file is {what}")
+
+
+def _gunzip_start(start: bytes) -> bytes:
+    with contextlib.suppress(zlib.error):  # `_gunzip` reports it
+        return zlib.decompressobj(wbits=31).decompress(start, _START)
+    return b""
 
 
 def _gunzip(path: PathLike, data: bytes) -> bytes:

@@ -18,7 +18,7 @@ def spell(field: Field, value: Any) -> str | None:
     """The first spelling of `value` that `field` reads back equal; None for a cell with nothing in it."""
     if value is None and field.optional:
         return None
-    if type(value) is field.kind and field.kind in (str, int, float, bool) and not field.parse:
+    if type(value) is field.kind and field.kind in (str, int, float, bool) and not (field.parse or field.format):
         return str(value)
     outcomes = []
     for text in [field.format(value)] if field.format else _spellings(value):

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from sapwood.data.source import Source
 CELL_LIMIT = 2**24
 """The most characters in one cell."""
 
+NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
+"""Finds a reason to quote a cell. Some spreadsheets split a line at `;` and tab too."""
+
 _LIMIT_LOCK = threading.RLock()
 
 
@@ -20,10 +24,12 @@ _LIMIT_LOCK = threading.RLock()
 class Dialect:
     delimiter: str
     padded: bool = False  # spaces after a delimiter belong to no cell
+    quoting: bool = True  # or else quotes are text
 
     def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
         """A `csv.reader`, which refuses broken quoting if it is `strict`."""
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.padded, strict=strict)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.padded, strict=strict)
 
     def guess(self, lines: Iterable[str]) -> Iterator[list[str]]:
         """The rows that are not blank, as far as they can be made out."""
@@ -33,7 +39,7 @@ class Dialect:
     def quoted_cells(self, lines: Iterable[str]) -> Iterator[list[bool]]:
         """For each row, which cells stood in quotes. The parser does not say, but it keeps a tripled quote."""
         tripled = (line.replace('"', '"""') for line in lines)
-        return ([cell[:1] == '"' for cell in row] for row in self.reader(tripled, strict=False))
+        return ([self.quoting and cell[:1] == '"' for cell in row] for row in self.reader(tripled, strict=False))
 
 
 def is_blank(cells: Iterable[str]) -> bool:
@@ -46,9 +52,9 @@ def unreadable(source: Source, line: int, complaint: Exception) -> ManifestError
     if "limit" in str(complaint):
         cause = f"a cell is over the limit of {CELL_LIMIT:,} characters, or has an unclosed quote, in {row}"
     elif "end of data" in str(complaint):
-        cause = f"unclosed quote in {row}; close it, or check whether the file was cut off"
+        cause = f"unclosed quote in {row}; close it, see if the file was cut off, or pass quoting=False"
     else:
-        cause = f'unclosed quote, or text after a closing quote, in {row}; inside quotes, write a quote as ""'
+        cause = f"unclosed quote, or text after a closing quote, in {row}; double inner quotes, or pass quoting=False"
     return manifest_error(source.path, cause, line)
 
 

@@ -26,12 +26,14 @@ class Table:
 
     lines: list[int]  # on which each row begins
     cells: list[Sequence[str]]  # for each of the layout's columns; in tuples, which the garbage collector passes over
+    last: list[str]  # all the cells of the last row
     fault: ManifestError | None
 
 
 def read_table(source: Source, layout: Layout) -> Table:
     lines, fault = [], None
     cells: list[str] = []
+    row: list[str] = []
     indices = [column.index for column in layout.columns]
     pick = operator.itemgetter(*indices) if len(indices) > 1 else lambda row: [row[indices[0]]]
     try:
@@ -42,14 +44,15 @@ def read_table(source: Source, layout: Layout) -> Table:
         fault = error
     if layout.aligned:
         cells = [cell.rstrip(" ") for cell in cells]
-    return Table(lines, [tuple(cells[start :: len(indices)]) for start in range(len(indices))], fault)
+    return Table(lines, [tuple(cells[start :: len(indices)]) for start in range(len(indices))], row, fault)
 
 
 def _rows(source: Source, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     # Quotes tell empty text from None, and a row of empty texts from a blank line.
     may_be_blank = all(column.field.accepts("") for column in layout.columns)
     has_two_empties = any(c.field.optional and c.field.cast("") is not None for c in layout.columns)
-    quotes_matter = not layout.quotes_all and (b'"' if may_be_blank else b'""') in source.data
+    sparing = layout.dialect.quoting and not layout.quotes_all
+    quotes_matter = sparing and (b'"' if may_be_blank else b'""') in source.data
     quoting: Iterator[list[bool]] = itertools.repeat([])
     if quotes_matter and (may_be_blank or has_two_empties):
         quoting = layout.dialect.quoted_cells(source.lines(layout.start))

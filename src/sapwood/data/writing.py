@@ -12,11 +12,10 @@ from sapwood._files import PathLike, atomic_write
 from sapwood.data.errors import CastError, described, manifest_error, quoted
 from sapwood.data.escaping import escape
 from sapwood.data.fields import Field, fields_of, row_builder, same
+from sapwood.data.quoting import has_quoting
 from sapwood.data.source import EXPANSION_RULE, expansion_limit
 from sapwood.data.spelling import spell
-from sapwood.data.splitting import CELL_LIMIT
-
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # with `;` and tab, at which some spreadsheets split a line
+from sapwood.data.splitting import CELL_LIMIT, NEEDS_QUOTES
 
 
 def write_csv(
@@ -39,7 +38,11 @@ def write_csv(
     fields = _columns(row_type)
     # A header of one name shows no delimiter, and is read as having commas.
     delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") and len(fields) > 1 else ","
-    text = "".join(_lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe))
+    body = "".join(_lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe))
+    titles = [_cell(field.title, spreadsheet_safe) for field in fields]
+    if has_quoting(body, delimiter, len(fields)) is not True and not titles[-1].startswith('"'):
+        titles[-1] = f'"{titles[-1]}"'  # a quoted title settles it for the reader
+    text = f"{delimiter.join(titles)}\n{body}"
     data = text.encode("utf-8-sig" if "\0" in text else "utf-8")  # unmarked text with NULs can pass for UTF-16
     stored = gzip.compress(data, 6, mtime=0) if name.endswith(".gz") else data
     if len(data) > expansion_limit(len(stored)):
@@ -60,7 +63,6 @@ def _columns(row_type: type) -> list[Field]:
 def _lines(
     path: PathLike, rows: Iterable[Any], row_type: type[Any], fields: Sequence[Field], delimiter: str, formulas: bool
 ) -> Iterator[str]:
-    yield delimiter.join(field.name for field in fields) + "\n"
     # Only code of the class's own can make a row differ from the values that it is given.
     has_code = hasattr(row_type, "__post_init__") or len(fields) < len(dataclasses.fields(row_type))
     build = row_builder(row_type, fields)
@@ -73,7 +75,7 @@ def _lines(
             try:
                 cells.append(_cell(spell(field, value), formulas))
             except ValueError as error:
-                raise manifest_error(path, f"row {number}, column {quoted(field.name)}: {described(error)}") from None
+                raise manifest_error(path, f"row {number}, column {quoted(field.title)}: {described(error)}") from None
         if has_code and not same(rebuilt := build(*values), row):
             cause = f"row {number} would read back as {quoted(repr(rebuilt))}, since its constructor changes it"
             raise manifest_error(path, cause)
@@ -88,7 +90,7 @@ def _cell(text: str | None, formulas: bool) -> str:
         raise CastError(f"{quoted(text)} is over the limit of {CELL_LIMIT:,} characters in a cell")
     if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
         raise CastError(f"{quoted(text)} holds a lone surrogate, which UTF-8 cannot store")
-    if not text or text != text.strip() or _NEEDS_QUOTES.search(text):
+    if NEEDS_QUOTES.search(text):
         return '"' + text.replace('"', '""') + '"'
     return text
 
