@@ -442,14 +442,14 @@ def test_an_integer_settles_a_group_of_thousands(read, content, expected):
         assert [row.n for row in read(content, row_of(n=int, x=float))] == expected
 
 
-@pytest.mark.parametrize("label", ["Total", "Grand total:", "SUM", ""])
+@pytest.mark.parametrize("label", ["Total", "Grand total:", "SUM"])
 def test_a_total_is_kept_with_a_warning(read, label):
     with pytest.warns(UserWarning, match=f"line 4: the last row, '{label},30', looks like a total") as caught:
         assert len(read(f"name,size\na,10\nb,20\n{label},30\n", PAIR)) == 3
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("last", ["c,30", "total,7", "summer,30", ",0"])
+@pytest.mark.parametrize("last", ["c,30", "total,7", "summer,30", ",30"])
 def test_other_last_rows_are_no_total(read, last):
     assert len(read(f"name,size\na,10\nb,20\n{last}\n", PAIR)) == 3
 

@@ -16,8 +16,8 @@ def says_total(row: list[str]) -> bool:
 
 
 def ends_with_total(last: list[str], columns: list[Sequence[Any]]) -> bool:
-    """Whether the `last` row is labelled as a total or has no label, and holds the sum of some column."""
-    if len(columns[0]) < 3 or (last[0].strip() and not says_total(last)):
+    """Whether the `last` row is labelled as a total, and holds the sum of some column."""
+    if len(columns[0]) < 3 or not says_total(last):
         return False
     numbers = ([float(n) for n in column if type(n) in _SUMMED] for column in columns if type(column[-1]) in _SUMMED)
     with contextlib.suppress(OverflowError, ValueError):  # no float holds it

@@ -151,7 +151,7 @@ def _changed_integer(leaf: torch.Tensor, dtype: torch.dtype) -> int | None:
 
 
 def _join(leaves: list[torch.Tensor], shapes: list[torch.Size]) -> torch.Tensor:
-    if _period(shapes) == 1:
+    if len(leaves) == 1 or _period(shapes) == 1:  # of one leaf, the call below would give a view
         return torch.stack(leaves).ravel()
     if not leaves:
         return torch.zeros(0)
