@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -53,6 +54,19 @@ TENSOR_BUILDERS: dict[str, Callable[..., Any]] = {
 SUBCLASS_BUILDER = "torch._tensor._rebuild_from_type_v2"
 """Its arguments are one of those functions, a class, that function's arguments, and attributes."""
 
+_DCP = "torch.distributed.checkpoint"
+SHARD_RECORDS = {
+    f"{_DCP}.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+    f"{_DCP}.filesystem": {"_StorageInfo"},
+    f"{_DCP}.storage": {"WriteResult"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "torch.serialization": {"_get_layout"},
+}
+"""All that the metadata of a folder of shards may name, by module."""
+
 validate_loaded_tensors = torch._utils._validate_loaded_sparse_tensors
 
 
@@ -85,6 +99,25 @@ def unwrap(module: nn.Module) -> nn.Module:
 def members(module: nn.Module) -> tuple[Mapping[str, nn.Module | None], dict[str, Any], dict[str, Any]]:
     """A module's own tables of children, parameters and buffers: several times faster than `parameters()`."""
     return module._modules, module._parameters, module._buffers
+
+
+COMPILED_PART = "_orig_mod"
+"""What `torch.compile` adds to the names of a module's parts."""
+
+EXTRA_STATE_SUFFIX = "_extra_state"
+"""Ends the key of what `get_extra_state` gave, in a state dict."""
+
+
+def module_versions(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a state dict notes beside its items: the version of each submodule, by its name."""
+    return getattr(state, "_metadata", {})
+
+
+def with_versions(items: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
+    """A state dict of `items` with these `module_versions`."""
+    state = OrderedDict(items)
+    vars(state)["_metadata"] = OrderedDict(versions)
+    return state
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:

@@ -3,6 +3,8 @@
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from sapwood._torch import COMPILED_PART
+
 _PARALLEL = (DataParallel, DistributedDataParallel)
 
 
@@ -14,12 +16,12 @@ def plain_name(qualified_name: str, root: nn.Module) -> str:
     >>> plain_name("module.weight", nn.ModuleDict({"module": nn.Linear(1, 1)}))
     'module.weight'
     """
-    if "module" not in qualified_name and "_orig_mod" not in qualified_name:
+    if "module" not in qualified_name and COMPILED_PART not in qualified_name:
         return qualified_name
     kept = []
     current: object = root
     for part in qualified_name.split("."):
-        if part != "_orig_mod" and not (part == "module" and isinstance(current, _PARALLEL)):
+        if part != COMPILED_PART and not (part == "module" and isinstance(current, _PARALLEL)):
             kept.append(part)
         current = _submodule(current, part)
     return ".".join(kept)

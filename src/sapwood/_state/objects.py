@@ -2,8 +2,7 @@
 
 import contextlib
 import random
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from copy import deepcopy
 from typing import Any
 
@@ -13,12 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from sapwood import _random, tree
+from sapwood import _random, _torch, tree
 from sapwood._state import loaders
 from sapwood._state.mismatch import MismatchError, is_torchs_own, mismatches
 from sapwood._state.names import plain_name
 from sapwood._text import printable
-from sapwood._torch import is_out_of_memory, unwrap
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -98,21 +96,16 @@ def _is_stateful(value: object) -> bool:
 
 def _state_of(value: Any) -> Any:
     if isinstance(value, nn.Module):
-        module = unwrap(value)
-        return _renamed(module.state_dict(), lambda key: plain_name(key, module))
+        module = _torch.unwrap(value)
+        state = module.state_dict()
+        # A wrapper and its module get one name. The module comes second, so its version stays.
+        versions = {plain_name(key, module): version for key, version in _torch.module_versions(state).items()}
+        return _torch.with_versions({plain_name(key, module): part for key, part in state.items()}, versions)
     if isinstance(value, _GENERATORS):
         return {"generator": value}
     if not _is_stateful(value):
         return dict(value)
     return loaders.state_of(value) if isinstance(value, DataLoader) else value.state_dict()
-
-
-def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Mapping[str, Any]:
-    renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    if (versions := getattr(state, "_metadata", None)) is not None:
-        # A wrapper and its module get one name. The module comes second, so its entry stays.
-        renamed._metadata = OrderedDict((rename(key), value) for key, value in versions.items())
-    return renamed  # type: ignore[no-any-return]
 
 
 def _copy(state: Any, copies: dict[Any, Any], homes: dict[int, torch.device] | None = None) -> Any:
@@ -167,7 +160,7 @@ def _load_named(name: str, value: Any, state: Any) -> None:
     try:
         _load(value, state)
     except Exception as error:
-        if isinstance(error, OSError) or is_out_of_memory(error):  # no fault of the state
+        if isinstance(error, OSError) or _torch.is_out_of_memory(error):  # no fault of the state
             raise
         reason = printable(" ".join(str(error).split()), 600)
         raise MismatchError([f"{name!r} refused its state with {type(error).__name__}: {reason}"]) from error
@@ -175,7 +168,7 @@ def _load_named(name: str, value: Any, state: Any) -> None:
 
 def _load(value: Any, state: Any) -> None:
     if isinstance(value, nn.Module):
-        _load_module(unwrap(value), state)
+        _load_module(_torch.unwrap(value), state)
     elif isinstance(value, Optimizer):
         _load_optimizer(value, state)
     elif isinstance(value, DataLoader):
@@ -193,17 +186,18 @@ def _load_module(module: nn.Module, state: Mapping[str, Any]) -> None:
     names = {plain_name(key, module): key for key in live}
     # Torch copies parameters and buffers into place. Any other entry is handed over as it is.
     copied = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    wrapped: Any = OrderedDict()
+    wrapped = {}
     for name, value in state.items():
         key = names.get(name, name)
-        placed = _on_live_devices(_pairs(value, live.get(key))) if key.endswith("_extra_state") else {}
+        is_extra = key.endswith(_torch.EXTRA_STATE_SUFFIX)
+        placed = _on_live_devices(_pairs(value, live.get(key))) if is_extra else {}
         wrapped[key] = value if id(live.get(key)) in copied else _copy(value, placed)
-    saved_versions = getattr(state, "_metadata", {})
-    wrapped._metadata = {
+    saved_versions = _torch.module_versions(state)
+    versions = {
         key: dict(saved_versions.get(plain_name(key, module), version))
-        for key, version in getattr(live, "_metadata", {}).items()
+        for key, version in _torch.module_versions(live).items()
     }
-    module.load_state_dict(wrapped)
+    module.load_state_dict(_torch.with_versions(wrapped, versions))
 
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:

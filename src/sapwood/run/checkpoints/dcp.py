@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 
-from sapwood import _ranks
+from sapwood import _ranks, _torch
 from sapwood._files import atomic_write, open_binary, remove, resolve
 from sapwood._state.checksums import SummingWriter
 from sapwood._state.file import DamagedError
@@ -27,19 +27,6 @@ _MARKER = "writing"
 
 _PATIENCE = 1800
 """Seconds that rank 0 waits for the others to finish writing; as long as torch waits in a collective."""
-
-_PACKAGE = "torch.distributed.checkpoint"
-_RECORDS = {
-    f"{_PACKAGE}.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
-    },
-    f"{_PACKAGE}.filesystem": {"_StorageInfo"},
-    f"{_PACKAGE}.storage": {"WriteResult"},
-    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    "torch.serialization": {"_get_layout"},
-}
-"""All that a metadata file may name."""
 
 
 class Writer:
@@ -139,7 +126,7 @@ class _RecordUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
 
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _RECORDS.get(module, ()):
+        if name not in _torch.SHARD_RECORDS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {printable(f'{module}.{name}', 80)}, which is no record of shards")
         return super().find_class(module, name)
 
