@@ -26,17 +26,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").partition("\n")[0]
         module.configure(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    own_process = "script" not in args  # a script finds its streams, and Ctrl-C, as Python has them
+    if own_process and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
     try:
         status: int = _COMMANDS[args.command].run(args)
-        sys.stdout.flush()
+        if own_process:
+            sys.stdout.flush()
         return status
     except BrokenPipeError:  # as in `sapwood show model.onnx | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:
-        return 130
+        if own_process:
+            return 130
+        raise
     except (OSError, ValueError, ImportError) as error:
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]

@@ -1,0 +1,156 @@
+"""Runs a user's script or module as `python` would, inside a block of Sapwood's."""
+
+import argparse
+import builtins
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType, TracebackType
+from typing import Any
+
+_SAPWOOD = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `SCRIPT|-m MODULE [ARGS...]`. All that follows the script is the script's, even a flag of `parser`."""
+    parser.allow_abbrev = False  # or the script's `--s` would be refused as short for two flags of ours
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as in python -m")
+    parser.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the script, and then its arguments")
+
+
+def run(args: argparse.Namespace, block: contextlib.AbstractContextManager[Any]) -> int:
+    """Run the script inside `block`, and return its exit status. The script keeps this process's `__main__`.
+
+    The block is entered once the script has imported torch, since it may first set variables, such as
+    OMP_NUM_THREADS, that torch reads as it loads. So give a `@contextmanager` that does its imports inside. An error on
+    entering is raised from here. After Ctrl-C, so is a KeyboardInterrupt, by which Python then dies of the signal.
+    """
+    target, *arguments = args.script[1:] if args.script[0] == "--" else args.script
+    if not args.module and not os.path.exists(target) and pkgutil.get_importer(target) is None:
+        print(f"sapwood: can't open file {target!r}: no such file or folder", file=sys.stderr)
+        return 2
+    try:
+        with _entered_after_torch(block):
+            _execute(target, arguments, args.module)
+    except _NotEntered as failure:
+        raise failure.args[0] from None
+    except SystemExit as leaving:
+        if leaving.code is None or isinstance(leaving.code, int):
+            return leaving.code or 0
+        print(leaving.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        uncaught = error
+    else:
+        return 0
+    _trim(uncaught, set())
+    sys.excepthook(type(uncaught), uncaught, uncaught.__traceback__)
+    if isinstance(uncaught, KeyboardInterrupt):  # a shell ends its loop for that death, and not for a status of 130
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt
+    return 1
+
+
+def _execute(target: str, arguments: list[str], is_module: bool) -> None:
+    """Unlike `runpy.run_path`, this leaves `__main__` and `sys.argv` in place for atexit, threads and pickle."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = ["-m" if is_module else target, *arguments]
+    path = os.path.join(os.getcwd(), target)
+    first = slice(0 if sys.flags.safe_path else 1)
+    run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what the interpreter itself calls
+    if is_module:
+        sys.path[first] = [os.getcwd()][first]
+        run_as_main(target)
+    elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[first] = [path]
+        run_as_main("__main__", alter_argv=False)
+    else:
+        sys.path[first] = [os.path.dirname(os.path.realpath(path))][first]
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+class _NotEntered(BaseException):
+    """Carries an error of the block's past any `except Exception` around the script's import of torch."""
+
+
+@contextlib.contextmanager
+def _entered_after_torch(block: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    def enter() -> None:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+            try:
+                stack.enter_context(block)
+            except Exception as error:
+                raise _NotEntered(error) from None
+
+    finder = _AfterTorch(enter)
+    sys.meta_path.insert(0, finder)
+    with contextlib.ExitStack() as stack:
+        if "torch" in sys.modules:
+            enter()
+        try:
+            yield
+        finally:
+            enter()  # around nothing, if the script never imported torch: the block still has its say
+
+
+class _AfterTorch:
+    """An import hook that calls `then` when torch has loaded, and no module of Sapwood's is half imported."""
+
+    def __init__(self, then: Callable[[], None]) -> None:
+        self._then = then
+        self._thread = os.getpid(), threading.get_ident()  # torch's modes belong to the thread that enters them
+        self._finding = False
+        self._loading = 0
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        wanted = name == "torch" or name.startswith("sapwood.")
+        if not wanted or self._finding or self._thread != (os.getpid(), threading.get_ident()):
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
+            vars(loader)["exec_module"] = lambda module: self._load(loader, module)  # each module has its own loader
+        return spec
+
+    def _load(self, loader: importlib.machinery.SourceFileLoader, module: ModuleType) -> None:
+        del vars(loader)["exec_module"]
+        self._loading += 1
+        try:
+            loader.exec_module(module)
+        finally:
+            self._loading -= 1
+        if not self._loading and "torch" in sys.modules:
+            self._then()
+
+
+def _trim(error: BaseException | None, seen: set[int]) -> None:
+    """Take Sapwood's frames, and those that started the script, out of an error and the errors that it holds."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    kept: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        starting = not kept and entry.tb_frame.f_globals.get("__name__") in ("runpy", "contextlib")
+        if not starting and not file.startswith(_SAPWOOD):
+            kept.append(entry)
+        entry = entry.tb_next
+    error.__traceback__ = None
+    for entry in reversed(kept):
+        error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    for other in (error.__cause__, error.__context__, *(error.exceptions if isinstance(error, ExceptionGroup) else ())):
+        _trim(other, seen)
