@@ -117,6 +117,15 @@ def test_the_damage_is_labelled(core, tmp_path, depth, title):
     assert label.startswith(rf"{title}\n") and label.endswith(r"the damage:\ngradient of 0.weight")
 
 
+def test_a_way_that_stops_at_the_loss_leaves_the_label_on_the_gradient(tmp_path):
+    model = nn.Linear(2, 1, bias=False)
+    core = core_of(tmp_path / "cores", model, lambda x, _: (x * model.weight.abs()).sqrt().sum(), -torch.ones(1, 2))
+    forward = tuple(p for p in core.way if core.program.blocks[0].operators[p].phase == "forward")
+    page.draw(dataclasses.replace(core, way=forward), tmp_path / "a.dot")
+    labels = [node.attr["label"] for node in pygraphviz.AGraph(tmp_path / "a.dot") if "damage" in node.attr["class"]]
+    assert labels == [r"weight.grad\nfloat32[1, 2]\nthe damage:\ngradient of weight"]
+
+
 def test_a_way_that_leaves_the_program_is_refused(core, tmp_path):
     with pytest.raises(ValueError, match="is damaged: its way to the damage leaves its program"):
         page.draw(dataclasses.replace(core, way=(10_000,)), tmp_path / "a.html")

@@ -67,7 +67,12 @@ def _route(core: Core) -> Route:
     else:
         variable, caption = None, f"backward of {finding.op}" * _is_in_a_derivative(core)
     damage = printable(finding.then or "").rpartition(" -> ")[2]
-    return replace(route_through(core.program, core.way, variable), caption=caption, damage=damage)
+    route = replace(route_through(core.program, core.way, variable), caption=caption, damage=damage)
+    # The way may stop at the loss, or at another gradient than the one that the finding names.
+    if (named := re.match(r"gradients? of ([^\s;]+)", damage)) and f"{named[1]}.grad" not in route.variables:
+        writers = [position for position, each in enumerate(operators) if f"{named[1]}.grad" in each.writes]
+        return replace(route, end=writers[-1] if writers and core.way else None)
+    return route
 
 
 def _is_in_a_derivative(core: Core) -> bool:

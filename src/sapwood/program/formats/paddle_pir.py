@@ -19,6 +19,7 @@ from sapwood.program.record import (
     attribute,
     check_nesting,
 )
+from sapwood.tree.paths import kind
 
 T = TypeVar("T")
 
@@ -72,8 +73,8 @@ def read_pir(document: dict[str, Any]) -> Record:
 def _get(holder: Any, key: str, expected: type[T], default: T | None = None) -> T:
     value = holder.get(key, default) if isinstance(holder, dict) else None
     if not isinstance(value, expected):
-        found = "none" if value is None else f"a {type(value).__name__}"
-        raise ValueError(f'the PIR program is damaged: expected a {expected.__name__} under "{key}", found {found}')
+        found = "none" if value is None else kind(type(value))
+        raise ValueError(f'the PIR program is damaged: expected {kind(expected)} under "{key}", found {found}')
     return value
 
 
@@ -172,9 +173,9 @@ def _value(entry: Any, depth: int) -> object:
             return value
         case "type", dict(type_):
             return _dtype(type_)
-        case "place", [int(kind), int(device), *_]:
-            return _PLACES.get(kind, UNKNOWN) + (f":{device}" if kind > 1 else "")
-        case kind, int() | float() | str() | list() as value if kind in _PLAIN_ATTRIBUTES:
+        case "place", [int(place), int(device), *_]:
+            return _PLACES.get(place, UNKNOWN) + (f":{device}" if place > 1 else "")
+        case name, int() | float() | str() | list() as value if name in _PLAIN_ATTRIBUTES:
             return value
     return f"<unknown attribute type {tag}>"
 

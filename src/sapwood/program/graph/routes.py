@@ -13,7 +13,7 @@ class Route:
     """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
 
     `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
-    `end` is the position of the last operator, and `damage` is written on what it makes.
+    `damage` is written on what the operator at the position `end` makes.
     """
 
     start: int | str | None = None

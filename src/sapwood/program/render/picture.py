@@ -132,7 +132,7 @@ class _Builder:
         return (self.compact or unconnected) and value.variable.name != self.route.start
 
     def _mark_damage(self, last: FlowOperator) -> None:
-        """Label what the route's last operator makes. Where that has no node to itself, label the operator."""
+        """Label what `last` makes. Where that has no node to itself, label the operator."""
         results = (node for node in self.nodes if not node.steps and node.values == last.writes)
         node = next(results, self.node_of[last])
         node.marks.add("damage")
