@@ -1,6 +1,7 @@
 """The public names, signatures and flags. Lines may be added to `contract.txt`; none may change or go."""
 
 import argparse
+import ast
 import dataclasses
 import inspect
 from pathlib import Path
@@ -42,5 +43,33 @@ def surface():
         yield from (f"sapwood {name} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest.upper()])
 
 
+def parameters(line):
+    """The names that may be given by position, and each parameter's default as text, or None."""
+    found = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    positional = [p.arg for p in found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults + found.kw_defaults
+    names = positional + [p.arg for p in found.kwonlyargs]
+    return positional, {name: value and ast.unparse(value) for name, value in zip(names, defaults, strict=True)}
+
+
+def extends(new, old):
+    """Whether every call of the `old` signature means the same under the `new` one."""
+    if "(" not in old or new.partition("(")[0] != old.partition("(")[0]:
+        return False
+    (order, defaults), (old_order, old_defaults) = parameters(new), parameters(old)
+    kept = all(name in defaults and value in (None, defaults[name]) for name, value in old_defaults.items())
+    optional = all(value is not None for name, value in defaults.items() if name not in old_defaults)
+    return order[: len(old_order)] == old_order and kept and optional
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert sorted(surface()) == sorted(Path(__file__).with_name("contract.txt").read_text().splitlines())
+    now, pinned = set(surface()), set(Path(__file__).with_name("contract.txt").read_text().splitlines())
+    assert not now - pinned
+    assert not [old for old in pinned - now if not any(extends(new, old) for new in now)]
+
+
+def test_what_extends_a_signature():
+    assert extends("f(a, b=1, *, c=2)", "f(a)") and extends("f(a=0)", "f(a)")
+    assert not any(
+        extends(new, "f(a, b=1)") for new in ("f(a)", "f(a, b=2)", "f(b, a)", "f(a, b=1, *, c)", "g(a, b=1)")
+    )

@@ -56,9 +56,10 @@ def test_tensors():
     assert _torch.local(tensor) is tensor and not _torch.is_sharded(tensor) and not _torch.is_wrapper(tensor)
     assert [norm.item() for norm in _torch.norms([tensor, torch.ones(1)])] == [4, 1]
     assert _torch.is_zero(torch._efficientzerotensor(2)) and not _torch.is_zero(tensor)
-    with torch.enable_grad():
-        _torch.set_grad_enabled(False)
-        assert not torch.is_grad_enabled()
+    (copy,) = _torch.clones([tensor])
+    assert copy.equal(tensor) and not _torch.is_freed(copy)
+    copy.untyped_storage().resize_(0)
+    assert _torch.is_freed(copy)
 
 
 def test_schemas():
@@ -124,13 +125,15 @@ def test_an_uncompiled_function_is_left_alone():
     assert not torch.compile(_torch.uncompiled(compiling), backend="eager")(torch.ones(1))[1]
 
 
-def test_a_scaler_can_unscale_again_after_forgetting():
+def test_a_scaler_can_unscale_again_from_an_earlier_state():
     model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=4)
     optimizer = torch.optim.SGD(model.parameters())
     scaler.scale(model(torch.ones(1))).backward()
+    state = _torch.scaler_state(scaler)
+    assert _torch.scale_in(state) == 4
     for _ in range(2):
         scaler.unscale_(optimizer)
-        _torch.forget_overflow(scaler, [optimizer])
+        _torch.set_scaler_state(scaler, state)
     assert model.bias.grad == 1 / 4
 
 

@@ -1,9 +1,10 @@
 """Every use of a private torch name. `tests/test_torch.py` checks what is assumed of each."""
 
+import contextlib
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType
@@ -175,13 +176,31 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a strided tensor has no memory behind it, as FSDP's gathered parameters have between steps."""
+    return not tensor.data_ptr()
+
+
 def norms(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The L2 norm of each tensor. On an accelerator it is one kernel for all."""
-    return torch._foreach_norm(tuple(tensors))
+    """The L2 norm of each tensor, in float32 or wider. For tensors of one device and type it is one kernel."""
+    narrow = tensors[0].dtype.itemsize < 4
+    return torch._foreach_norm(tuple(tensors), 2, dtype=torch.float32 if narrow else None)
 
 
-set_grad_enabled = torch._C._set_grad_enabled
-"""What `torch.no_grad` does, at a tenth of the cost."""
+def clones(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each tensor, outside the graph. On an accelerator it is one kernel for all of one type."""
+    with torch.no_grad():
+        groups: dict[Any, list[Tensor]] = {}
+        copies = {}
+        for tensor in tensors:
+            if tensor.is_cpu or type(tensor) is not Tensor or tensor.layout is not torch.strided:
+                copies[id(tensor)] = tensor.clone()
+            else:
+                copies[id(tensor)] = torch.empty_like(tensor)
+                groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+        for group in groups.values():
+            torch._foreach_copy_([copies[id(tensor)] for tensor in group], group)
+    return [copies[id(tensor)] for tensor in tensors]
 
 
 # Operators
@@ -276,6 +295,12 @@ def uncompiled(function: F, *, callees: bool = True) -> F:
     return function
 
 
+def leave_graph() -> None:
+    """Where `torch.compile` has traced into one of our functions, make it give up on that function at once."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.graph_break()
+
+
 def is_compile_wrapper(code: CodeType) -> bool:
     """Whether `code` is that of the function that `torch.compile` returns."""
     return code.co_name == "compile_wrapper"
@@ -289,13 +314,49 @@ def step_pre_hooks(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
     return optimizer._optimizer_step_pre_hooks
 
 
-def forget_overflow(scaler: torch.amp.GradScaler, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-    """Clear what a step that was cut short leaves of `unscale_` and `scaler.step`."""
-    if scaler.is_enabled():
-        scaler._per_optimizer_states.clear()
-    for optimizer in optimizers:
-        for name in ("grad_scale", "found_inf"):
-            vars(optimizer).pop(name, None)
+def scaler_state(scaler: torch.amp.GradScaler) -> dict[str, Any]:
+    """All that a scaler knows, in the middle of a step too. Unlike `state_dict`, it does not wait for the device."""
+    return _copied_scaler_state(vars(scaler))
+
+
+def set_scaler_state(scaler: torch.amp.GradScaler, state: dict[str, Any]) -> None:
+    vars(scaler).update(_copied_scaler_state(state))
+
+
+def _copied_scaler_state(state: dict[str, Any]) -> dict[str, Any]:
+    copied = {name: value.clone() if isinstance(value, Tensor) else value for name, value in state.items()}
+    stages = copied["_per_optimizer_states"] = state["_per_optimizer_states"].copy()
+    stages.update({optimizer: dict(stage) for optimizer, stage in stages.items()})
+    return copied
+
+
+def scale_in(state: dict[str, Any]) -> Tensor | float:
+    """The scale in a `scaler_state`, or in a scaler's own attributes."""
+    scale: Tensor | float = state["_init_scale"] if state["_scale"] is None else state["_scale"]
+    return scale
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook inside a backward pass: call `callback` when that pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether the model has been in `DDP.join`, under which a rank may leave the loop before the others."""
+    return bool(ddp._join_config.enable)
+
+
+@contextlib.contextmanager
+def without_sync(ddp: nn.parallel.DistributedDataParallel) -> Iterator[None]:
+    """A block in which DDP sends neither gradients nor buffers, and tells no joined rank of it."""
+    quiet = {"require_backward_grad_sync": False, "require_forward_param_sync": False}
+    changes = quiet | {"_join_config": ddp._join_config._replace(enable=False)}
+    before = {name: vars(ddp)[name] for name in changes}
+    vars(ddp).update(changes)
+    try:
+        yield
+    finally:
+        vars(ddp).update(before)
 
 
 def _sharded(modules: Iterable[nn.Module]) -> list[Any]:
@@ -318,6 +379,11 @@ def recover_fsdp(modules: Iterable[nn.Module]) -> None:
 def sharded_parameter(record: Any) -> tuple[Tensor | None, Tensor]:
     """A parameter as FSDP2 gathers it, into memory that it frees again, and as it keeps it."""
     return getattr(record, "_unsharded_param", None), record.sharded_param
+
+
+def gathered_tensors(record: Any) -> list[Tensor]:
+    """The memory into which FSDP2 gathers a parameter."""
+    return list(record.all_gather_outputs)
 
 
 def unreduced_gradients(record: Any) -> tuple[Tensor | None, Tensor | None]:

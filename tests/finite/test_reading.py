@@ -29,30 +29,27 @@ OTHERS = [torch.arange(3), torch.empty(0), torch.empty(2, device="meta"), torch.
 
 
 @pytest.mark.parametrize("form", FORMS)
-@given(st.sampled_from([2, 3000]), st.sampled_from([1.0, math.nan, math.inf, -math.inf]), st.booleans(), st.data())
-def test_agrees_with_isfinite(form, rows, value, bound, data):
+@given(st.sampled_from([2, 3000]), st.sampled_from([1.0, math.nan, math.inf, -math.inf]), st.data())
+def test_agrees_with_isfinite(form, rows, value, data):
     tensor = torch.ones(rows, 2)
     tensor[data.draw(st.integers(0, rows - 1)), 1] = value
     tensors = [FORMS[form](tensor), torch.ones(2), *OTHERS]
-    assert math.isfinite(reading.size(tensors, bound=bound)) == math.isfinite(value)
+    assert reading.may_hold_non_finite(tensors) != math.isfinite(value)
     expected = exact.NonFiniteKinds(math.isnan(value), value == math.inf, value == -math.inf)
     assert exact.find(tensors) == [expected] + [exact.NonFiniteKinds()] * 5
 
 
-@pytest.mark.parametrize("form", ["plain", "parameter", "transposed", "half", "coo"])
-@pytest.mark.parametrize("value", [1e20, math.nan, -math.inf])
-def test_a_reader_agrees_whatever_the_tensors_have_become(form, value):
-    reader, good = reading.Reader([torch.ones(1, 2)] * 2), torch.ones(1)
-    bad = FORMS[form](torch.tensor([[1, value], [0, 0]]))
-    for tensors, others in ([good, bad], []), ([good], [bad]), ([good], [good, bad]):
-        assert not reader.size(tensors, others, bound=True) < 1e20
-        assert reader.size([good]) < 9 and torch.is_grad_enabled()
+@pytest.mark.parametrize("form", sorted(FORMS.keys() - {"jagged"}))
+def test_reads_the_sum_of_squares(form):
+    read = reading.Reading()
+    read.add("some", [FORMS[form](torch.tensor([[1.0, -2], [0, 4]])), *OTHERS, torch.ones(2)])
+    assert read.fetch().own["some"] == [21, 0, 0, 0, 0, 2] and torch.is_grad_enabled()
 
 
-def test_a_bound_does_not_cancel_and_an_overflow_is_not_confirmed():
-    assert reading.size([torch.tensor([1e20, -1e20])], bound=True) >= 1e20
-    large = torch.full((9,), 3e38)
-    assert reading.size([large]) == math.inf and not exact.find([large])[0] and not exact.find_in(large)
+def test_large_values_do_not_cancel_and_an_overflow_is_not_confirmed():
+    large = torch.tensor([3e38, -3e38])
+    assert reading.may_hold_non_finite([large]) and not exact.find([large])[0] and not exact.find_in(large.abs())
+    assert not reading.may_hold_non_finite([torch.full((9000,), 6e4).half()])
 
 
 def test_transfers_do_not_grow_with_the_number_of_tensors():
@@ -62,7 +59,7 @@ def test_transfers_do_not_grow_with_the_number_of_tensors():
             layer.register_buffer("mask", torch.full((3, 3), -math.inf).triu(1))
         optimizer = torch.optim.SGD(model.parameters())
         guarded = sw.Guard(model, optimizer)(lambda x: (model(x).sum().backward(), optimizer.step()))
-        guarded(torch.ones(80))
+        guarded(torch.ones(80)), guarded(torch.ones(80))
         seen = []
 
         class Counting(torch.overrides.TorchFunctionMode):
@@ -74,7 +71,7 @@ def test_transfers_do_not_grow_with_the_number_of_tensors():
             guarded(torch.ones(80))
         return sum(name in ("item", "tolist", "__bool__", "__float__") for name in seen)
 
-    assert 0 < transfers(2) == transfers(20)
+    assert 0 < transfers(2) == transfers(20) <= 2  # on a CPU, where they cost no wait: before the update, and after
 
 
 def test_a_healthy_step_copies_only_inputs_and_buffers():
@@ -95,7 +92,7 @@ class TestCuda:
     @pytest.mark.parametrize("form", FORMS)
     def test_reads_every_form(self, form):
         good, bad = (FORMS[form](torch.tensor([[1, value]], device="cuda")) for value in (2.0, math.nan))
-        assert math.isfinite(reading.size([good, torch.ones(1)])) and math.isnan(reading.size([good, bad]))
+        assert not reading.may_hold_non_finite([good, torch.ones(1)]) and reading.may_hold_non_finite([good, bad])
 
     @pytest.mark.parametrize("fused", [False, True])
     def test_names_a_backward_fault_and_leaves_a_core_for_the_cpu(self, fused):

@@ -33,7 +33,7 @@ def test_the_report():
         "  because  its input was 0 at [3], where the slope of sqrt is infinite",
         f"  then     Inf -> NaN in the backward of pow (steps.py:{line - 1}) -> gradient of encoder.weight",
         "  samples  row 3 of 8",
-        "  try      squared.clamp_min(eps).sqrt()",
+        "  try      squared.clamp_min(eps).sqrt() with eps = 1e-12; tried: the step is then finite",
         "  core     cores/step-1      sapwood show cores/step-1",
     ]
     copy = pickle.loads(pickle.dumps(caught.value))
@@ -383,7 +383,7 @@ class TestUpdates:
 
         step(batch())
         finding = fault(step, batch(3))
-        assert (finding.op, finding.weights) == (("sqrt", "intact") if snapshot else (None, "damaged"))
+        assert (finding.op, finding.weights) == ("sqrt", "intact") and model.encoder.weight.isfinite().all()
 
     @pytest.mark.parametrize(
         ("write", "weights"),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sapwood._tensors import computable, floating_values
 
 PLAIN = (Tensor, nn.Parameter)
+_CHUNK = 1 << 18
 WIDE = (torch.float32, torch.float64, torch.bfloat16)
 """Types in which a sum of ordinary values does not overflow."""
 
@@ -36,7 +37,9 @@ class NonFiniteKinds(NamedTuple):
 
 
 def non_finite(values: Tensor) -> Tensor:
-    """`~values.isfinite()`, several times faster."""
+    """`~values.isfinite()`, several times faster, and with no temporary as large as `values`."""
+    if values.numel() > _CHUNK and values.is_contiguous():
+        return torch.cat([non_finite(part) for part in values.view(-1).split(_CHUNK)]).view(values.shape)
     return (computable(values) * 0).bool()
 
 

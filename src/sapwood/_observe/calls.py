@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -36,12 +36,17 @@ class Call:
         return list(tensors_in([named.get(name) for name in self.schema.written]))
 
 
-class Observer(Protocol):
-    """Sees each call before and after it runs. Operators that an observer runs itself are not seen."""
+class Observer:
+    """Sees each call before it runs, and after it has run or raised. Operators that it runs itself are not seen."""
 
-    def before(self, call: Call) -> None: ...
+    def before(self, call: Call) -> None:
+        pass
 
-    def after(self, call: Call, result: Any) -> None: ...
+    def after(self, call: Call, result: Any) -> None:
+        pass
+
+    def raised(self, call: Call, error: Exception) -> None:
+        pass
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

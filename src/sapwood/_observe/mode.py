@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -10,28 +12,55 @@ from torch import nn
 
 from sapwood import _torch
 from sapwood._observe.calls import Call, Observer, tensors_in
-from sapwood._observe.sites import Locator
+from sapwood._observe.sites import Locator, Models
+
+
+class _Eager:
+    """Keeps compiled code eager while any thread is watched. A function that met the mode would stay eager for good."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_EAGER = _Eager()
 
 
 class Watcher(_torch.DispatchMode):
-    """A context in which `observers` see every operator. Compiled code runs eagerly in it, and stays compiled."""
+    """A context in which `observers` see every operator. Compiled code runs eagerly in it, and stays compiled.
+
+    What the stack holds from `top` outwards, such as an optimizer whose hook is running, is no part of the run.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, observers: Sequence[Observer], model: nn.Module | Sequence[nn.Module] | None = None) -> None:
+    def __init__(self, observers: Sequence[Observer], model: Models = None, top: FrameType | None = None) -> None:
         super().__init__()
         self.observers = observers
-        self.locator = Locator(model)
+        self.locator = Locator(model, top)
         self._calls = 0
-        self._stance = contextlib.ExitStack()
+        self._settings = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        self._settings.enter_context(_EAGER)
+        # Nodes are numbered by thread, and an accelerator would run the backward pass on a thread of its own.
+        self._settings.enter_context(torch.autograd.set_multithreading_enabled(False))
         super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        with self._stance:
+        with self._settings:
             super().__exit__(*error)
 
     def __torch_dispatch__(
@@ -47,7 +76,12 @@ class Watcher(_torch.DispatchMode):
         self._calls += 1
         for observer in self.observers:
             observer.before(call)
-        result = operator(*args, **kwargs)
+        try:
+            result = operator(*args, **kwargs)
+        except Exception as error:
+            for observer in self.observers:
+                observer.raised(call, error)
+            raise
         for observer in self.observers:
             observer.after(call, result)
         return result

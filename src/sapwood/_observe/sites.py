@@ -3,9 +3,10 @@
 import enum
 import inspect
 import os
+import re
 import sysconfig
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from sapwood import _torch
+
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | None
+"""The models of a run. A mapping gives each its label."""
 
 
 class Site(NamedTuple):
@@ -35,6 +39,8 @@ class Site(NamedTuple):
     """The name of the custom autograd Function whose forward this operator is part of."""
     inner: "Site | None" = None
     """In the backward of a custom Function: the operator's own name and line."""
+    second: bool = False
+    """Whether it differentiates a backward pass, for a second derivative."""
 
     @property
     def path(self) -> str | None:
@@ -61,8 +67,11 @@ class FrameKind(enum.Enum):
 
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib")
 _SAPWOOD = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = os.path.join(_SAPWOOD, "cli", "")  # the demo's model is a user's code
+_DEMO = os.path.join(_SAPWOOD, "cli", "demo_")  # the demo's model is a user's code
+_WRAPPERS = re.compile(r"-packages[/\\](accelerate|lightning|lightning_fabric|pytorch_lightning)[/\\]")
+"""Packages that wrap models and optimizers, and compute nothing of their own."""
 _KINDS_IN_TORCH = {
     "utils/checkpoint.py": FrameKind.CHECKPOINT,
     "autograd/__init__.py": FrameKind.AUTOGRAD,
@@ -82,8 +91,8 @@ def plain(name: str) -> str:
 def frame_kind(code: CodeType) -> FrameKind:
     file = code.co_filename
     if not file.startswith(_TORCH):
-        ours = file.startswith(_SAPWOOD) and not file.startswith(_DEMO)
-        if ours or file.startswith("<frozen") or os.path.dirname(file) == sysconfig.get_path("stdlib"):
+        standard = file.startswith("<frozen") or os.path.dirname(file) == _STDLIB
+        if standard or is_sapwoods(code) or _WRAPPERS.search(file):
             return FrameKind.LIBRARY
         if not code.co_qualname.endswith(".forward"):
             return FrameKind.USER
@@ -112,13 +121,31 @@ def is_users(code: CodeType) -> bool:
     return frame_kind(code) in (FrameKind.USER, FrameKind.FORWARD, FrameKind.FUNCTION)
 
 
+def is_torchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
+
+
+def is_sapwoods(code: CodeType) -> bool:
+    return code.co_filename.startswith(_SAPWOOD) and not code.co_filename.startswith(_DEMO)
+
+
+def users_frame(frame: FrameType | None, *, installed: bool = True) -> FrameType | None:
+    """The innermost frame of a user's from `frame` outwards. Code in `installed` packages may count or not."""
+    while frame is not None:
+        if is_users(frame.f_code) and (installed or "-packages" not in frame.f_code.co_filename):
+            break
+        frame = frame.f_back
+    return frame
+
+
 class Locator:
     """Finds the site of each operator of one run. It needs no hook: the stack says which module is running.
 
     With no `model`, the outermost modules that are called become the `roots`, and each after the first has a label.
     """
 
-    def __init__(self, model: nn.Module | Sequence[nn.Module] | None) -> None:
+    def __init__(self, model: Models, top: FrameType | None = None) -> None:
+        self._top = top
         self.roots: dict[str, nn.Module] = {}
         self.compiled = False
         """Whether an operator ran inside something given to `torch.compile`."""
@@ -128,8 +155,10 @@ class Locator:
         self._nodes: dict[int, tuple[Site, Site]] = {}
         self._next_node = _torch.next_node_number()
         self._last_write: Site | None = None
-        models = [] if model is None else [model] if isinstance(model, nn.Module) else list(model)
-        for label, root in zip(labels(models), models, strict=True):
+        if not isinstance(model, Mapping):
+            models = [] if model is None else [model] if isinstance(model, nn.Module) else list(model)
+            model = dict(zip(labels(models), models, strict=True))
+        for label, root in model.items():
             self._adopt(label, root)
 
     def locate(self, frame: FrameType | None, schema: _torch.Schema) -> Site:
@@ -154,6 +183,9 @@ class Locator:
         custom: tuple[str, FrameType | None, int] | None = None
         phase = "forward" if node is None else "backward"
         while frame is not None:
+            if frame is self._top:
+                user = user or users_frame(frame, installed=False)
+                break
             code = frame.f_code
             kind = self._kinds.get(code) or self._kinds.setdefault(code, frame_kind(code))
             if kind is FrameKind.LIBRARY:
@@ -165,13 +197,13 @@ class Locator:
                     modules += [owner] if isinstance(owner, nn.Module) else []
             elif kind is FrameKind.FUNCTION:  # since torch 2.14, `apply` has no frame of its own
                 user = user or frame
-                custom = custom or (code.co_qualname.split(".")[-2].lower(), self._user(frame.f_back), len(modules))
+                custom = custom or (code.co_qualname.split(".")[-2].lower(), users_frame(frame.f_back), len(modules))
             elif kind is FrameKind.MODULE_CALL:
                 modules.append(frame.f_locals["self"])
             elif kind is FrameKind.ENGINE and node is not None:
                 break
             elif kind is FrameKind.CUSTOM_FORWARD:
-                custom = custom or (frame.f_locals["cls"].__name__.lower(), self._user(frame), len(modules))
+                custom = custom or (frame.f_locals["cls"].__name__.lower(), users_frame(frame), len(modules))
             elif kind is FrameKind.COMPILED:
                 self.compiled = True
             elif kind is FrameKind.AUTOGRAD and user is None:
@@ -198,14 +230,15 @@ class Locator:
         forward = write if node.name().endswith("CopySlices") else call  # an in-place write to a view
         if forward is None:  # made before the watch began, or by no call at all (AccumulateGrad)
             name = node.name().rpartition("::")[2].partition("Backward")[0].lower()
-            forward = self._site("backward", own.op if name == "accumulategrad" else name, self._user(engine), [])
+            forward = self._site("backward", own.op if name == "accumulategrad" else name, users_frame(engine), [])
         if FrameKind.CHECKPOINT in kinds and torch.is_grad_enabled():
             place = own if own.file else forward
             scope = own if in_module else forward
             return Site("backward", own.op, place.file, place.line, scope.module, scope.model, recomputed=True)
         if own.file and FrameKind.CUSTOM_BACKWARD not in kinds:  # a hook of the user's
             return own._replace(module=forward.module, model=forward.model)
-        return Site("backward", *forward[1:6], inner=own if own.file else None)
+        second = call is not None and forward.phase == "backward" and not forward.recomputed
+        return Site("backward", *forward[1:6], inner=own if own.file else None, second=second)
 
     def _site(self, phase: str, op: str, user: FrameType | None, modules: list[nn.Module]) -> Site:
         if self._discover and modules and id(modules[-1]) not in self._modules:
@@ -228,11 +261,6 @@ class Locator:
 
     def _is_call(self, frame: FrameType | None) -> bool:
         return frame is not None and frame.f_code is _torch.MODULE_CALL_CODE
-
-    def _user(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and not is_users(frame.f_code):
-            frame = frame.f_back
-        return frame
 
 
 def labels(models: Sequence[nn.Module]) -> list[str]:

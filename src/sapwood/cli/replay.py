@@ -17,7 +17,11 @@ def run(args: argparse.Namespace) -> int:
     core = Core.load(args.core)
     try:
         outputs = core.rerun_op()
-    except RuntimeError as error:  # a kernel that only an accelerator has, say
+    except (RuntimeError, IndexError) as error:  # a kernel that only an accelerator has, say
+        if type(error).__name__ == core.finding.error:
+            show(core.origin_inputs, f"the inputs of {core.operator}")
+            print(f"\nReproduced: it raised {core.finding.error} again: {printable(str(error), 200)}")
+            return 0
         raise ValueError(f"{args.core}: {core.operator} does not run here: {error}") from error
     print(*(printable(str(line)) for line in (core.finding.origin, *core.finding.source)), sep="\n", end="\n\n")
     show(core.origin_inputs, f"the inputs of {core.operator}")

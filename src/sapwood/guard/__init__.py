@@ -1,6 +1,6 @@
 """The guard: catches a NaN or Inf, names its origin, keeps the weights and leaves a core."""
 
-from sapwood.guard.core import Core
+from sapwood.guard.core.read import Core
 from sapwood.guard.finding import Finding, NonFiniteError
 from sapwood.guard.guard import Guard
 

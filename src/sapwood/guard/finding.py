@@ -43,6 +43,11 @@ class Finding:
     notes: tuple[str, ...] = ()
     core_path: pathlib.Path | str | None = field(default=None, compare=False)
 
+    error: str | None = None
+    """The name of the exception's type, if the step raised."""
+    indices: list[int] | None = None
+    """The dataset's indices of the guilty rows, where they are known."""
+
     def sections(self) -> list[tuple[str, list[str]]]:
         """The report below its headline: each label with its lines."""
         core = self.core_path and os.fspath(self.core_path)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sapwood._files import PathLike
 from sapwood._text import printable
-from sapwood.guard.core import Core
+from sapwood.guard.core.read import Core
 from sapwood.program.graph.routes import Route, route_through
 from sapwood.program.inputs import Input, named_inputs
 from sapwood.program.record import Record
@@ -186,7 +186,7 @@ def _origin_tables(core: Core) -> list[_Table]:
     if not _is_in_a_derivative(core):
         return [_table("origin-inputs", "The origin's inputs", operands)]
     op, inner = core.finding.op, _short_name(core.operator or "")
-    forward = named_inputs(((), getattr(core, "forward_inputs", {})), parameters=())
+    forward = named_inputs(((), core.forward_inputs), parameters=())
     table = _table("origin-inputs", f"The operands of {inner}, inside the backward of {op}", operands)
     return [
         _table("forward-inputs", f"What {op} was given in the forward pass", forward),

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from sapwood.guard import Finding
-from sapwood.integrations.loop import LoopGuard
+from sapwood.guard import Finding, Guard
+from sapwood.guard.step.inputs import Arguments
 
 _TOTALS = ("value", "cumulated_batch_size")
 
@@ -20,7 +20,8 @@ class GuardCallback(Callback):
     """
 
     def __init__(self, **options: Any) -> None:
-        self.guard = LoopGuard(**options)
+        self.guard = Guard([], **options)
+        self._driver = self.guard.driver
         self._updates = False
         self._totals: dict[str, dict[str, Any]] = {}
 
@@ -29,30 +30,38 @@ class GuardCallback(Callback):
         return self.guard.findings
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.guard.attach(trainer.strategy.model, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None))
+        self._driver.attach(
+            trainer.strategy.model, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None)
+        )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._updates = False
         self._totals = {
             key: {name: vars(m)[name] for name in _TOTALS if name in vars(m)} for key, m in _logged(trainer).items()
         }
-        self.guard.open(functools.partial(self._step, trainer, pl_module, batch_idx), batch, trainer.global_step)
+        step = functools.partial(self._step, trainer, pl_module, batch_idx)
+        arguments: Arguments = (batch,), {}
+        self._driver.begin(self._driver.rerun_of(step, arguments), trainer.global_step, live=(step, arguments))
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        if getattr(trainer.precision_plugin, "scaler", None) is None and loss.numel() == 1:  # else it is scaled
+            self._driver.note_loss(loss.reshape(()))
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._updates = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if not self.guard.close(outputs):  # one NaN would spoil the epoch's mean, on which training may be stopped
+        if not self._driver.end(outputs):  # one NaN would spoil the epoch's mean, on which training may be stopped
             for key, metric in _logged(trainer).items():
                 if metric.meta.on_epoch and not metric.value.isfinite().all():
                     metric.reset()
                     vars(metric).update(self._totals.get(key, {}), has_reset=False)
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self.guard.abort(None)  # a module may end its epoch after a batch has begun
+        self._driver.abort(None)  # a module may end its epoch after a batch has begun
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.guard.abort(exception)
+        self._driver.abort(exception)
 
     def _step(self, trainer: Trainer, module: LightningModule, index: int, batch: Any) -> Any:
         """A batch as the strategy runs it, without the loop's counters and with nothing logged."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from sapwood._files import PathLike, atomic_write
 from sapwood._observe.mode import Watcher
+from sapwood._observe.sites import Models
 from sapwood._text import counted
 from sapwood.program.formats import export, saved
 from sapwood.program.formats.load import load
@@ -16,7 +17,7 @@ from sapwood.program.record import Record
 from sapwood.program.render import drawing
 from sapwood.program.render.listing import listing
 from sapwood.program.render.view import Patterns, View, compiled
-from sapwood.program.tracing.recorder import Models, Recorder
+from sapwood.program.tracing.recorder import Recorder
 
 
 @dataclass(frozen=True, repr=False)

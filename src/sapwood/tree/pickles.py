@@ -128,7 +128,7 @@ class _Builder:
         if maker := _MAKERS.get(re.sub(r"^(numpy)\._?core\.\w+|^(pathlib)\._local", r"\1\2", record.name)):
             with contextlib.suppress(TypeError, ValueError):  # such as an array of objects
                 return maker(*args) if state is None else maker(*args, state=state)
-        fields = _fields(state)
+        fields = _named_fields(state)
         items = self.of_entries(record.entries) or dict(enumerate(self.build(record.elements)))
         if record.name in _PLAIN_CLASSES:
             return list(items.values()) if record.elements else items or fields
@@ -139,7 +139,7 @@ class _Builder:
         return {"(class)": unread} | (_torch.stored_members(fields) or dict(enumerate(args)) | fields | items)
 
 
-def _fields(state: Any) -> dict[Any, Any]:
+def _named_fields(state: Any) -> dict[Any, Any]:
     """An object's attributes. A class with slots stores a pair of dicts, and one with `__getstate__` anything."""
     parts = state if isinstance(state, tuple) else [state]
     if all(isinstance(part, dict | None) for part in parts):

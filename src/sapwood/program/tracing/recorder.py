@@ -11,20 +11,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch, tree
-from sapwood._observe.calls import Call, tensors_in
-from sapwood._observe.sites import Locator, plain
+from sapwood._observe.calls import Call, Observer, tensors_in
+from sapwood._observe.sites import Locator, Models, plain
 from sapwood._state.names import plain_name
 from sapwood.program.inputs import named_inputs, parameter_names
 from sapwood.program.record import Phase, Record, Role, attribute
 from sapwood.program.tracing import naming
 from sapwood.program.tracing.aliases import Held, Label, Tensors, Traced
 
-Models = nn.Module | Sequence[nn.Module] | None
-
 _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class Recorder:
+class Recorder(Observer):
     """The observer that turns the calls of a `Watcher` into a program. `fn` lends its parameters' names to the inputs.
 
     Autograd and optimizer hooks tell it what each gradient and state belongs to. They change no value, and they are

@@ -1,0 +1,1 @@
+"""Observers that find where a bad value was born."""

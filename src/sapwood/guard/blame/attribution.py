@@ -1,0 +1,199 @@
+"""For one call: which input caused each non-finite element of the outputs, or whether it was born there.
+
+The call is run again with some origins' values made harmless. What is still non-finite did not come from those.
+That needs no rule for any operator, and tells a fatal value from a harmless one in the same tensor.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood import _random
+from sapwood._finite import exact
+from sapwood._observe.calls import Call, tensors_in
+from sapwood._tensors import computable, floating_values
+from sapwood.guard.blame.taint import Link, Taint, precedence
+
+BORN = 0
+"""The label of an element that no input explains."""
+
+HARMLESS = 0.5
+_PIECE = 1 << 19
+_MOST_ORIGINS = 32
+"""Of more origins than this in one call, the later ones count as the first."""
+
+_CHOOSING = ("where", "masked_fill", "masked_fill_", "threshold_backward")
+"""Pointwise operators that may ignore an input's element."""
+
+
+class Causes(NamedTuple):
+    """The label of each element of an output, or of all of them."""
+
+    labels: Tensor | int
+    born: Tensor | None = None
+
+
+def outputs_of(call: Call, result: Any) -> list[Tensor]:
+    """The values that a call returned or wrote, each once, of those that can be non-finite."""
+    tensors = {id(tensor): tensor for tensor in (*tensors_in(result), *call.written())}
+    return [values for tensor in tensors.values() if (values := floating_values(tensor)) is not None]
+
+
+def substituted(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """An operator's argument, with each tensor in it replaced."""
+    if type(value) in (list, tuple):
+        return type(value)(substituted(item, replace) for item in value)
+    if isinstance(value, dict):
+        return {key: substituted(item, replace) for key, item in value.items()}
+    return replace(value) if isinstance(value, Tensor) else value
+
+
+@dataclass
+class Attribution:
+    """`overwritten` has the earlier values of what the call wrote, and `taints` its non-finite inputs, both by id."""
+
+    call: Call
+    overwritten: dict[int, Tensor]
+    taints: dict[int, Taint]
+    outputs: list[Tensor]
+    follows: bool = True
+    """Without it nothing is run again, and any fault among the inputs is taken for the cause."""
+
+    def __post_init__(self) -> None:
+        found = sorted((link for taint in self.taints.values() for link in taint.links.values()), key=lambda h: h.nan)
+        self.links: dict[int, Link] = {link.origin.label: link for link in found}
+        ordered = [link.origin for link in sorted(self.links.values(), key=precedence)]
+        self.faults = [origin.label for origin in ordered if not origin.deliberate]
+        self.masks = [origin.label for origin in ordered if origin.deliberate]
+        self._outcomes: dict[frozenset[int], list[Tensor]] = {frozenset(self.links): self.outputs}
+
+    def causes(self, position: int, found: exact.NonFiniteKinds) -> Causes:
+        """The causes of the non-finite elements of one output, which holds `found`."""
+        if not self.links:
+            return Causes(BORN, exact.non_finite(self.outputs[position]))
+        if self.follows:
+            with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it cannot be run again, or not alike
+                return Causes(self.faults[0]) if self._only_passes_on(position) else self._compare(position, found)
+        if self.faults or not found.nan:
+            return Causes((self.faults or self.masks)[0])
+        return Causes(BORN, computable(self.outputs[position]).isnan())
+
+    def _only_passes_on(self, position: int) -> bool:
+        """For a large elementwise call with one origin: whether each bad element was bad in an input. It needs no
+        second run, and so little memory."""
+        output = self.outputs[position]
+        if len(self.links) > 1 or not self.faults or output.numel() < _PIECE or not self._is_elementwise():
+            return False
+        tainted = [self.overwritten.get(id(t), t) for t in tensors_in(self.call.args) if id(t) in self.taints]
+        rows = max(1, _PIECE * len(output) // output.numel())
+        for piece, *inputs in zip(*(t.expand(output.shape).split(rows) for t in (output, *tainted)), strict=True):
+            new = exact.non_finite(piece)
+            for values in inputs:
+                new &= ~exact.non_finite(values)
+            if exact.anywhere(new.contiguous()):
+                return False
+        return True
+
+    def _compare(self, position: int, found: exact.NonFiniteKinds) -> Causes:
+        def with_only(labels: Collection[int]) -> Tensor:
+            return self._outcome(frozenset(labels))[position]
+
+        if len(self.faults) == 1 and not exact.find_in(with_only(self.masks)):
+            return Causes(self.faults[0])
+        if not self.faults and not found.nan and not exact.find_in(with_only(())):
+            return Causes(self.masks[0])
+
+        actual = _grades(self.outputs[position])
+        own = (_grades(with_only(self.masks)) == actual) & (actual > 0)
+        if self.faults and self._is_elementwise():
+            own &= ~self._touched(actual)  # the harmless value may lie outside the operator's domain
+        labels = torch.full_like(actual, (self.faults or self.masks)[0], dtype=torch.int32)
+        if len(self.faults) > 1:
+            self._tell_apart(labels, (actual > 0) & ~own, actual, with_only)
+        if self.masks:
+            masked = own & (actual == 1) & ~exact.non_finite(with_only(()))
+            labels.masked_fill_(masked, self.masks[0])
+            own &= ~masked
+        return Causes(labels.masked_fill_(own, BORN), own if exact.anywhere(own) else None)
+
+    def _tell_apart(
+        self, labels: Tensor, open_: Tensor, actual: Tensor, with_only: Callable[[list[int]], Tensor]
+    ) -> None:
+        """Give each open element the first origin that alone makes it what it is, or else at least non-finite."""
+        unclaimed = open_.clone()
+        for label in self.faults[:_MOST_ORIGINS]:
+            grades = _grades(with_only([label, *self.masks]))
+            self._outcomes.pop(frozenset([label, *self.masks]))
+            alike = open_ & (grades == actual)
+            labels.masked_fill_(alike | (unclaimed & (grades > 0)), label)
+            open_ = open_ & ~alike
+            unclaimed &= grades == 0
+            if not exact.anywhere(open_):
+                break
+
+    def _outcome(self, kept: frozenset[int]) -> list[Tensor]:
+        """The outputs of the call, had its inputs held the non-finite values of the origins `kept` and no others."""
+        if kept not in self._outcomes:
+            call = self.call
+            if call.schema.namespace != "aten" or "linalg" in call.schema.name:
+                raise ValueError("it may have side effects, or fail on harmless values")
+            inputs: dict[int, Tensor] = {}
+
+            def replace(tensor: Tensor) -> Tensor:
+                if id(tensor) not in inputs:
+                    values = self.overwritten.get(id(tensor), tensor)
+                    healed = _healed(values, self.taints[id(tensor)], kept) if id(tensor) in self.taints else values
+                    inputs[id(tensor)] = healed.clone() if healed is values is not tensor else healed
+                return inputs[id(tensor)]
+
+            args, kwargs = substituted(call.args, replace), substituted(call.kwargs, replace)
+            with same_random_state(call.operator, kwargs):
+                result = call.operator(*args, **kwargs)
+            again = Call(call.index, call.operator, call.schema, args, kwargs, call.site)
+            self._outcomes[kept] = outputs_of(again, result)
+        return self._outcomes[kept]
+
+    def _is_elementwise(self) -> bool:
+        return torch.Tag.pointwise in self.call.operator.tags and self.call.schema.name not in _CHOOSING
+
+    def _touched(self, like: Tensor) -> Tensor:
+        """The elements at which an input holds a value that is no mask."""
+        touched = torch.zeros_like(like, dtype=torch.bool)
+        for tensor in tensors_in(self.call.args):
+            if (taint := self.taints.get(id(tensor))) is not None:
+                values = self.overwritten.get(id(tensor), tensor)
+                touched |= exact.non_finite(values) & ~exact.non_finite(_healed(values, taint, self.masks))
+        return touched
+
+
+@contextlib.contextmanager
+def same_random_state(operator: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Let `operator` run without moving any generator."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        yield
+        return
+    if kwargs.get("generator") is not None:
+        kwargs["generator"] = kwargs["generator"].clone_state()
+    with _random.kept():
+        yield
+
+
+def _healed(values: Tensor, taint: Taint, kept: Collection[int]) -> Tensor:
+    """`values` with the non-finite elements of every origin not `kept` made harmless."""
+    gone = [label for label in taint.links if label not in kept]
+    if not gone:
+        return values
+    wide = computable(values)
+    if taint.labels is None or len(gone) == len(taint.links):
+        return wide.nan_to_num(HARMLESS, HARMLESS, HARMLESS).to(values.dtype)
+    heal = torch.isin(taint.labels, taint.labels.new_tensor(gone)) & exact.non_finite(values)
+    return wide.masked_fill(heal, HARMLESS).to(values.dtype)
+
+
+def _grades(values: Tensor) -> Tensor:
+    """0 for a finite element, 1 for an Inf, 2 for a NaN."""
+    return exact.non_finite(values).to(torch.uint8) + computable(values).isnan()

@@ -1,0 +1,93 @@
+"""Replays in which bad values are made harmless where they are born. What then stays away, they had caused."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood._finite import exact
+from sapwood._observe.calls import Call, Observer
+from sapwood._tensors import computable
+from sapwood.guard.blame.attribution import HARMLESS, outputs_of
+from sapwood.guard.blame.taint import Origin
+from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.step.damage import Damage
+from sapwood.guard.step.gate import Stop
+from sapwood.guard.step.inputs import Arguments
+from sapwood.program.inputs import leaf_name
+from sapwood.tree.walk import flatten
+
+_MOST_ELEMENTS = 1 << 12
+
+
+class Healer(Observer):
+    """Heals what is born at the sites of `origins`, and ends the run after `limit` calls.
+
+    A value from before the step is healed in whatever is computed from it.
+    """
+
+    def __init__(self, origins: Collection[Origin], limit: float = math.inf) -> None:
+        self._sites = {origin.site for origin in origins}
+        self._everywhere = any(origin.phase == "state" for origin in origins)
+        self._limit = limit
+
+    def after(self, call: Call, result: Any) -> None:
+        if call.index > self._limit:
+            raise Stop(self)
+        at_origin = call.site in self._sites
+        if (at_origin or self._everywhere) and (not call.schema.is_view or call.schema.name == "lift_fresh"):
+            for values in outputs_of(call, result):
+                if exact.find_in(values):
+                    values.detach().copy_(_healed(values, masks_too=at_origin))
+
+
+def healed_arguments(arguments: Arguments, origins: Collection[Origin]) -> Arguments:
+    leaves, spec = flatten(arguments, sort=False)
+    names = {origin.leaf for origin in origins if origin.phase == "input"}
+    for position, path in enumerate(spec.paths()):
+        if leaf_name(path, arguments) in names:
+            leaf = leaves[position]
+            values = _healed(torch.as_tensor(leaf).detach(), masks_too=False)
+            leaves[position] = _like(values, leaf)
+    healed: Arguments = spec.unflatten(leaves)
+    return healed
+
+
+def element_that_reaches(replayer: Replayer, origin: Origin, born: Tensor, damage: list[Damage]) -> Tensor | None:
+    """Of the elements `born` at an origin, some of which are masked out later, one that does the damage alone."""
+    places = born.reshape(-1).nonzero().flatten() if born.count_nonzero() <= _MOST_ELEMENTS else None
+
+    def reaches(kept: Tensor) -> bool:
+        with replayer.run([_HealerOfElements(origin, born.reshape(-1).index_fill(0, kept, False))]) as outcome:
+            return bool(outcome.like(damage))
+
+    if places is None or len(places) < 2 or reaches(places[:0]):
+        return None
+    while len(places) > 1:
+        first, second = places.chunk(2)
+        places = first if reaches(first) else second
+    alone = torch.zeros_like(born).reshape(-1).index_fill_(0, places, True).view(born.shape)
+    return alone if reaches(places) else None
+
+
+class _HealerOfElements(Observer):
+    def __init__(self, origin: Origin, healed: Tensor) -> None:
+        self._origin, self._healed = origin, healed
+
+    def after(self, call: Call, result: Any) -> None:
+        if call.index == self._origin.order and self._origin.call is not None:
+            values = outputs_of(call, result)[self._origin.call.position]
+            values.detach().masked_fill_(self._healed.view(values.shape), HARMLESS)
+
+
+def _healed(values: Tensor, *, masks_too: bool) -> Tensor:
+    mask = HARMLESS if masks_too else -math.inf
+    return computable(values).nan_to_num(HARMLESS, HARMLESS, mask).to(values.dtype)
+
+
+def _like(values: Tensor, leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return values.requires_grad_(leaf.requires_grad)
+    return values.numpy() if getattr(leaf, "ndim", 0) else values.item()

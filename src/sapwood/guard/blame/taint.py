@@ -1,0 +1,178 @@
+"""Which origin each non-finite element of a run comes from.
+
+Marks belong to storages, so views and in-place writes need no care. They are consulted only at elements that are
+non-finite, so a mark that outlives its value does no harm. Most storages have one origin, and then no map of elements.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sapwood._finite import exact
+from sapwood._observe.sites import Site
+
+_labels = itertools.count(1)
+
+
+@dataclass
+class OriginCall:
+    """The call that made non-finite values, with copies of its inputs, and what it made."""
+
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    named: dict[str, Any]
+    output: Tensor
+    born: Tensor
+    """Which elements of `output` were born here."""
+    position: int
+    """Which of the call's floating outputs that is."""
+    forward_input: Tensor | None = None
+    lost_eps: float | None = None
+    input_made_at: Site | None = None
+    """The latest other line that its inputs came through."""
+
+
+class Rows(NamedTuple):
+    """The entries along the first dimension of a tensor, of `size` in all, that hold bad values."""
+
+    bad: list[int]
+    size: int
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "Rows | None":
+        if not mask.dim() or not mask.numel():
+            return None
+        return cls(mask.reshape(len(mask), -1).view(torch.uint8).amax(1).nonzero().flatten().tolist(), len(mask))
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where non-finite values began: at a call, or outside the step ("input", "state", "remote": another rank).
+
+    `order` is the index of the call. A `deliberate` origin wrote an Inf on purpose, as a mask.
+    """
+
+    phase: str
+    order: int = -1
+    site: Site | None = None
+    deliberate: bool = False
+    call: OriginCall | None = None
+    is_large: bool = False
+    """Whether it has a call that was not kept."""
+    rows: Rows | None = None
+    mask: "Origin | None" = None
+    """The mask among that call's inputs."""
+    meets_a_mask: bool = False
+    """Whether some of its elements may have been masked out on the way."""
+    leaf: str | None = None
+    values: Any = None
+    """For an origin outside the step, the value of `leaf`."""
+    first_use: Site | None = None
+    label: int = field(default_factory=lambda: next(_labels))
+
+
+class Link(NamedTuple):
+    """The latest call that passed on an origin's values, linked to the calls before it."""
+
+    origin: Origin
+    call: int
+    site: Site | None
+    nan: bool
+    before: "Link | None" = None
+
+    def trail(self) -> list["Link"]:
+        """All links, from the origin to this one."""
+        links = [self]
+        while links[-1].before is not None:
+            links.append(links[-1].before)
+        return links[::-1]
+
+
+def precedence(link: Link) -> tuple[bool, bool, int]:
+    """The order in which origins take the blame: computed before deliberate, this rank's first, then the earliest."""
+    return link.origin.deliberate, link.origin.phase == "remote", link.origin.order
+
+
+class Taint(NamedTuple):
+    """The origins of a tensor's non-finite elements. With several, `labels` gives each element's."""
+
+    links: dict[int, Link]
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, link: Link) -> "Taint":
+        return cls({link.origin.label: link})
+
+    @classmethod
+    def among(cls, links: dict[int, Link], labels: Tensor, where: Tensor) -> "Taint":
+        """The taint of the elements `where`, with only those of `links` that occur there."""
+        present = {label: link for label, link in links.items() if exact.anywhere((labels == label) & where)}
+        return cls(present, labels) if len(present) > 1 else cls.of(min((present or links).values(), key=precedence))
+
+
+class _Mark(NamedTuple):
+    links: dict[int, Link]
+    labels: Tensor | None
+    itemsize: int
+
+
+class Marks:
+    """The taint of each storage, for as long as the storage lives."""
+
+    def __init__(self) -> None:
+        self._marks: weakref.WeakKeyDictionary[Any, _Mark] = weakref.WeakKeyDictionary()
+
+    def read(self, tensor: Tensor, values: Tensor) -> Taint | None:
+        """The taint of `tensor`, while it held `values`; None if no call of the run left one."""
+        mark = self._marks.get(tensor.untyped_storage())
+        if mark is None:
+            return None
+        if mark.labels is None or not _fits(mark, tensor):
+            return Taint.of(min(mark.links.values(), key=precedence))
+        return Taint.among(mark.links, _view(mark.labels, tensor).clone(), exact.non_finite(values))
+
+    def links(self, tensor: Tensor) -> list[Link]:
+        """The origins that `tensor` may hold, without a look at its values."""
+        mark = self._marks.get(tensor.untyped_storage())
+        return [] if mark is None else list(mark.links.values())
+
+    def write(self, tensor: Tensor, taint: Taint) -> None:
+        storage = tensor.untyped_storage()
+        old = None if _covers(tensor) else self._marks.get(storage)
+        links = taint.links if old is None else old.links | taint.links
+        labels = None
+        if len(links) > 1 and (tensor.is_contiguous() or 0 not in tensor.stride()):
+            if old is not None and old.labels is not None and _fits(old, tensor):
+                labels = old.labels
+            else:
+                elsewhere = next(iter((old or taint).links))
+                labels = torch.full((_capacity(tensor),), elsewhere, dtype=torch.int32, device=tensor.device)
+            _view(labels, tensor)[...] = next(iter(taint.links)) if taint.labels is None else taint.labels
+        self._marks[storage] = _Mark(links, labels, tensor.element_size())
+
+    def clear(self, tensor: Tensor) -> None:
+        """Note that `tensor` has been filled with finite values."""
+        if _covers(tensor):
+            self._marks.pop(tensor.untyped_storage(), None)
+
+
+def _capacity(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _covers(tensor: Tensor) -> bool:
+    return tensor.numel() >= _capacity(tensor)
+
+
+def _fits(mark: _Mark, tensor: Tensor) -> bool:
+    """Whether the map is in the units of `tensor`. It is not when complex values are viewed as real."""
+    return mark.labels is not None and mark.itemsize == tensor.element_size() and len(mark.labels) == _capacity(tensor)
+
+
+def _view(labels: Tensor, tensor: Tensor) -> Tensor:
+    return labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

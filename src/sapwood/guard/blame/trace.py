@@ -1,0 +1,124 @@
+"""One run under blame, and what it showed."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from sapwood import _torch
+from sapwood._observe.calls import Observer
+from sapwood._observe.sites import Site
+from sapwood.guard.blame.taint import Link, Origin, OriginCall
+from sapwood.guard.blame.tracker import Blame
+from sapwood.guard.replay.replayer import Outcome, Replayer
+from sapwood.guard.step.damage import Damage, DamagedTensors
+from sapwood.guard.step.discovery import surroundings, tensors_near
+from sapwood.guard.step.inputs import Arguments, Step
+from sapwood.guard.step.training import Training
+from sapwood.program.inputs import named_inputs
+from sapwood.program.record import Record
+from sapwood.program.tracing.recorder import Recorder
+
+
+@dataclass
+class Trace:
+    """`link` leads from the origin to `damage`, and `way` has the positions in `program` that it went through."""
+
+    damage: list[Damage] = field(default_factory=list)
+    link: Link | None = None
+    hidden: dict[Site, Site] = field(default_factory=dict)
+    program: Record | None = None
+    way: list[int] = field(default_factory=list)
+    outcome: Outcome = field(default_factory=Outcome)
+    failure: str | None = None
+    """Why the replay did not come to its end."""
+    is_rough: bool = False
+    """Whether elements were not followed, for lack of memory."""
+
+
+class Tracing:
+    """The observers that explain a run: blame, and if asked for, the record of its program."""
+
+    def __init__(self, training: Training, step: Step, arguments: Arguments, blame: Blame, *, record: bool) -> None:
+        inputs = [(name, leaf) for name, leaf, _ in named_inputs(arguments)]
+        objects = [(name, leaf) for name, leaf in inputs if not isinstance(leaf, Tensor | nn.Module)]
+        inputs += [pair for name, leaf in objects for pair in tensors_near(name, leaf)]
+        blame.know(inputs, _named_state(training, step))
+        self.blame = blame
+        self.recorder = Recorder(training.roots, *arguments, step) if record else None
+        self.observers: list[Observer] = [blame, *filter(None, [self.recorder])]
+
+    def close(self) -> None:
+        if self.recorder is not None:
+            self.recorder.close()
+
+    def trace(self, damaged: DamagedTensors, link: Link | None = None) -> Trace:
+        """The way to `damaged`, or along `link`."""
+        link = link or self.blame.origin_of(damaged)
+        trace = Trace(list(damaged), link, self.blame.hidden)
+        if self.recorder is not None:
+            trace.program = self.recorder.program()
+            positions = [self.recorder.position(each.call) for each in link.trail()] if link else []
+            trace.way = list(dict.fromkeys(position for position in positions if position is not None))
+        return trace
+
+
+@contextlib.contextmanager
+def traced(
+    replayer: Replayer,
+    blame: Blame,
+    others: Sequence[Observer] = (),
+    arguments: Arguments | None = None,
+    *,
+    record: bool = False,
+) -> Iterator[tuple[Tracing, Outcome]]:
+    arguments = replayer.arguments(arguments)
+    with contextlib.closing(
+        Tracing(replayer.training, replayer.rerun.step, arguments, blame, record=record)
+    ) as tracing:
+        with replayer.run([*others, *tracing.observers], arguments) as outcome:
+            yield tracing, outcome
+        if outcome.error is not None:  # its frames hold the step's tensors
+            traceback.clear_frames(outcome.error.__traceback__)
+
+
+def find_origin(
+    replayer: Replayer, like: Sequence[Damage] | None, arguments: Arguments | None = None, *, record: bool = False
+) -> Trace:
+    """Replay, and follow the damage that is `like` the live step's. Short of memory, try again with less."""
+    for follows in (True, False):
+        try:
+            with traced(replayer, Blame(follows=follows), (), arguments, record=record and follows) as (run, outcome):
+                trace = run.trace(outcome.like(like))
+            trace.outcome, error = outcome, outcome.error
+        except Exception as ours:  # a defect of ours must not hide the fault
+            trace, error = Trace(), ours
+        trace.is_rough = not follows
+        if error is not None:
+            trace.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if error is None or not _torch.is_out_of_memory(error):
+            break
+        error = outcome = run = None  # type: ignore[assignment]
+    return trace
+
+
+def origin_call(replayer: Replayer, origin: Origin) -> OriginCall | None:
+    """The call of an origin whose inputs were too large to keep while the step went on, by a replay as far as it."""
+    if origin.call is not None or not origin.is_large:
+        return origin.call
+    with traced(replayer, blame := Blame(until=origin.order)):
+        found = blame.last_origin
+    return found.call if found is not None and found.site == origin.site else None
+
+
+def _named_state(training: Training, step: Step) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor from before the step that has a name."""
+    yield from training.named_parameters()
+    yield from training.named_buffers()
+    yield from training.named_attributes()
+    yield from training.named_optimizer_state()
+    yield from ((f"{name}.grad", p.grad) for name, p in training.named_parameters() if p.grad is not None)
+    for name, value in (training.state | surroundings(step)).items():
+        yield from tensors_near(name, value)

@@ -1,0 +1,74 @@
+"""Runs a step on what a core holds, to tell whether a fix works."""
+
+import contextlib
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from sapwood import _ranks
+from sapwood._state import objects as states
+from sapwood.guard.blame.trace import find_origin, origin_call
+from sapwood.guard.core.read import Core, arguments_for, restore_into
+from sapwood.guard.finding import Finding
+from sapwood.guard.replay.replayer import Replayer, assist
+from sapwood.guard.replay.undo import signals_held
+from sapwood.guard.report import wording
+from sapwood.guard.step.inputs import Inputs, Rerun, Step
+from sapwood.guard.step.results import Results
+from sapwood.guard.step.snapshots import StartState, WeightSnapshot
+from sapwood.guard.step.training import Training
+
+_SCHEDULED = ("lr", "momentum", "betas")
+
+
+def verify(training: Training, results: Results, core: Core, step: Step) -> Finding | None:
+    """The finding of `step` on the core's inputs and state; None if it is finite. The live state is put back."""
+    index = training.index()
+    rerun = Rerun(step, Inputs(arguments_for(core, training), index))
+    others = {name: value for name, value in training.state.items() if isinstance(value, nn.Module | Optimizer)}
+    with signals_held(), contextlib.ExitStack() as undoing:
+        undoing.callback(states.restore, others, states.capture(others, copy=True))
+        undoing.callback(StartState(training, index).restore)
+        undoing.callback(WeightSnapshot(index.parameters, training.optimizers).restore)
+        changed = _changed_settings(training, core)
+        restore_into(core, training)
+        for optimizer, position, settings in changed:
+            optimizer.param_groups[position].update(settings)
+        named = dict(training.named_parameters())
+        gradients = [(named[n], g.to(named[n].device)) for n, g in core.contents["gradients"].items() if n in named]
+        hold, overflowed, group = core.finding.weights == "updated", core.contents["overflowed"], training.group(index)
+        replayer = Replayer(
+            training, rerun, results, StartState(training, index), gradients, hold, None, overflowed, group
+        )
+        undoing.callback(assist, group, replayer)
+        trace = find_origin(replayer, None)
+        call = trace.link and origin_call(replayer, trace.link.origin)
+    if trace.outcome.error is not None:
+        raise trace.outcome.error
+    if trace.failure is not None:
+        raise RuntimeError(f"the replay of {core.path} failed with {trace.failure}")
+    # Beside a finite loss, a NaN in the result counts only if it was the fault.
+    was_result = "a result" in core.finding.headline
+    if not any(d.kind != "result" or was_result or not d.name or "loss" in d.name for d in trace.damage):
+        return None
+    number = core.finding.step
+    title, then = wording.headline(number, wording.made(trace.damage), "intact"), wording.reached(trace.damage)
+    finding = Finding(number, _ranks.rank(), reproduced=True, headline=title, then=then)
+    if trace.link is None or trace.link.origin.phase == "remote":
+        return finding
+    return wording.with_origin(finding, trace, call, then)[0]
+
+
+def _changed_settings(training: Training, core: Core) -> list[tuple[Optimizer, int, dict[str, Any]]]:
+    """For each group, the settings that are part of a fix, such as a larger eps: those that the user has changed.
+
+    A scheduler changes some too, so those count only if the optimizer is built with another value.
+    """
+    changed = []
+    for optimizer, defaults in zip(training.optimizers, core.contents["defaults"], strict=False):
+        numbers = {name: value for name, value in defaults.items() if isinstance(value, float | int | tuple)}
+        for index, group in enumerate(optimizer.param_groups):
+            now = {name: (optimizer.defaults if name in _SCHEDULED else group).get(name) for name in numbers}
+            changed.append((optimizer, index, {k: v for k, v in now.items() if v is not None and v != numbers[k]}))
+    return changed

@@ -1,0 +1,231 @@
+"""Writing cores into a folder, and keeping the newest."""
+
+import contextlib
+import dataclasses
+import itertools
+import linecache
+import os
+import platform
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood import _files, _torch, tree
+from sapwood._observe.calls import Call
+from sapwood._state import encoding
+from sapwood._state import file as stored
+from sapwood._state import objects as states
+from sapwood._state.names import plain_name
+from sapwood._text import listed
+from sapwood._version import __version__
+from sapwood.guard.blame.taint import OriginCall
+from sapwood.guard.blame.trace import Trace
+from sapwood.guard.core import contents
+from sapwood.guard.finding import Finding, noted
+from sapwood.guard.options import CoreWeights
+from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.index import parameters_of
+from sapwood.guard.step.training import Training, plain_attributes
+from sapwood.program.formats import saved
+from sapwood.program.record import Block, Record
+from sapwood.tree.paths import Path, dotted
+from sapwood.tree.walk import flatten
+
+_NAME = re.compile(r"step-(\d+)(?:-rank-\d+)?(?:-(\d+))?")
+_SMALL_BYTES = 4096
+_CONTEXT = 8
+"""How many source lines are kept on each side of one that the finding names."""
+
+
+class Evidence(NamedTuple):
+    """What was found. `whole` is from `gather`."""
+
+    trace: Trace
+    origin: OriginCall | None
+    refused: Call | None
+    whole: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CoreDirectory:
+    """Where cores go, how many stay, and which weights they hold."""
+
+    path: str
+    keep: int
+    weights: CoreWeights
+
+    def write(self, name: str, finding: Finding, record: StepRecord, evidence: Evidence) -> Finding:
+        """`finding` with the path of its core, or with the reason why there is none. A core that it has is replaced."""
+        try:
+            replayer = Replayer.of(record)
+            with replayer.rewound():
+                content, lost = _content(replayer, finding, evidence, self.weights)
+                if lost:
+                    finding = noted(finding, f"the core lacks what cannot be stored: {listed(lost, 4)}")
+                content["finding"] = {k: v for k, v in vars(finding).items() if k != "core_path"}
+                if finding.core_path is not None:
+                    stored.write(finding.core_path, contents.KIND, contents.VERSION, content)
+                    return finding
+                path = self._write(content, name)
+        except Exception as error:  # whatever goes wrong here, the finding matters more
+            outcome = (
+                "the core was not brought up to date" if finding.core_path else f"no core was written to {self.path}"
+            )
+            return noted(finding, f"{outcome}: {error}")
+        with contextlib.suppress(OSError):
+            self._prune(posixpath.basename(path))
+        return dataclasses.replace(finding, core_path=contents.location(path))
+
+    def gather(self, training: Training, *, mine: bool) -> dict[str, Any]:
+        """The sharded tensors of the states, whole, by their paths. Every rank calls this; one gets them."""
+        whole: dict[str, Any] = {}
+        for path, leaf in tree.items(_states(training)):
+            if _torch.is_sharded(leaf):
+                full = leaf.detach().full_tensor()
+                whole |= {dotted(path): full.cpu()} if mine else {}
+        return whole
+
+    def _write(self, content: dict[str, Any], name: str) -> str:
+        fs, folder = _files.resolve(self.path)
+        for count in itertools.count(1):
+            base = name if count == 1 else f"{name}-{count}"
+            if not fs.exists(posixpath.join(folder, base)):
+                path = posixpath.join(self.path, base)
+                try:
+                    stored.write(path, contents.KIND, contents.VERSION, content, overwrite=False)
+                    return path
+                except FileExistsError:
+                    if not fs.exists(posixpath.join(folder, base)):  # it is the folder's name that a file has
+                        raise
+        raise AssertionError("unreachable")
+
+    def _prune(self, newest: str) -> None:
+        _files.remove_dead_partials(self.path, _NAME)
+        fs, folder = _files.resolve(self.path)
+        older = []
+        for file in fs.ls(folder, detail=False):
+            base = posixpath.basename(file)
+            match = _NAME.fullmatch(base)
+            if match and base != newest and stored.kind_of(posixpath.join(self.path, base)) == contents.KIND:
+                older.append((_modified(fs, file), int(match[1]), int(match[2] or 0), file))
+        for *_, file in sorted(older, reverse=True)[self.keep - 1 :]:
+            fs.rm_file(file)
+
+
+def _states(training: Training) -> dict[str, Any]:
+    """None for an object that will not give its state."""
+    held: dict[str, Any] = {}
+    for name, value in contents.stateful_objects(training).items():
+        held[name] = None
+        with contextlib.suppress(Exception):  # ZeroRedundancyOptimizer, for one, must be consolidated first
+            held |= states.capture({name: value})
+    return held
+
+
+def _take_frozen(training: Training, held: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Take out of `held` the large parameters that are not trained, and give their checksums."""
+    frozen: dict[str, dict[str, str]] = {}
+    owned = {id(parameter) for optimizer in training.optimizers for parameter in optimizer.state}
+    for index, model in enumerate(training.models):
+        state, module = held[f"model {index}"], _torch.unwrap(model)
+        for key, p in module.named_parameters(remove_duplicate=False) if state else ():
+            key = plain_name(key, module)
+            is_large = p.nbytes > _SMALL_BYTES and type(state.get(key)) is Tensor and p.layout is torch.strided
+            if is_large and not p.requires_grad and id(p) not in owned and not p.is_meta:
+                frozen.setdefault(f"model {index}", {})[key] = contents.checksum(state.pop(key))
+    return frozen
+
+
+def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: CoreWeights) -> tuple[Any, list[str]]:
+    """The core, encoded, and the paths of what it lacks."""
+    training, trace = dataclasses.replace(replayer.training, names=None), evidence.trace
+    args, kwargs = replayer.rerun.inputs.kept()
+    held = _states(training)
+    if evidence.whole:
+        leaves, spec = flatten(held, sort=False)
+        held = spec.unflatten(
+            [evidence.whole.get(dotted(p), leaf) for p, leaf in zip(spec.paths(), leaves, strict=True)]
+        )
+    frozen = _take_frozen(training, held) if weights == "trainable" else {}
+    call, origin = evidence.origin or evidence.refused, None
+    if call is not None:
+        named = call.named() if isinstance(call, Call) else call.named
+        origin = {"operator": str(call.operator), "args": call.args, "kwargs": call.kwargs, "named": named}
+    forward_input = evidence.origin.forward_input if evidence.origin else None
+    names = {id(parameter): name for name, parameter in training.named_parameters()}
+    in_models = {id(parameter) for model in training.models for parameter in model.parameters()}
+    content = {
+        "args": args,
+        "kwargs": kwargs,
+        "devices": {dotted(p): str(t.device) for p, t in tree.items((args, kwargs)) if isinstance(t, Tensor)},
+        "states": held,
+        "random": replayer.start.random,
+        "training": {prefix: module.training for prefix, module in training.named_modules()},
+        "carried": {prefix: found for prefix, module in training.named_modules() if (found := _carried(module))},
+        "loose": [
+            {index: p for index, p in enumerate(parameters_of(optimizer)) if id(p) not in in_models}
+            for optimizer in training.optimizers
+        ],
+        "defaults": [optimizer.defaults for optimizer in training.optimizers],
+        "gradients": {names[id(p)]: gradient for p, gradient in replayer.gradients if not _torch.is_sharded(gradient)},
+        "overflowed": replayer.overflowed,
+        "origin": origin,
+        "forward_inputs": {} if forward_input is None else {"self": forward_input},
+        "frozen": frozen,
+        "models": replayer.training.names or [],
+        "program": saved.write(trace.program or Record((Block(0),), "trace")),
+        "way": trace.way if finding.reproduced else [],
+        "sources": _sources(finding, trace),
+        "versions": {
+            "sapwood": __version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+    }
+    roles = {id(value): name for name, value in contents.stateful_objects(training).items()}
+    stand_ins, lost = [], [f"the state of {name}" for name, state in held.items() if state is None]
+
+    def refused(path: Path, value: Any) -> str:
+        stand_ins.append(contents.stand_in(roles.get(id(value), type(value).__name__)))
+        if id(value) not in roles:
+            lost.append(f"{dotted(path)} ({type(value).__name__})")
+        return stand_ins[-1]
+
+    return encoding.encode(content, refused=refused) | {"stand_ins": stand_ins}, lost
+
+
+def _carried(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own tensors that its `state_dict` leaves out."""
+    buffers = _torch.members(module)[2]
+    return {name: buffers[name] for name in _torch.unsaved_buffers(module) if name in buffers} | plain_attributes(
+        module
+    )
+
+
+def _sources(finding: Finding, trace: Trace) -> dict[str, dict[int, str]]:
+    places = [(finding.file, finding.line)]
+    site = trace.link and trace.link.origin.site
+    if site and site.inner:
+        places.append((site.inner.file, site.inner.line))
+    sources: dict[str, dict[int, str]] = {}
+    for file, line in places:
+        if file and line:
+            around = {n: linecache.getline(file, n) for n in range(max(1, line - _CONTEXT), line + _CONTEXT + 1)}
+            sources.setdefault(file, {}).update({n: text.rstrip() for n, text in around.items() if text})
+    return sources
+
+
+def _modified(fs: Any, file: str) -> float:
+    if "file" in fs.protocol:
+        return os.stat(file).st_mtime_ns
+    try:
+        return float(fs.modified(file).timestamp())
+    except NotImplementedError:
+        return 0  # the step numbers decide

@@ -1,0 +1,256 @@
+"""Rewinds to where a step began, runs it under any observers, and puts everything back."""
+
+import contextlib
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood import _torch, tree
+from sapwood._observe.calls import Observer
+from sapwood._observe.mode import Watcher
+from sapwood._ranks import Group, on_any
+from sapwood._tensors import dense_values
+from sapwood.guard.replay.limits import CheckBeforeLaunch
+from sapwood.guard.replay.lockstep import Abandoned, Lockstep
+from sapwood.guard.replay.undo import CopyOnWrite, Counters, signals_held
+from sapwood.guard.replay.updates import ReplayGate
+from sapwood.guard.step import damage
+from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.damage import Damage, DamagedTensors
+from sapwood.guard.step.gate import Stop
+from sapwood.guard.step.index import ModelIndex, gradients_of
+from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
+from sapwood.guard.step.results import Results
+from sapwood.guard.step.snapshots import StartState, WeightSnapshot
+from sapwood.guard.step.training import Training
+from sapwood.guard.step.verdict import Fault, Overflow
+
+_LOW_SCALE = 2.0**-16
+"""A loss scale at which no gradient overflows. What is NaN even here, no scale cures."""
+
+_ONE_AT_A_TIME = threading.RLock()
+"""A replay changes what all threads share: the random state, and the filters of warnings."""
+_replaying = threading.local()
+
+
+def is_replaying() -> bool:
+    """Whether this thread is inside a replay, where a guard only passes its step through."""
+    return getattr(_replaying, "now", False)
+
+
+@dataclass
+class Outcome:
+    """How a replay ended."""
+
+    damaged: DamagedTensors = field(default_factory=dict)
+    error: BaseException | None = None
+    compiled: bool = False
+    """Whether a part of the step was given to `torch.compile`."""
+    threaded: bool = False
+    """Whether a module ran in another thread, where no observer sees."""
+    layouts: set[tuple[int | None, int]] = field(default_factory=set)
+    """The lengths of time and of the batch, as recurrent and attention modules were given them."""
+    written: set[int] = field(default_factory=set)
+    """The ids of the parameters that the step changed by itself. It is known once the replay has been undone."""
+
+    def like(self, live: Sequence[Damage] | None) -> DamagedTensors:
+        """The damage that is also among `live`. A gradient with no name may be any."""
+        if live is None:
+            return self.damaged
+        known = {(d.kind, d.name) for d in live}
+        any_gradient = any(d.kind == "gradient" for d in live)
+        return {
+            d: tensor
+            for d, tensor in self.damaged.items()
+            if (d.kind, d.name) in known
+            or (d.kind == "gradient" and any_gradient and (not d.name or ("gradient", "") in known))
+        }
+
+
+@dataclass
+class Replayer:
+    """Runs `rerun` from `start`. Between runs the live state is in place, so a signal's handler sees only that.
+
+    With `hold`, the weights are those that the live step ended with, so the replay's updates are left out. `stop_at`
+    is the update before which a replay ends, or 0 for a scaler's reading of the gradients. `overflowed` lowers the
+    loss scale out of the way. Ranks of a `group` may each run as many replays as they need, and then must `assist`.
+    """
+
+    training: Training
+    rerun: Rerun
+    results: Results
+    start: StartState
+    gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    hold: bool = True
+    stop_at: int | None = None
+    overflowed: bool = False
+    group: Group | None = None
+    needs_others: bool = True
+    """Until a replay is seen to make no collective."""
+
+    @classmethod
+    def of(cls, record: StepRecord) -> "Replayer":
+        verdict = record.verdict
+        stop_at = None
+        if isinstance(verdict, Fault) and (verdict.stopped or verdict.error is not None):
+            stop_at = record.reached + (not verdict.stopped) or None
+        overflowed = isinstance(verdict, Overflow) or getattr(verdict, "overflowed", False)
+        begun = record.training, record.source.rerun(), record.results, record.start, record.gradients
+        return cls(*begun, record.snapshot is None, stop_at, overflowed, record.group)
+
+    def arguments(self, other: Arguments | None = None) -> Arguments:
+        """Copies of the step's arguments, or of `other` ones, for one run."""
+        index = self.training.index()
+        return (self.rerun.inputs if other is None else Inputs(other, index)).fresh(index)
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[ModelIndex]:
+        """A block in which all is as it was when the step began."""
+        with _ONE_AT_A_TIME, signals_held(), contextlib.ExitStack() as stack:
+            index = self.training.index()
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(StartState(self.training, index, [p for p, _ in self.start.parameters]).restore)
+            stack.callback(index.drop_gradients())
+            self.start.restore()
+            for parameter, gradient in self.gradients:
+                parameter.grad = gradient.clone()
+            torch.clear_autocast_cache()  # under an outer autocast, the casts of the weights would not run again
+            yield self.training.index()
+
+    @contextlib.contextmanager
+    def run(
+        self,
+        observers: Sequence[Observer] = (),
+        arguments: Arguments | None = None,
+        around: AbstractContextManager[Any] | None = None,
+        *,
+        compiled: bool = False,
+    ) -> Iterator[Outcome]:
+        """Replay inside `around`, and give the outcome while its tensors are as the replay left them.
+
+        With `compiled` the step runs as it did live, and no observer sees it.
+        """
+        on_any(self.group, True)
+        with self._run(observers, arguments, around, compiled) as outcome:
+            yield outcome
+
+    def run_along(self) -> None:
+        """Take part in a replay that another rank has asked for."""
+        with contextlib.suppress(Exception), self._run((), None, None, False):
+            pass
+
+    @functools.cached_property
+    def _counters(self) -> Counters:
+        return Counters()
+
+    @contextlib.contextmanager
+    def _run(
+        self,
+        observers: Sequence[Observer],
+        arguments: Arguments | None,
+        around: AbstractContextManager[Any] | None,
+        compiled: bool,
+    ) -> Iterator[Outcome]:
+        training, lockstep, outcome = self.training, Lockstep(self.group), Outcome()
+        with contextlib.ExitStack() as undoing:
+            undoing.callback(lockstep.end)
+            args, kwargs = arguments = arguments or self.arguments()
+            index = undoing.enter_context(self.rewound())
+            writes = CopyOnWrite(t for record in index.sharded for t in _torch.gathered_tensors(record))
+            writes.leave_gradients_of(index.parameters)
+            weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
+            gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed)
+            undoing.enter_context(self._counters.kept(gate.optimizers))
+            undoing.callback(_undo, index, writes, weights, outcome)
+            if self.overflowed and training.scaler is not None:
+                training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": _LOW_SCALE})
+
+            watcher = Watcher(
+                [lockstep, CheckBeforeLaunch(), gate, writes, *observers], training.roots, sys._getframe()
+            )
+            result = None
+            try:
+                with contextlib.ExitStack() as running:
+                    for context in (
+                        _isolated(index, outcome, compiled),
+                        gate.installed(),
+                        around,
+                        None if compiled else watcher,
+                    ):
+                        running.enter_context(context or contextlib.nullcontext())
+                    result = self.rerun.step(*args, **kwargs)
+            except Stop:
+                _torch.recover_fsdp(index.modules)
+            except (Exception, SystemExit, Abandoned) as error:
+                _torch.recover_fsdp(index.modules)
+                outcome.error = error
+            lockstep.end()
+            self.needs_others &= lockstep.saw_collective or outcome.error is not None or compiled
+            outcome.compiled = watcher.locator.compiled
+            outcome.damaged = self._damage(gate, result, arguments)
+            del result, gate.losses
+            try:
+                yield outcome
+            finally:
+                outcome.damaged = dict.fromkeys(outcome.damaged)
+
+    def _damage(self, gate: ReplayGate, result: Any, arguments: Arguments) -> DamagedTensors:
+        training, index = self.training, gate.index
+        gradients = gradients_of(index.parameters) + index.unreduced_gradients()
+        # An argument may have come with a graph. Its copy stands in for the parameters that lay behind it.
+        copies = [leaf for leaf in tree.leaves(arguments) if isinstance(leaf, Tensor) and leaf.is_leaf]
+        found = gate.damaged or damage.in_gradients(training, gradients)
+        found = found or damage.in_gradients(training, gradients_of(copies))
+        found |= damage.in_losses(gate.losses) | damage.in_result(self.results.items(result))
+        found |= damage.in_buffers(training, self.start) | damage.in_parameters(training)
+        return found | (damage.in_optimizer_state(training) if gate.reached else {})
+
+
+def assist(group: Group | None, replayer: Replayer | None) -> None:
+    """Replay this rank's own step for as long as any other rank is replaying."""
+    while on_any(group, False)[0]:
+        if replayer is not None and replayer.needs_others:
+            replayer.run_along()
+        else:
+            Lockstep(group).end()
+
+
+def _undo(index: ModelIndex, writes: CopyOnWrite, weights: WeightSnapshot, outcome: Outcome) -> None:
+    changed = writes.undo()
+    outcome.written = {id(parameter) for parameter in weights.restore()}
+    stored = [(p, dense_values(p.detach())) for p in index.parameters if not nn.parameter.is_lazy(p)]
+    outcome.written |= {id(p) for p, values in stored if values is not None and values.untyped_storage() in changed}
+    writes.put_gradients_back()
+
+
+@contextlib.contextmanager
+def _isolated(index: ModelIndex, outcome: Outcome, compiled: bool) -> Iterator[None]:
+    """No warning, since the live step has given them, and no collective that DDP can do without."""
+    thread, known = threading.get_ident(), {id(module) for module in index.modules}
+
+    def see(module: nn.Module, args: tuple[Any, ...]) -> None:
+        outcome.threaded |= threading.get_ident() != thread and (id(module) in known or hasattr(module, "_is_replica"))
+        shape = args[0].shape if args and isinstance(args[0], Tensor) else ()
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and len(shape) == 3:
+            outcome.layouts.add((shape[1], shape[0]) if module.batch_first else (shape[0], shape[1]))
+        elif isinstance(module, nn.RNNCellBase) and len(shape) == 2:
+            outcome.layouts.add((None, shape[0]))
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _replaying, "now", is_replaying())
+        _replaying.now = True
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        for module in index.modules:  # a global hook would be traced by `torch.compile`, in other threads too
+            if not isinstance(module, torch.jit.ScriptModule) and not compiled:
+                stack.enter_context(module.register_forward_pre_hook(see))
+        for ddp in index.replicated:
+            stack.enter_context(_torch.without_sync(ddp))
+        yield

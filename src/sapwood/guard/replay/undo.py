@@ -1,0 +1,119 @@
+"""Takes back what a replay does to things that the guard was never told of."""
+
+import contextlib
+import gc
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from sapwood._observe.calls import Call, Observer, tensors_in
+from sapwood._tensors import dense_values
+from sapwood.guard.step.snapshots import put_back
+
+
+class CopyOnWrite(Observer):
+    """Copies any tensor from before the run when the run is about to write to it, and sets older gradients aside.
+
+    So a replay that ends before the update copies no weights. The memory of the `scratch` tensors is not looked after.
+    """
+
+    def __init__(self, scratch: Iterable[Tensor] = ()) -> None:
+        self._new: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in scratch)
+        self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def before(self, call: Call) -> None:
+        for tensor in tensors_in(call.args):
+            if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._gradients:
+                self._set_gradient_aside(tensor)
+        for written in () if call.schema.is_view else call.written():
+            values = dense_values(written)
+            if values is not None and (storage := values.untyped_storage()) not in self._new:
+                key = storage, values.storage_offset(), values.shape, values.stride(), values.dtype
+                if key not in self._copies:
+                    self._copies[key] = values.detach(), values.detach().clone()
+
+    def after(self, call: Call, result: Any) -> None:
+        if not (call.schema.written or call.schema.is_view) or "batch_norm" in call.schema.name:
+            self._new.update(v.untyped_storage() for t in tensors_in(result) if (v := dense_values(t)) is not None)
+
+    def mark(self) -> int:
+        return len(self._copies)
+
+    def undo(self, mark: int = 0) -> set[Any]:
+        """Put back what was first written since `mark`. Returns the storages whose values that has changed."""
+        changed = set()
+        while len(self._copies) > mark:
+            (storage, *_), (values, saved) = self._copies.popitem()
+            if dense_values(values) is not None and not values.equal(saved):
+                changed.add(storage)
+                put_back(values, saved)
+        return changed
+
+    def put_gradients_back(self) -> None:
+        for tensor, gradient in self._gradients.values():
+            tensor.grad = gradient
+
+    def leave_gradients_of(self, parameters: Iterable[Tensor]) -> None:
+        self._gradients |= {id(parameter): (parameter, None) for parameter in parameters}
+
+    def _set_gradient_aside(self, leaf: Tensor) -> None:
+        if (values := dense_values(leaf)) is not None and values.untyped_storage() not in self._new:
+            self._gradients[id(leaf)] = leaf, leaf.grad
+            leaf.grad = None
+
+
+class Counters:
+    """The schedulers and accelerate's `Accelerator`s in this process, which a step may reach through any helper."""
+
+    def __init__(self) -> None:
+        accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", LRScheduler)
+        found = [thing for thing in gc.get_objects() if issubclass(type(thing), (LRScheduler, accelerator))]
+        self._schedulers = [thing for thing in found if isinstance(thing, LRScheduler)]
+        self._accelerators = [thing for thing in found if hasattr(thing, "gradient_state") and hasattr(thing, "step")]
+
+    @contextlib.contextmanager
+    def kept(self, optimizers: Collection[Optimizer]) -> Iterator[None]:
+        """Undo the block's steps of the schedulers of `optimizers`, which may be more by the time that it ends."""
+        schedulers = [(scheduler, dict(vars(scheduler))) for scheduler in self._schedulers]
+        windows = [(a, a.step, getattr(a.gradient_state, "sync_gradients", None)) for a in self._accelerators]
+        try:
+            yield
+        finally:
+            for scheduler, attributes in schedulers:
+                optimizer = attributes.get("optimizer")
+                if getattr(optimizer, "optimizer", optimizer) in optimizers:
+                    vars(scheduler).update(attributes)
+            for accelerator, step, syncs in windows:
+                accelerator.step, accelerator.gradient_state.sync_gradients = step, syncs
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """Make signals wait until the block has ended, so that a handler sees the live state. A second Ctrl-C does not."""
+    pending: list[int] = []
+
+    def hold(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in pending:
+            pending.remove(number)
+            raise KeyboardInterrupt
+        pending.append(number)
+
+    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for waiting in pending:
+            signal.raise_signal(waiting)

@@ -1,0 +1,174 @@
+"""Puts damage and the way to it into the words of a finding."""
+
+import dataclasses
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sapwood._finite import exact
+from sapwood._observe.sites import Site
+from sapwood._tensors import computable, floating_values
+from sapwood._text import listed, plural
+from sapwood.guard.blame.taint import Link, Origin, OriginCall
+from sapwood.guard.blame.trace import Trace
+from sapwood.guard.finding import Finding, Weights
+from sapwood.guard.report.advice import Change
+from sapwood.guard.report.causes import Explanation, Facts, explain, first_indices, number, positions
+from sapwood.guard.step.damage import Damage
+from sapwood.guard.step.gate import Update
+from sapwood.program.render.listing import file_and_line
+
+_NOUNS = {
+    "gradient": "{} gradients",
+    "loss": "a loss that is {}",
+    "result": "a result that is {}",
+    "buffer": "{} in a buffer",
+    "parameter": "{} weights",
+    "optimizer state": "{} in the optimizer's state",
+}
+
+
+def made(damage: Sequence[Damage]) -> str:
+    """The worst of the damage, to follow "step 3"."""
+    kind = min(damage, key=lambda d: (not d.in_weights, list(_NOUNS).index(d.kind))).kind if damage else "result"
+    return "made " + _NOUNS[kind].format("NaN" if any(d.nan for d in damage if d.kind == kind) else "Inf")
+
+
+def headline(step: int, what: str, weights: Weights, stopped: bool = False, undone: bool = False) -> str:
+    """The first line of a report. `undone` says that a snapshot took an update back."""
+    if weights == "damaged":
+        outcome = "The weights were hit: they are damaged."
+    elif weights == "updated":
+        outcome = "A finite update had already run; the weights are updated, and finite."
+    elif undone or stopped:
+        outcome = f"The update was {'undone' if undone else 'stopped'}; the weights are intact."
+    else:
+        outcome = "The weights are intact."
+    return f"step {step} {what}. {outcome}"
+
+
+def reached(damage: Sequence[Damage]) -> str:
+    """What was damaged, by name.
+
+    >>> reached([Damage("gradient", "w", True), Damage("gradient", "b", True), Damage("result", "", True)])
+    'gradients of w and 1 more; the result'
+    """
+    parts = []
+    for kind in _NOUNS:
+        if names := [d.name for d in damage if d.kind == kind]:
+            noun = {"gradient": f"{plural(len(names), 'gradient')} of", "result": "the result's"}.get(kind, kind)
+            parts.append(f"{noun} {listed(names, 1)}" if names[0] else f"the {kind}{'s' * (kind == 'gradient')}")
+    return "; ".join(parts)
+
+
+def with_origin(
+    finding: Finding, trace: Trace, call: OriginCall | None, ending: str, updates: Sequence[Update] = ()
+) -> tuple[Finding, Sequence[Change]]:
+    """`finding`, naming the origin from which the trace leads to `ending`, and the forms of its advice to try."""
+    assert trace.link is not None
+    origin = trace.link.origin
+    fields: dict[str, Any] = {"phase": origin.phase, "reproduced": True, "then": _way(trace.link, ending)}
+    if origin.site is None:
+        return dataclasses.replace(finding, **fields | _outside(origin)), ()
+    fields |= at_site(origin.site)
+    if origin.phase == "optimizer" and (setting := bad_setting(updates)):
+        explanation = Explanation(setting, "look at what sets it, such as the schedule")
+    else:
+        explanation = _explained(origin, origin.site, call, trace, fields["source"])
+    return dataclasses.replace(finding, because=explanation.because, fix=explanation.fix, **fields), explanation.changes
+
+
+def at_site(site: Site) -> dict[str, Any]:
+    """The fields of a finding that say where."""
+    if site.op == "lift_fresh" or (site.function and "empty" in site.op):  # computed where torch cannot see
+        site = site._replace(op=site.function or "tensor")
+    source = quote(site.file, site.line)
+    if site.inner is not None:
+        source += tuple(f"{text}   ({site.inner.op})" for text in quote(site.inner.file, site.inner.line))
+    where = ""
+    if site.module is not None:
+        where = f", in module {site.path}" if site.path else ", in the model's own forward"
+    fields = {"op": site.op, "file": site.file, "line": site.line, "module": site.module}
+    return fields | {"origin": _name(site) + where, "source": source}
+
+
+def bad_setting(updates: Sequence[Update]) -> str | None:
+    bad = [item for update in updates for item in update.settings.items() if exact.is_non_finite_number(item[1])]
+    if not bad:
+        return None
+    name, value = bad[0]
+    return f"the {'learning rate' if name == 'lr' else f'setting {name}'} was {number(value)}"
+
+
+def quote(file: str | None, line: int | None) -> tuple[str, ...]:
+    """A source line as the report shows it, if there is one."""
+    return (f"{file_and_line(file, line)}   {linecache.getline(file, line).strip()}".rstrip(),) if file and line else ()
+
+
+def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace, source: Sequence[str]) -> Explanation:
+    if call is None and origin.is_large:
+        return Explanation("not known, since its inputs could not be kept")
+    if call is None and origin.deliberate:
+        return Explanation("it wrote an Inf on purpose, as a mask does, and that reached a place where no mask belongs")
+    if call is None:
+        because = "part of its new tensor was read but never written, or was filled by code that torch does not see"
+        return Explanation(because, "torch.zeros, or fill every element")
+    forward = next((by for at, by in trace.hidden.items() if at[1:6] == site[1:6]), None)
+    hidden_at = forward and f"{forward.op} ({file_and_line(forward.file, forward.line)})"
+    if not trace.damage or any(d.kind != "gradient" for d in trace.damage) or _is_in_loss(trace):
+        hidden_at = None
+    mask_at = None
+    if (mask := origin.mask) is not None:
+        mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step"
+    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at))
+
+
+def _is_in_loss(trace: Trace) -> bool:
+    return any(d.kind == "loss" for d in trace.outcome.damaged)
+
+
+def _outside(origin: Origin) -> dict[str, Any]:
+    values = floating_values(origin.values)
+    held = "a non-finite value"
+    if values is not None:
+        bad = exact.non_finite(values)
+        if not origin.deliberate and not values.is_complex():
+            bad &= ~torch.isneginf(computable(values))
+        if exact.anywhere(bad):
+            held = number(values[first_indices(bad)[0]].item()) + positions(bad)
+    use = origin.first_use
+    fields = {"leaf": origin.leaf, "because": f"it held {held}"}
+    first_read = tuple(f"first read at {text}" for text in quote(use.file, use.line)) if use else ()
+    if origin.phase == "input":
+        return fields | {
+            "origin": f"the input {origin.leaf}",
+            "source": first_read,
+            "fix": "clean or drop these samples",
+        }
+    if origin.leaf is None:
+        name = "a tensor that no traced operator made: it is from before the step, another thread or an extension"
+        return fields | {"origin": name, "source": first_read, "phase": None}
+    return fields | {
+        "origin": f"{origin.leaf}, which was bad before the step began",
+        "source": first_read,
+        "fix": "look at what wrote it earlier; to catch a carried value at its birth, return it from the step",
+    }
+
+
+def _name(site: Site) -> str:
+    if site.phase == "backward" and not site.recomputed:
+        return f"{'second derivative' if site.second else 'backward'} of {site.op}"
+    return f"{site.op} in the update" if site.phase == "optimizer" else site.op
+
+
+def _way(link: Link, ending: str) -> str:
+    first, *rest = link.trail()
+    steps = ["NaN" if first.nan else "Inf"]
+    turned = None if first.nan else next((h.site for h in rest if h.nan), None)
+    if turned is not None:
+        name = _name(turned)
+        article = "the " * name.startswith(("backward", "second"))
+        steps.append(f"NaN in {article}{name} ({file_and_line(turned.file, turned.line)})")
+    return " -> ".join([*steps, ending])

@@ -1,0 +1,1 @@
+"""Finding the samples that cause a fault."""

@@ -1,0 +1,204 @@
+"""A step's arguments seen as rows, one for each sample."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood import tree
+from sapwood._finite import exact
+from sapwood._tensors import computable
+from sapwood._text import counted, listed, plural, printable
+from sapwood.guard.step.inputs import Arguments, Caption
+from sapwood.program.inputs import leaf_name
+from sapwood.tree.nodes import open_node
+from sapwood.tree.paths import Path
+from sapwood.tree.walk import flatten
+
+Layouts = Collection[tuple[int | None, int]]
+"""Lengths of time and of the batch, as the model's modules are known to have seen them."""
+
+_SHOWN = 8
+_INDEX = re.compile(r"(.*[._])?(idx|index|indices|indexes)", re.IGNORECASE)
+_ID = re.compile(r"(.*[._])?(ids?|idx|index|indices|indexes|uids?|keys?)", re.IGNORECASE)
+
+
+class Batch:
+    """The arguments as `size` rows: of lists, and of arrays along their first dimension, or second after time."""
+
+    def __init__(self, arguments: Arguments, size: int, time: Collection[int | None] = ()) -> None:
+        self.arguments, self.size, self._time = arguments, size, time
+
+    @classmethod
+    def readings(cls, arguments: Arguments, layouts: Layouts = ()) -> list["Batch"]:
+        """The ways to read `arguments` as rows, first the size that the most of its parts agree on."""
+        columns = [column for _, column in _columns(arguments)]
+        time, sizes = {length for length, _ in layouts}, {size for _, size in layouts}
+        votes: Counter[int] = Counter()
+        for column in columns:  # a list of plain values may be a setting, such as an image's size
+            votes[len(column)] += 1 if _is_plain_list(column) else 4
+        for column in columns:
+            if getattr(column, "ndim", 0) > 1 and column.shape[1] != len(column):
+                if (len(column), column.shape[1]) in layouts or (column.shape[1] in sizes and len(column) not in sizes):
+                    time.add(len(column))
+                    votes[column.shape[1]] += 4 * len(columns)
+                elif _may_be_time_first(column) and column.shape[1] in votes:
+                    votes[column.shape[1]] += 2
+        is_ambiguous = all(getattr(column, "shape", ())[:2] == (len(column),) * 2 for column in columns)
+        steps = time - (set() if is_ambiguous else sizes)
+        return [cls(arguments, size, time) for size, _ in votes.most_common() if size not in steps]
+
+    def take(self, rows: Sequence[int]) -> Arguments:
+        def part(column: Any) -> Any:
+            axis = self._axis(column)
+            if axis is None:
+                return column
+            if isinstance(column, Tensor):
+                taken = column.detach().index_select(axis, torch.tensor(rows, device=column.device))
+                return taken.requires_grad_(column.requires_grad)
+            return column.take(rows, axis) if isinstance(column, np.ndarray) else type(column)(column[r] for r in rows)
+
+        def is_leaf(value: Any) -> bool:
+            return self._axis(value) is not None
+
+        args, kwargs = self.arguments
+        taken = [tree.map(part, value, is_leaf=is_leaf) for value in (*args, *kwargs.values())]
+        return tuple(taken[: len(args)]), dict(zip(kwargs, taken[len(args) :], strict=True))
+
+    def bad_rows(self, leaf: str, *, masks: bool) -> list[int]:
+        """The rows in which the input `leaf` holds NaN or +Inf, or with `masks` -Inf too."""
+        for path, column in _columns(self.arguments):
+            axis = self._axis(column)
+            inner = [below for below, _ in tree.items(column) if leaf_name((*path, *below), self.arguments) == leaf]
+            if axis is None or not inner:
+                continue
+            if _is_array(column):
+                return _bad_rows(column, axis, masks)
+            within = inner[0][1:]  # the same place in each sample
+            entries = [torch.as_tensor(tree.get(entry, *within))[None] for entry in column]
+            return [row for row, entry in enumerate(entries) if _bad_rows(entry, 0, masks)]
+        return []
+
+    def describe(
+        self, rows: Sequence[int], caption: Caption | None, indices: list[int] | None, *, micro_batch: bool = False
+    ) -> list[str]:
+        """A line for each of the first rows, with the ids and text that the batch has for it."""
+        details = {}
+        for row in rows[:_SHOWN]:
+            names = {(text.partition(".")[2] if micro_batch else "") or text: None for text in self._names(row)}
+            known = [f"dataset index {indices[row]}"] if indices else []
+            details[row] = [*known, *names, *filter(None, [caption and caption(self.arguments, row)])]
+        arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in _columns(self.arguments) if _is_array(c)}
+        taken = [name for name, axis in arrays.items() if axis is not None]
+        of = f"of {self.size}" + f" in {listed(taken, 3)}" * (0 < len(taken) < len(arrays) and not micro_batch)
+        if not any(details.values()):
+            return [f"{plural(len(rows), 'row')} {listed(rows, 4 * _SHOWN)} {of}"]
+        lines = [f"row {r} {of}: {', '.join(printable(t, 120) for t in texts)}" for r, texts in details.items()]
+        return lines + [f"and {counted(len(rows) - _SHOWN, 'more row')}"] * (len(rows) > _SHOWN)
+
+    def indices(self) -> list[int] | None:
+        """The arguments' own indices into a dataset: a column that is named so, or the only one."""
+        columns = [(leaf_name(path, self.arguments), column) for path, column in _columns(self.arguments)]
+        for name, column in columns:
+            if len(column) == self.size and (len(columns) == 1 or _INDEX.fullmatch(name)):
+                is_flat = getattr(column, "ndim", 1) == 1 and getattr(column, "layout", torch.strided) is torch.strided
+                values: Any = column.tolist() if _is_array(column) and is_flat else list(column) if is_flat else [None]
+                if all(type(value) is int for value in values):
+                    return list(values)
+        return None
+
+    def _names(self, row: int) -> Iterator[str]:
+        for path, column in _columns(self.arguments):
+            if self._axis(column) != 0 or (isinstance(column, Tensor) and column.layout is not torch.strided):
+                continue
+            for below, value in tree.items(column[row]):
+                name = leaf_name((*path, *below), self.arguments)
+                value = value.item() if getattr(value, "ndim", None) == 0 else value
+                if isinstance(value, str) or hasattr(value, "__fspath__"):
+                    yield f"{name}={str(value)!r}"
+                elif _ID.fullmatch(name) and isinstance(value, int):
+                    yield f"{name}={value}"
+                elif type(value) is int and len(_columns(self.arguments)) == 1 and not below:
+                    yield f"index={value}"
+
+    def _axis(self, value: Any) -> int | None:
+        if _is_column(value) and len(value) == self.size:
+            return 0
+        is_timed = _is_array(value) and value.ndim > 1 and len(value) in self._time
+        if (is_timed or _may_be_time_first(value)) and value.shape[1] == self.size:
+            return 1
+        # Any other list with an entry for each sample, unless it is a pair like `(x, y)` in a batch of two.
+        is_list = type(value) in (list, tuple) and len(value) == self.size
+        return 0 if is_list and not any(len(a) == self.size for a in tree.leaves(value) if _is_array(a)) else None
+
+
+def micro_batches(arguments: Arguments) -> list[Arguments]:
+    """If an argument is a list of batches: for each of them, the arguments with that one in the place of all."""
+    args, kwargs = arguments
+    named: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in named:
+        if type(value) not in (list, tuple) or len(value) < 2 or _is_column(value):
+            continue
+        forms = {
+            tuple((path, getattr(leaf, "ndim", None)) for path, leaf in tree.items(entry) if _is_array(leaf))
+            for entry in value
+        }
+        if len(forms) == 1 and forms != {()} and (len(value) > 2 or not _is_array(value[0])):
+            lists = [type(value)([entry] * len(value)) for entry in value]
+            if isinstance(key, str):
+                return [(args, kwargs | {key: each}) for each in lists]
+            return [((*args[:key], each, *args[key + 1 :]), kwargs) for each in lists]
+    return []
+
+
+def _columns(arguments: Arguments) -> list[tuple[Path, Any]]:
+    args, kwargs = arguments
+    columns, spec = flatten((dict(enumerate(args)), kwargs), is_leaf=_is_column, sort=False)
+    return [(path, column) for path, column in zip(spec.paths(), columns, strict=True) if _is_column(column)]
+
+
+def _is_column(value: Any) -> bool:
+    return _is_array(value) or _is_plain_list(value) or _is_list_of_samples(value)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() > 0 and not value.is_nested and not isinstance(value, nn.Parameter)
+    return isinstance(value, np.ndarray) and value.ndim > 0
+
+
+def _may_be_time_first(value: Any) -> bool:
+    """Whether this could be a sequence of features, or of tokens, for each sample."""
+    return isinstance(value, Tensor) and _is_array(value) and value.dim() == (3 if value.is_floating_point() else 2)
+
+
+def _is_plain_list(value: Any) -> bool:
+    """Whether this is a list of ids, texts or numbers."""
+    is_list = type(value) in (list, tuple) and len(value) > 0
+    return is_list and all(open_node(item) is None and not _is_array(item) for item in value)
+
+
+def _is_list_of_samples(value: Any) -> bool:
+    """Whether this is a list of like entries, and these are no batches themselves, as views or micro-batches are."""
+    if type(value) not in (list, tuple) or len(value) < 2 or _is_plain_list(value):
+        return False
+    forms = {tuple((path, getattr(leaf, "ndim", None)) for path, leaf in tree.items(entry)) for entry in value}
+    arrays = [leaf for leaf in tree.leaves(value) if _is_array(leaf)]
+    if len(forms) > 1 or not arrays:
+        return False
+    parts = flatten(value, is_leaf=_is_plain_list)[0]
+    if len(parts) > len(value):  # in a batch, every part has the same number of rows
+        return not all(map(_is_column, parts)) or len(set(map(len, parts))) > 1
+    return len(value) > 3 or (len(value) == 3 and len({array.shape for array in arrays}) == 3)
+
+
+def _bad_rows(array: Any, axis: int, masks: bool) -> list[int]:
+    values = torch.as_tensor(array).detach()
+    values = computable(values if values.layout is torch.strided else values.to_dense())
+    bad = exact.non_finite(values) & (masks | (values != -torch.inf))
+    rows: list[int] = bad.movedim(axis, 0).reshape(bad.shape[axis], -1).any(1).nonzero().flatten().tolist()
+    return rows

@@ -1,0 +1,1 @@
+"""What every guarded call pays for. Nothing here explains a fault."""

@@ -1,0 +1,258 @@
+"""One guarded call, from what is kept when it begins to the verdict when it ends."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood import _torch
+from sapwood._finite import exact
+from sapwood._finite.reading import Numbers, Reading
+from sapwood._ranks import Group, on_any
+from sapwood._state.mismatch import is_torchs_own
+from sapwood.guard.step import damage
+from sapwood.guard.step.damage import Damage, DamagedTensors
+from sapwood.guard.step.gate import GradientMark, Update, UpdateGate
+from sapwood.guard.step.index import gradients_of, parameters_of
+from sapwood.guard.step.inputs import Source
+from sapwood.guard.step.plan import LARGE, Plan
+from sapwood.guard.step.results import Items, Results, loss_among
+from sapwood.guard.step.snapshots import StartState, WeightSnapshot
+from sapwood.guard.step.training import Training
+from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A call that has ended: how it began, how far it came, and its verdict."""
+
+    training: Training
+    number: int
+    source: Source
+    results: Results
+    start: StartState
+    snapshot: WeightSnapshot | None
+    gradients: list[tuple[Tensor, Tensor]]
+    """With a snapshot, those that the step began with."""
+    group: Group | None
+    """The ranks that have reached this verdict together."""
+    updates: list[Update]
+    reached: int
+    loss: float | None
+    scale: float | None
+    verdict: Verdict
+    damaged: DamagedTensors
+
+
+class GuardedCall:
+    """The live run of one step. `keep_weights` takes a snapshot."""
+
+    def __init__(
+        self,
+        training: Training,
+        plan: Plan,
+        results: Results,
+        source: Source,
+        number: int,
+        *,
+        keep_weights: bool,
+        on_stop: Callable[[], None] | None,
+        top: FrameType | None,
+        watched: bool,
+    ) -> None:
+        self.training, self.results, self.source, self.number = training, results, source, number
+        self.start = StartState(training, plan.index, plan.kept)
+        self.gate = UpdateGate(training, plan, training.group(plan.index), on_stop, top, watched)
+        self._keep_weights = keep_weights
+        self._snapshot: WeightSnapshot | None = None
+        self._gradients: list[tuple[Tensor, Tensor]] = []
+        self._hooks = contextlib.ExitStack()
+        self._sizes_after_update: list[float] | None = None
+        self._look_at(plan)
+
+    def open(self) -> None:
+        training, plan = self.training, self.gate.plan
+        self.gate.install()
+        if plan.is_learning:
+            for optimizer in training.optimizers:
+                self._hooks.enter_context(optimizer.register_step_post_hook(self._after_early_update))
+
+    def watch_backward(self) -> None:
+        """Have the gradients read after each backward pass, for a step that has no optimizer to stop."""
+        plan = self.gate.plan
+        queued: list[bool] = []
+
+        def read() -> None:
+            queued.clear()
+            self.gate.after_backward()
+
+        def hook(_: Tensor) -> None:
+            if not queued:
+                queued.append(True)
+                _torch.after_backward(read)
+
+        if plan.is_learning or plan.runs_backward:
+            for parameter in plan.index.parameters:
+                if parameter.requires_grad and parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
+                    self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+
+    def include(self, plan: Plan) -> None:
+        """Go on with the models, optimizers and scaler that have been added to the training since the call began."""
+        self.start.include(plan.index, plan.kept)
+        self.gate.plan, self.gate.group = plan, self.training.group(plan.index)
+        self._look_at(plan)
+        self.open()
+
+    def leave(self) -> None:
+        """Remove the hooks. It may be called again."""
+        self.gate.remove()
+        self._hooks.close()
+
+    def abort(self, error: BaseException) -> StepRecord:
+        """End a call that raised. No other rank is asked: they may be fine, and in the middle of the step."""
+        return self._record(Fault(error=error), self.gate.damaged, None)
+
+    def close(self, result: Any) -> StepRecord:
+        """Read what the step has left behind, as far as that was not read before its update."""
+        gate, plan, training = self.gate, self.gate.plan, self.training
+        items = self.results.items(result)
+        if gate.reached and self.results.metrics:
+            items = [item for item in items if item[0] not in self.results.metrics]
+        unread = [] if gate.stopped else self._unread_gradients()
+        group = None if gate.is_settled and not gate.stopped else gate.group
+        numbers = self._read(items, unread, group)
+        if gate.losses:
+            gate.loss = numbers.total["loss"] / len(gate.losses) / (group.size if group else 1)
+        elif gate.loss is None and len(numbers.own["returned"]) > 1:
+            gate.loss = numbers.own["returned"][1]
+        scale, scale_now = numbers.own.get("scaler", (gate.scale, gate.scale))
+        gate.scale, overflowed = scale, gate.overflowed or bool(scale and scale_now is not None and scale_now < scale)
+        healthy = Healthy(accumulated=bool(unread and training.optimizers and not gate.updates))
+        is_large = not numbers.total.get("weights", 0) < LARGE**2
+        if numbers.are_finite and not (gate.stopped or overflowed or is_large):
+            if self._sizes_after_update is not None and self._sizes_after_update != numbers.own.get("weights"):
+                plan.writes_after_update = True
+            return self._record(healthy, {}, group)
+
+        found = gate.damaged | damage.in_gradients(training, unread)
+        overflowed |= bool(training.scaler and found and not gate.stopped)
+        found |= damage.in_losses(gate.losses) | damage.in_result(items) | damage.in_buffers(training, self.start)
+        found |= damage.in_parameters(training)
+        if gate.updates or plan.is_thorough:
+            found |= damage.in_optimizer_state(training)
+        verdict = self._judge(found, items, overflowed, healthy, group)
+        if isinstance(verdict, Healthy):
+            plan.find_masks()
+        return self._record(verdict, found, group)
+
+    def _read(self, items: Items, unread: list[Tensor], group: Group | None) -> Numbers:
+        """On an accelerator or with a `group`, what is added here costs a wait or a collective of its own."""
+        gate, plan, training = self.gate, self.gate.plan, self.training
+        values = {name: self._value_of(leaf) for name, leaf in items if isinstance(leaf, Tensor | float)}
+        unknown = [leaf for name, leaf in items if isinstance(leaf, Tensor) and values[name] is None]
+        plan.reads_result = bool(unknown or unread)
+        is_bad = any(exact.is_non_finite_number(values.get(name) or leaf) for name, leaf in items)
+        name, loss = loss_among(items) or ("", None)
+        returned: list[Any] = [] if loss is None else [loss if values[name] is None else values[name]]
+        is_certain = all(update.is_certain for update in gate.updates) and not plan.writes_after_update
+        reads_weights = plan.is_thorough or not is_certain or not training.optimizers or self._snapshot is not None
+        reads_weights |= plan.is_learning and bool(gate.updates)
+        index = plan.index if not reads_weights or plan.index.is_current() else training.index()
+        reads_state = plan.is_thorough or not all(u.is_certain or _is_predictable(u) for u in gate.updates)
+
+        reading = Reading()
+        reading.add("gradients", unread)
+        reading.add("result", [leaf for leaf in unknown if leaf is not loss])
+        reading.add_values("returned", [math.nan if is_bad else 0.0, *returned])
+        reading.add_values("loss", gate.losses)
+        reading.add("buffers", [] if gate.all_finite and index.device.type != "cpu" else plan.buffers())
+        reading.add("weights", index.parameters if reads_weights else [])
+        reading.add("state", damage.state_tensors(training) if reads_state else [])
+        if training.scaler and self.start.scaler and (group or len(gate.updates) < len(training.optimizers)):
+            reading.add_values("scaler", [_torch.scale_in(self.start.scaler), _torch.scale_in(vars(training.scaler))])
+        return reading.fetch(group)
+
+    def _judge(
+        self, found: DamagedTensors, items: Items, overflowed: bool, healthy: Healthy, group: Group | None
+    ) -> Verdict:
+        gate = self.gate
+        trains = overflowed or gate.reached > 0 or self._has_run_backward()
+        roles = {d: self.results.role(d, items, overflowed) if trains else "loss" for d in found if d.kind == "result"}
+        metrics = tuple(d for d, role in roles.items() if role == "metric")
+        for metric in metrics:
+            del found[metric]
+        harmful = any(roles.get(d) != "unclear" and not (overflowed and d.kind == "gradient") for d in found)
+        is_fault, overflowed, unclear, in_weights = on_any(
+            group, harmful or gate.stopped, overflowed, "unclear" in roles.values(), any(d.in_weights for d in found)
+        )
+        if overflowed and not any(d.kind == "gradient" for d in found):
+            found[Damage("gradient", "", nan=True)] = None
+        if is_fault:
+            return Fault(tuple(found), gate.stopped, overflowed, in_weights)
+        if unclear:
+            return Unclear(tuple(found), overflowed)
+        return Overflow(gate.scale or 1.0, tuple(found)) if overflowed else Healthy(healthy.accumulated, metrics)
+
+    def _record(self, verdict: Verdict, found: DamagedTensors, group: Group | None) -> StepRecord:
+        gate = self.gate
+        if self.start.parameters:
+            self.start.release({id(parameter) for update in gate.updates for parameter in update.parameters})
+        snapshot = self._snapshot or gate.rescue
+        begun = self.training, self.number, self.source, self.results, self.start, snapshot, self._gradients
+        gate.damaged, gate.losses, gate.scalars = {}, [], []  # a replay needs their memory
+        return StepRecord(*begun, group, gate.updates, gate.reached, gate.loss, gate.scale, verdict, found)
+
+    def _look_at(self, plan: Plan) -> None:
+        index, optimizers = plan.index, self.training.optimizers
+        self._found = [GradientMark(p) for p in index.unowned if p.grad is not None]
+        self._last = next((GradientMark(p) for p in reversed(index.parameters) if p.grad is not None), None)
+        # LBFGS moves the weights between calls of its closure, so stopping it does not keep them intact.
+        if self._keep_weights or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+            if self._snapshot is None:
+                self._gradients = [(p, p.grad.detach().clone()) for p in index.parameters if p.grad is not None]
+            self._snapshot = None  # before the next is taken, so that there are never two
+            self._snapshot = WeightSnapshot(index.parameters, optimizers)
+
+    def _has_run_backward(self) -> bool:
+        changed = self._last is None or not self._last.is_current()
+        return changed and bool(gradients_of(self.gate.plan.index.parameters))
+
+    def _unread_gradients(self) -> list[Tensor]:
+        """The gradients that no update was shown. One that was there before, and is no optimizer's, is not ours."""
+        gate, index = self.gate, self.gate.plan.index
+        untouched = {id(mark.parameter) for mark in self._found if mark.is_current()}
+        parameters = [p for p in index.unowned if id(p) not in untouched]
+        for optimizer in self.training.optimizers:
+            if not (optimizer in gate.read and gate.read[optimizer].is_current()):
+                parameters += parameters_of(optimizer)
+        return gradients_of(parameters) + (index.unreduced_gradients() if not gate.updates else [])
+
+    def _value_of(self, leaf: Tensor | float) -> float | None:
+        """A number of the result, if it is known without a wait."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if self.gate.scalars and type(leaf) is Tensor and leaf.numel() == 1 and leaf.layout is torch.strided:
+            for scalar, version, value in self.gate.scalars:
+                if scalar.data_ptr() == leaf.data_ptr() and version == _torch.version(leaf):
+                    return value
+        return None
+
+    @_torch.uncompiled
+    def _after_early_update(self, *_: object) -> None:
+        _torch.leave_graph()
+        with _torch.unwatched():
+            reading = Reading()
+            reading.add("weights", self.gate.plan.index.parameters)
+            self._sizes_after_update = reading.fetch().own["weights"]
+
+
+def _is_predictable(update: Update) -> bool:
+    """Whether the state of the optimizer can overflow only through large gradients or weights, and these were not."""
+    kind = type(update.optimizer)
+    is_half = any(parameter.dtype is torch.float16 for parameter in update.parameters)
+    return is_torchs_own(update.optimizer) and kind is not torch.optim.LBFGS and update.norm < LARGE and not is_half

@@ -1,0 +1,78 @@
+"""What a step refers to besides its arguments: its closure, its globals and its frames' variables. It only reads."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood._observe.sites import is_torchs
+
+_MOST_ENTRIES = 1000
+"""How far into a list or a dict names are looked for."""
+
+
+def surroundings(step: Callable[..., Any]) -> dict[str, Any]:
+    """Each of them by the name that the step knows it by."""
+    found: dict[str, Any] = {}
+    if isinstance(step, functools.partial):
+        found |= {f"args.{index}": value for index, value in enumerate(step.args)} | step.keywords
+    step = _function(step)
+    found |= {f"self.{name}": value for name, value in attributes(getattr(step, "__self__", step)).items()}
+    with contextlib.suppress(TypeError, ValueError):  # not a function, or one whose closure is not filled yet
+        variables = inspect.getclosurevars(step)
+        found |= {**variables.globals, **variables.nonlocals}
+    return found
+
+
+def attributes(value: Any) -> Mapping[str, Any]:
+    """The attributes of an instance."""
+    return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
+
+
+def tensors_near(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """`value` if it is a tensor, or else the tensors that it holds directly, with their names."""
+    entries: Any = attributes(value).items()
+    if isinstance(value, Tensor):
+        yield name, value
+        return
+    if isinstance(value, nn.Module):
+        entries = itertools.chain(value.named_parameters(), value.named_buffers(), entries)
+    elif isinstance(value, dict | list | tuple):
+        entries = itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _MOST_ENTRIES)
+    yield from ((f"{name}.{key}", entry) for key, entry in entries if isinstance(entry, Tensor))
+
+
+def scaler_among(near: Iterable[Any]) -> torch.amp.GradScaler | None:
+    """The one scaler that is among `near` or their attributes."""
+    things = [thing for value in near for thing in (value, *attributes(value).values())]
+    scalers = {thing for thing in things if isinstance(thing, torch.amp.GradScaler) and thing.is_enabled()}
+    return scalers.pop() if len(scalers) == 1 else None
+
+
+def scalars_on_stack(frame: FrameType | None, top: FrameType | None) -> list[Tensor]:
+    """The single numbers in the variables of the frames from `frame` up to `top`. The loss is among them."""
+    found: dict[int, Tensor] = {}
+    while top is not None and frame is not None and frame is not top:
+        for value in () if is_torchs(frame.f_code) else frame.f_locals.values():
+            for item in itertools.islice(value.values(), _MOST_ENTRIES) if isinstance(value, dict) else (value,):
+                if is_scalar(item):
+                    found[id(item)] = item
+        frame = frame.f_back
+    return list(found.values())
+
+
+def is_scalar(value: object) -> bool:
+    if type(value) is not Tensor:
+        return False
+    return value.numel() == 1 and value.is_floating_point() and value.layout is torch.strided and not value.is_meta
+
+
+def _function(step: Callable[..., Any]) -> Callable[..., Any]:
+    step = step.func if isinstance(step, functools.partial) else step
+    return step if inspect.ismethod(step) else inspect.unwrap(step)

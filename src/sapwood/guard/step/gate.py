@@ -1,0 +1,225 @@
+"""The optimizers' hook, which reads the gradients and lets an update run or stops it."""
+
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sapwood import _torch
+from sapwood._finite import exact
+from sapwood._finite.reading import Reading
+from sapwood._ranks import Group, on_any
+from sapwood.guard.step import damage
+from sapwood.guard.step.damage import DamagedTensors
+from sapwood.guard.step.discovery import scalars_on_stack
+from sapwood.guard.step.index import gradients_of, parameters_of
+from sapwood.guard.step.plan import LARGE, Plan, cannot_fail
+from sapwood.guard.step.snapshots import WeightSnapshot
+from sapwood.guard.step.training import Training
+
+_WIDE = (torch.float32, torch.float64)
+
+
+class Stop(BaseException):
+    """Ends a step before its update. It is no Exception, so that the step's own handlers let it through."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """An update that went ahead, with what was read before it."""
+
+    optimizer: Optimizer
+    parameters: list[Tensor]
+    """Those that had gradients."""
+    squares: list[float]
+    """The sum of the squares of each of these gradients, on this rank and still under any loss scale."""
+    norm: float
+    """The norm of all the gradients, unscaled."""
+    is_certain: bool
+    """Whether it cannot have made a NaN or Inf."""
+    settings: dict[str, Any]
+    """Those of the optimizer's first group, or of one that has a NaN or Inf among them."""
+
+
+class GradientMark:
+    """Tells whether a parameter's gradient is still the one that it had."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        self.parameter = parameter
+        self._gradient, self._version = weakref.ref(parameter.grad), _torch.version(parameter.grad)
+
+    def is_current(self) -> bool:
+        gradient = self.parameter.grad
+        return gradient is not None and self._gradient() is gradient and self._version == _torch.version(gradient)
+
+
+def when_gradients_exist(
+    inspect: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """For an optimizer's pre-hook: call `inspect` now, or after each run of the closure that the step was given."""
+    closure = closure_in(args, kwargs)
+    if closure is None:
+        inspect()
+        return None
+
+    def inspected() -> Any:
+        loss = closure()
+        inspect()
+        return loss
+
+    return with_closure(inspected, args, kwargs)
+
+
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    return closure if callable(closure) else None
+
+
+def with_closure(
+    closure: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (args, kwargs | {"closure": closure}) if "closure" in kwargs else ((args[0], closure, *args[2:]), kwargs)
+
+
+class UpdateGate:
+    """Watches the updates that one thread makes during one call. Ranks of a `group` agree at each.
+
+    Bad gradients are dropped, so that the update runs on none, unless `on_stop` raises. The frames of the step are
+    those below `top`. Under `watched`, a dispatch mode is on that must not see the reading.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        plan: Plan,
+        group: Group | None,
+        on_stop: Callable[[], None] | None,
+        top: FrameType | None,
+        watched: bool,
+    ) -> None:
+        self.training, self.plan, self.group = training, plan, group
+        self.damaged: DamagedTensors = {}
+        self.updates: list[Update] = []
+        self.reached = 0
+        """How often an optimizer has been about to update."""
+        self.stopped = self.overflowed = False
+        self.losses: list[Tensor] = []
+        """What backward passes began from, where the client can tell."""
+        self.loss: float | None = None
+        self.scale: float | None = None
+        self.scalars: list[tuple[Tensor, int, float]] = []
+        """The step's single numbers at the latest update, each with its version and value."""
+        self.all_finite = False
+        """Whether the latest update's reading held the buffers and those numbers too, and all were finite."""
+        self.is_settled = False
+        """Whether every rank found that so, and none has more to tell the others at the end of the call."""
+        self.read: dict[Optimizer, GradientMark] = {}
+        self.rescue: WeightSnapshot | None = None
+        """The weights before an update by hand that had bad gradients."""
+        self._on_stop, self._top, self._watched = on_stop, top, watched
+        self._thread = threading.get_ident()
+
+    def install(self) -> None:
+        for optimizer in self.training.optimizers:
+            _torch.step_pre_hooks(optimizer)[self] = self._hook
+
+    def remove(self) -> None:
+        for optimizer in self.training.optimizers:
+            _torch.step_pre_hooks(optimizer).pop(self, None)
+        self._top = self._on_stop = None
+
+    def after_backward(self) -> None:
+        """Read the gradients of a step that updates by hand. Bad ones become zeros, since it would fail on None."""
+        parameters = self.plan.index.parameters
+        with _torch.unwatched():
+            self.plan.runs_backward = True
+            gradients = gradients_of(parameters)
+            found = damage.in_gradients(self.training, gradients)
+            if found and not self.stopped:
+                self.damaged, self.stopped = found, True
+                self.rescue = WeightSnapshot(parameters, ())
+            if self.stopped:
+                for parameter in (parameter for parameter in parameters if parameter.grad is not None):
+                    parameter.grad = torch.zeros_like(parameter)
+
+    @_torch.uncompiled
+    def _hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _torch.leave_graph()
+        if threading.get_ident() != self._thread:
+            return None
+        return when_gradients_exist(lambda: self._before_update(optimizer), args, kwargs)
+
+    @_torch.uncompiled
+    def _before_update(self, optimizer: Optimizer) -> None:
+        _torch.leave_graph()
+        if not self._watched:
+            return self._judge(optimizer)
+        with _torch.unwatched():
+            return self._judge(optimizer)
+
+    def _judge(self, optimizer: Optimizer) -> None:
+        if self.stopped:  # the step caught `Stop`, or it was not raised
+            return self._stop({})
+        plan, group, index = self.plan, self.group, self.plan.index
+        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+        gradients = gradients_of(parameters)
+        if parameters:
+            self.read[optimizer] = GradientMark(parameters[-1])
+        is_certain = cannot_fail(optimizer) and all(p.dtype in _WIDE for p in parameters)
+
+        reading = Reading()
+        reading.add("gradients", gradients)
+        if self.losses or group:
+            reading.add_values("loss", self.losses)
+        if scaler := self.training.scaler:  # it tells a fused optimizer of an overflow, and of the scale to take out
+            told = [getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")]
+            reading.add_values("scaler", [_torch.scale_in(vars(scaler)), *(0.0 if t is None else t for t in told)])
+        # A second reading at the end of the call would be a second wait, or a second collective.
+        reads_ahead = group is not None or index.device.type != "cpu"
+        scalars = scalars_on_stack(sys._getframe(), self._top) if reads_ahead else []
+        if reads_ahead:
+            has_more = not is_certain or plan.is_learning or plan.is_thorough or plan.writes_after_update
+            reading.add("buffers", plan.buffers())
+            reading.add_values("scalars", scalars)
+            reading.add_values("more", [has_more or plan.reads_result or len(self.training.optimizers) > 1])
+        own, total = numbers = reading.fetch(group)
+
+        self.scalars = [(t, _torch.version(t), value) for t, value in zip(scalars, own.get("scalars", ()), strict=True)]
+        self.all_finite, self.is_settled = reads_ahead and numbers.are_finite, False
+        if self.losses:
+            self.loss = total["loss"] / len(self.losses) / (group.size if group else 1)
+        self.scale, found_inf, grad_scale = own["scaler"] if scaler else (None, 0, 0)
+        if found_inf:
+            self.overflowed = True
+            return None
+        self.reached += 1
+        if not math.isfinite(total["gradients"] + total.get("loss", 0)):
+            found = damage.in_gradients(self.training, gradients) | damage.in_losses(self.losses)
+            if on_any(group, bool(found))[0]:
+                return self._stop(found)
+        copies = group.size if group and not index.sharded else 1
+        norm = math.sqrt(total["gradients"] / copies) / (grad_scale or 1)
+        self.is_settled = self.all_finite and not total["more"] and norm < LARGE
+        self.losses = []
+        if parameters:
+            groups = optimizer.param_groups
+            odd = () if is_certain else (g for g in groups if any(map(exact.is_non_finite_number, g.values())))
+            settings = dict(next(iter(odd), groups[0]))
+            certain = is_certain and norm < LARGE
+            self.updates.append(Update(optimizer, parameters, own["gradients"], norm, certain, settings))
+        return None
+
+    def _stop(self, found: DamagedTensors) -> None:
+        self.damaged, self.stopped = found | self.damaged, True
+        if self._on_stop is not None:
+            self._on_stop()
+        self.plan.index.drop_gradients()

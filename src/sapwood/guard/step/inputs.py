@@ -1,0 +1,75 @@
+"""A step and its arguments, kept so that it can be run on them again."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.guard.step.index import ModelIndex
+from sapwood.tree.walk import flatten
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Step = Callable[..., Any]
+Caption = Callable[[Arguments, int], str | None]
+
+_CHANGEABLE = (np.ndarray, torch.Generator, np.random.Generator, np.random.RandomState)
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """What a replay calls, and on what."""
+
+    step: Step
+    inputs: "Inputs"
+    caption: Caption | None = None
+    """Gives a row's text, where the batch itself has none."""
+    fixed_shapes: bool = False
+    """Whether the step runs only on arguments of these very shapes."""
+    indices: Sequence[list[int]] = ()
+    """For the batch, or for each micro-batch, the dataset's index of each row."""
+
+    def rerun(self) -> "Rerun":
+        return self
+
+
+class Source(Protocol):
+    """Knows, by the time a step has ended, how to run it again."""
+
+    def rerun(self) -> Rerun: ...
+
+
+class Inputs:
+    """A step's arguments, safe from what the step does to them."""
+
+    def __init__(self, arguments: Arguments, index: ModelIndex) -> None:
+        leaves, self._spec = flatten(arguments, sort=False)
+        self._leaves = _copies(leaves, index)
+
+    def fresh(self, index: ModelIndex) -> Arguments:
+        """The arguments for one more run."""
+        arguments: Arguments = self._spec.unflatten(_copies(self._leaves, index))
+        return arguments
+
+    def kept(self) -> Arguments:
+        """The arguments, to be read and not written."""
+        arguments: Arguments = self._spec.unflatten(self._leaves)
+        return arguments
+
+
+def _copies(leaves: list[Any], index: ModelIndex) -> list[Any]:
+    copies: dict[int, Any] = {}
+    for leaf in leaves:
+        if id(leaf) in copies:
+            continue
+        if isinstance(leaf, Tensor):
+            if not leaf.requires_grad:
+                copies[id(leaf)] = leaf.clone()
+            elif not any(leaf is parameter for parameter in index.parameters):
+                copies[id(leaf)] = leaf.detach().clone().requires_grad_()
+        elif isinstance(leaf, _CHANGEABLE):
+            copies[id(leaf)] = copy.deepcopy(leaf)
+    return [copies.get(id(leaf), leaf) for leaf in leaves]

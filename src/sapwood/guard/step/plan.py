@@ -1,0 +1,90 @@
+"""How little a healthy step has to copy and read. The first steps are read whole, and show what the rest need."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sapwood._finite import exact
+from sapwood.guard.step.index import ModelIndex
+from sapwood.guard.step.snapshots import StartState
+
+LARGE = 1e12
+"""Below this, no gradient or weight overflows the state of one of torch's optimizers, unless that is in float16."""
+
+_FIRST_UPDATES, _FIRST_CALLS = 2, 32
+_THOROUGH_EVERY = 100
+_KEPT_BYTES = 32 << 20
+_UNDERSTOOD = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+class Plan:
+    """What is known of the steps on one `index`."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self.index = index
+        self.kept = _smallest(index.parameters)
+        """The parameters that the step may write by itself, as it does a moving codebook. They are like buffers."""
+        self.writes_after_update = False
+        self.runs_backward = False
+        self.reads_result = True
+        """Whether the last step's result was more than the numbers that had been read before its update."""
+        self._masks: set[int] = set()
+        self._written: set[int] = set()
+        self._calls = self._updates = 0
+
+    @property
+    def is_learning(self) -> bool:
+        return self._updates < _FIRST_UPDATES and self._calls < _FIRST_CALLS
+
+    @property
+    def is_thorough(self) -> bool:
+        """Whether this call reads all weights and optimizer state, in case other code has written to them."""
+        return self._calls % _THOROUGH_EVERY == 0
+
+    def buffers(self) -> list[Tensor]:
+        """What is read at each step besides the gradients. Of a mask only the largest value is, which shows a NaN."""
+        buffers = self.index.buffers() + self.kept
+        return [b.amax() if i in self._masks else b for i, b in enumerate(buffers)] if self._masks else buffers
+
+    def find_masks(self) -> None:
+        buffers = self.index.buffers()
+        plain = [type(b) is Tensor and b.layout is torch.strided and b.dtype.itemsize > 1 for b in buffers]
+        found = exact.find(buffers)
+        self._masks = {i for i, b in enumerate(buffers) if found[i].could_be_mask and plain[i] and not b.is_complex()}
+
+    def learn(self, start: StartState, updated: bool) -> None:
+        """Take note of a healthy call."""
+        learning = self.is_learning
+        self._calls += 1
+        self._updates += updated
+        if learning:
+            idle = [(p, saved) for p, saved in start.parameters if p.grad is None]
+            self._written |= {id(p) for p, saved in idle if id(p) not in self._written and not p.equal(saved)}
+            self.kept = [p for p, _ in idle if self.is_learning or id(p) in self._written]
+
+
+def cannot_fail(optimizer: Optimizer) -> bool:
+    """Whether an update is sure to be finite, given moderate gradients and 32-bit weights."""
+    if type(optimizer) not in _UNDERSTOOD:
+        return False
+    for group in optimizer.param_groups:
+        rate, eps = group["lr"], group.get("eps", 1.0)
+        rates = (*group.get("betas", ()), group.get("momentum", 0), group.get("dampening", 0))
+        if any(isinstance(value, Tensor) and not value.is_cpu for value in (rate, *rates)):
+            return False
+        moderate = abs(rate) <= 1e3 and 0 <= rate * group["weight_decay"] <= 1 and 1e-20 <= eps < math.inf
+        if not (moderate and all(0 <= value < 1 for value in rates)):
+            return False
+    return True
+
+
+def _smallest(parameters: list[Tensor]) -> list[Tensor]:
+    plain = [p for p in parameters if type(p) in (nn.Parameter, Tensor) and p.layout is torch.strided and not p.is_meta]
+    kept, room = [], _KEPT_BYTES
+    for parameter in sorted(plain, key=lambda p: (p.requires_grad, p.nbytes)):
+        if parameter.nbytes <= room:
+            kept.append(parameter)
+            room -= parameter.nbytes
+    return kept

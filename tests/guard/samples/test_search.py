@@ -1,0 +1,128 @@
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import sapwood as sw
+from sapwood.guard.samples.bisect import BUDGET, Search
+from tests.guard.steps import assert_same, batch, fault, state_of, training
+
+
+@given(st.integers(2, 200).flatmap(lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1), min_size=1))))
+def test_the_search_is_right_or_silent_within_its_budget(drawn):
+    size, guilty = drawn
+    calls = []
+    verdict = Search(size, lambda rows, _: calls.append(rows) or bool(guilty & set(rows))).run()
+    assert len(calls) <= BUDGET
+    assert verdict.rows == sorted(guilty) or (verdict.rows is None and verdict.note and len(guilty) >= min(size, 4))
+
+
+@given(st.integers(2, 40).flatmap(lambda n: st.tuples(st.just(n), st.permutations(range(n)))))
+def test_one_of_a_pair_is_never_blamed(drawn):
+    size, order = drawn
+    verdict = Search(size, lambda rows, _: set(order[:2]) <= set(rows)).run()
+    assert verdict.rows is None and "rows interact" in verdict.note
+
+
+@pytest.mark.parametrize("bad", [[0], [63], [5, 6], [1, 30, 62]])
+def test_rows_of_a_real_model_and_no_trace_of_the_search(bad):
+    model, optimizer, step = training()
+    before = state_of(model, optimizer)
+    assert fault(sw.Guard(model, optimizer)(step), batch(*bad, rows=64)).rows == bad
+    assert_same(state_of(model, optimizer), before)
+
+
+def test_a_model_that_sorts_and_flattens():
+    def step(x):
+        return x[x[:, 0, 0].argsort()].transpose(0, 1).reshape(-1).log().sum()
+
+    x = torch.rand(10, 3, 2) + 1
+    x[7, 1, 1] = -1
+    assert fault(sw.Guard([])(step), x).rows == [7]
+
+
+def test_a_step_that_needs_its_batch_size():
+    x = torch.ones(6, 2)
+    x[4, 0] = 0
+    assert fault(sw.Guard([])(lambda x: x.view(2, 3, 2).log().sum()), x).rows == [4]
+
+
+def test_a_part_that_fails_for_another_reason_is_not_blamed():
+    def step(x, counted):
+        return x.log().sum() + x[counted].mean()
+
+    x = torch.ones(8)
+    x[6] = 0
+    assert fault(sw.Guard([])(step), x, torch.arange(8) > 3).rows == [6]
+
+
+def test_rows_that_interact():
+    x = torch.randn(8, 3)
+    x[6] = x[1]
+    finding = fault(sw.Guard([])(lambda x: nn.functional.pdist(x).log().sum()), x)
+    assert finding.rows is None and "rows interact" in str(finding)
+
+
+@pytest.mark.parametrize("rows", [4, 64])
+def test_every_row_fails(rows):
+    finding = fault(sw.Guard([])(lambda x: x.log().sum()), torch.zeros(rows))
+    assert finding.rows is None and "so no sample is to blame" in str(finding)
+
+
+def test_ids_and_text_are_shown_as_text():
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+        sample_id: torch.Tensor
+        text: list
+
+    samples = Batch(torch.tensor([1.0, 0, 1]), torch.tensor([70, 71, 72]), ["a", "b\x1b[2J\n", "c"])
+    finding = fault(sw.Guard([])(lambda batch: batch.x.log().sum()), samples)
+    assert finding.samples == (r"row 1 of 3: sample_id=71, text='b\x1b[2J\n'",)
+
+
+def test_a_batch_that_is_only_text():
+    guarded = sw.Guard([])(lambda texts: torch.tensor([float(len(text)) for text in texts]).log().sum())
+    assert fault(guarded, ["one", "two", "", "four"]).rows == [2]
+
+
+def test_a_pair_in_a_batch_of_two():
+    pair = [torch.ones(2, 3), torch.tensor([1.0, 0])]
+    assert fault(sw.Guard([])(lambda pair: (pair[0].sum(1) / pair[1]).sum()), pair).rows == [1]
+
+
+def with_a_zero(*shape, at):
+    return torch.ones(shape).index_put(tuple(map(torch.tensor, at)), torch.zeros(()))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "rows"),
+    [
+        ([[torch.ones(3, 2, 2)] * 4 + [with_a_zero(3, 2, 2, at=(1, 0, 0))]], [4]),
+        (
+            [[{"x": torch.ones(4), "id": 0}, {"x": with_a_zero(4, at=(3,)), "id": 1}, {"x": torch.ones(4), "id": 2}]],
+            [1],
+        ),
+        ([with_a_zero(7, 3, 2, at=(5, 1, 0)), torch.ones(3)], [1]),
+        ([torch.ones(4, 2), torch.ones(4), with_a_zero(12, 2, at=(9, 0))], [9]),
+        ([[torch.ones(6, 2), with_a_zero(6, 2, at=(5, 0))]], [5]),
+    ],
+    ids=["images", "records", "time first", "two sizes", "two views"],
+)
+def test_other_layouts(arguments, rows):
+    guarded = sw.Guard([])(lambda *args: sum(t.log().sum() for t in sw.tree.leaves(args) if torch.is_tensor(t)))
+    assert fault(guarded, *arguments).rows == rows
+
+
+def test_a_bad_input_in_a_list_of_samples_and_one_that_is_minus_inf():
+    images = [torch.ones(3, 2, 2)] * 4 + [with_a_zero(3, 2, 2, at=(1, 0, 0)).reciprocal()]
+    assert fault(sw.Guard([])(lambda images: torch.stack(images).sum()), images).rows == [4]
+    assert fault(sw.Guard([])(lambda x: (x + x).sum()), with_a_zero(5, 2, at=(2, 1)).log()).rows == [2]
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_row_that_alone_fails_earlier_for_another_reason():
+    assert fault(sw.Guard([])(lambda x: x.std() + x.log().sum()), with_a_zero(8, at=(5,))).rows == [5]
