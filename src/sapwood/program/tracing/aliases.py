@@ -68,6 +68,7 @@ class _Layout(NamedTuple):
 class _Memory:
     """A storage: the writes to it so far and, if the trace made it, the latest tensor of each layout on it."""
 
+    reference: "weakref.ref[Any]"
     writes: list[tuple[Traced, _Layout]] = field(default_factory=list)
     made: "dict[_Layout, _Tracked]" = field(default_factory=dict)
     from_outside: bool = False
@@ -87,7 +88,7 @@ class Tensors:
     def __init__(self) -> None:
         # By id, which may be reused: an entry counts only while its weak reference gives the same object.
         self._tensors: dict[int, _Tracked] = {}
-        self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
+        self._memories: dict[int, _Memory] = {}
 
     def read(self, tensor: Tensor) -> Held:
         """What `tensor` holds now. A write through another view becomes a write of this tensor too."""
@@ -132,7 +133,10 @@ class Tensors:
             storage = tensor.untyped_storage()
         except (RuntimeError, NotImplementedError):  # a wrapper, such as those of torch.func
             return None
-        return self._memories.get(storage) or self._memories.setdefault(storage, _Memory())
+        memory = self._memories.get(id(storage))
+        if memory is None or memory.reference() is not storage:
+            memory = self._memories[id(storage)] = _Memory(weakref.ref(storage))
+        return memory
 
 
 def _layout(tensor: Tensor) -> _Layout:
