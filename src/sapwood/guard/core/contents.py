@@ -13,7 +13,7 @@ from sapwood.guard.step.training import Training
 KIND = "core"
 VERSION = 1
 
-DEFAULTS: dict[str, Any] = {"frozen": {}, "forward_inputs": {}, "models": [], "history": []}
+DEFAULTS: dict[str, Any] = {"frozen": {}, "forward_inputs": {}, "models": [], "history": ""}
 """The keys that older cores lack."""
 
 

@@ -23,6 +23,7 @@ from sapwood._text import listed, printable
 from sapwood.guard.blame.attribution import same_random_state, substituted
 from sapwood.guard.core import contents
 from sapwood.guard.finding import Finding
+from sapwood.guard.history import steps
 from sapwood.guard.step.index import parameters_of
 from sapwood.guard.step.inputs import Arguments
 from sapwood.guard.step.snapshots import put_back
@@ -87,6 +88,14 @@ class Core:
     def forward_inputs(self) -> dict[str, Any]:
         """For an origin in the backward pass, the input of the forward call, if autograd kept it."""
         return dict(self.contents["forward_inputs"])
+
+    @property
+    def history(self) -> list[steps.Step]:
+        """The steps that led up to this one, as `guard.history` had them."""
+        try:
+            return steps.from_text(self.contents["history"])
+        except (KeyError, TypeError, IndexError, ValueError) as error:
+            raise ValueError(f"{printable(self.path)} is damaged: its history cannot be read ({error!r})") from error
 
     def restore(
         self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] | None = None

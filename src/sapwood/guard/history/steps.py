@@ -1,0 +1,75 @@
+"""The numbers of the latest steps, and their stored form."""
+
+import base64
+import json
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Outcome = Literal["ok", "overflow", "skipped", "failed", "undone"]
+
+
+class Gradients(NamedTuple):
+    """Those of one update: their norm, and each one's module and sum of squares, packed as float32."""
+
+    norm: float
+    modules: tuple[str, ...]
+    squares: bytes
+
+    def by_module(self) -> dict[str, float]:
+        squares = np.frombuffer(self.squares, "<f4").tolist()
+        total, sums = sum(squares), dict.fromkeys(self.modules, 0.0)
+        for module, square in zip(self.modules, squares, strict=True):
+            sums[module] += square
+        # The squares were read after any clipping and under any loss scale, so only their shares count.
+        return {module: self.norm * math.sqrt(square / total) if total else 0.0 for module, square in sums.items()}
+
+
+class Step(NamedTuple):
+    """One step of a guard's history. A number that the step did not show is None."""
+
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    """Unscaled, and from before any clipping where that can be had."""
+    lr: float | None = None
+    scale: float | None = None
+    outcome: Outcome = "ok"
+    optimizer: int = 0
+    """The position of the optimizer that updated last."""
+    gradients: tuple[Gradients, ...] = ()
+
+    @property
+    def module_norms(self) -> dict[str, float]:
+        """The norm of the gradients of each module's own parameters."""
+        return {module: norm for part in self.gradients for module, norm in part.by_module().items()}
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value!r}" for name, value in zip(self._fields[:6], self, strict=False))
+        return f"Step({shown})"
+
+
+def to_text(steps: Iterable[Step]) -> str:
+    """As JSON, in which each list of modules stands once."""
+    modules: dict[tuple[str, ...], int] = {}
+
+    def stored(part: Gradients) -> tuple[float, int, str]:
+        return part.norm, modules.setdefault(part.modules, len(modules)), base64.b64encode(part.squares).decode()
+
+    rows = [step._asdict() | {"gradients": [*map(stored, step.gradients)]} for step in steps]
+    return json.dumps({"steps": rows, "modules": list(modules)})
+
+
+def from_text(text: str) -> list[Step]:
+    """The steps that `to_text` was given. An empty text has none."""
+    if not text:
+        return []
+    stored = json.loads(text)
+    modules = [tuple(names) for names in stored["modules"]]
+    steps = []
+    for row in stored["steps"]:
+        parts = tuple(Gradients(norm, modules[at], base64.b64decode(data)) for norm, at, data in row["gradients"])
+        steps.append(Step(**{name: row[name] for name in Step._fields if name in row} | {"gradients": parts}))
+    return steps
