@@ -287,6 +287,20 @@ def saved_input(node: Node) -> Tensor | None:
     return node._saved_self if saved is not None and saved.unpack_hook is None else None  # type: ignore[attr-defined]
 
 
+def saved(node: Node, name: str) -> Any:
+    """What a node kept under `name` for the backward pass; None where reading it would have a side effect, or fail."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # it has been freed, or written to
+        return None
+
+
+redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+"""Runs a torch function past its own check for a function mode. Older releases cannot."""
+
+
 def uncompiled(function: F, *, callees: bool = True) -> F:
     """Keep `torch.compile` out of `function`, and its `callees`. Unlike `compiler.disable`, it costs nothing a call."""
     frames = torch._C._dynamo.eval_frame

@@ -24,6 +24,7 @@ from sapwood.guard.blame.tracker import Blame
 from sapwood.guard.core.write import CoreDirectory
 from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.options import Options
+from sapwood.guard.replay.doubts import is_really_fault
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.step import damage
 from sapwood.guard.step.call import GuardedCall, StepRecord
@@ -235,11 +236,11 @@ class Driver:
         """The verdict, with a replay where only that can tell whether the step was healthy."""
         verdict = record.verdict
         if isinstance(verdict, Unclear):
-            if diagnose.is_really_fault(record):
+            if is_really_fault(record):
                 return Fault(verdict.damage, overflowed=verdict.overflowed)
             return Healthy(metrics=tuple(d for d in verdict.damage if d.kind == "result"))
         if isinstance(verdict, Overflow) and on_any(record.group, self._overflows.is_doubtful(verdict, record.loss))[0]:
-            if diagnose.is_really_fault(record):
+            if is_really_fault(record):
                 return Fault(verdict.damage, overflowed=True)
             self._overflows.note_routine(verdict)
         return verdict

@@ -36,6 +36,8 @@ class Trace:
     """Why the replay did not come to its end."""
     is_rough: bool = False
     """Whether elements were not followed, for lack of memory."""
+    is_out_of_memory: bool = False
+    """Whether that was still too much."""
 
 
 class Tracing:
@@ -98,7 +100,8 @@ def find_origin(
         trace.is_rough = not follows
         if error is not None:
             trace.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
-        if error is None or not _torch.is_out_of_memory(error):
+        trace.is_out_of_memory = error is not None and _torch.is_out_of_memory(error)
+        if not trace.is_out_of_memory:
             break
         error = outcome = run = None  # type: ignore[assignment]
     return trace

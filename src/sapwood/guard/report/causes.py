@@ -1,6 +1,6 @@
 """Why an operator made NaN or Inf, and what to do about it."""
 
-import linecache
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -15,10 +15,10 @@ from sapwood._observe.calls import tensors_in
 from sapwood._observe.sites import Site, plain
 from sapwood._tensors import computable, floating_values
 from sapwood.guard.blame.taint import OriginCall
-from sapwood.guard.report.advice import Change, clamping, epsilons, in_float32
-from sapwood.program.render.listing import file_and_line
-
-_SHOWN = 3
+from sapwood.guard.report import rewrites
+from sapwood.guard.report.advice import Change
+from sapwood.guard.report.places import first_indices, number, positions, quote
+from sapwood.guard.report.rewrites import clamping, epsilons
 
 _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the value or the slope is infinite
     **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10"), (0, None)),
@@ -29,13 +29,20 @@ _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the va
 }
 _DIVISORS = {"div": "other", "addcdiv": "tensor2", "foreach_addcdiv": "tensor2", "foreach_div": "other"}
 _MEANS = ("mean", "nanmean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "median")
+_IN_FLOAT32 = Change("compute this line in float32", rewrites.in_float32)
+_FINITE_MASK = "mask with torch.finfo(dtype).min in place of -inf"
 
 
 class Explanation(NamedTuple):
     because: str
     fix: str | None = None
+    """Advice that cannot be tried."""
     changes: Sequence[Change] = ()
-    """Forms of the fix that can be tried."""
+    """Forms of a further piece of advice, which can."""
+
+    def advice(self, change: str | None) -> str | None:
+        """The whole advice, with the text of the `change` that is left after the trials."""
+        return ". Or ".join(filter(None, (self.fix, change))) or None
 
 
 @dataclass
@@ -47,6 +54,7 @@ class Facts:
     source: str
     hidden_at: str | None
     mask_at: str | None
+    mask_site: Site | None
 
     def __post_init__(self) -> None:
         self.op = self.site.op
@@ -81,57 +89,31 @@ class Facts:
         operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", self.source)
         call = f"{operands[0] if operands else 'x'}.{clamp}.{self.op}({'...' if self.op == 'pow' else ''})"
         changes = [
-            Change(f"{call} with eps = {eps:g}", clamping(self.op, 0, (low or 0) + eps, high and high - eps))
+            Change(f"{call} with eps = {eps:g}", clamping(self.op, (low or 0) + eps, high and high - eps))
             for eps in epsilons(self.call.output.dtype, high or low or 0)
         ]
-        return Explanation(because, changes[0].text, changes)
+        is_rounded = self.call.output.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
+        return Explanation(because, None, changes[:1] + [_IN_FLOAT32] * is_rounded + changes[1:])
 
-    def widened(self, because: str, fix: str) -> Explanation:
-        """With the advice to compute the line in float32."""
-        return Explanation(because, fix, [Change(fix, in_float32)])
+    def where_input_is_made(self) -> str:
+        made = self.call.input_made_at
+        return next((f"at {line}" for line in (quote(made.file, made.line) if made else ())), "where its input is made")
 
 
 def explain(facts: Facts) -> Explanation:
     return next(explanation for rule in _RULES if (explanation := rule(facts)) is not None)
 
 
-def first_indices(mask: Tensor) -> list[tuple[int, ...]]:
-    """The indices of the first few true elements. A list of them all could be larger than the model."""
-    flat = mask.reshape(-1).to(torch.uint8, copy=True)
-    found: list[tuple[int, ...]] = []
-    while len(found) < _SHOWN and flat[at := int(flat.argmax())]:
-        flat[at] = 0
-        found.append(tuple(int(i) for i in torch.unravel_index(torch.tensor(at), mask.shape)) if mask.dim() else ())
-    return found
-
-
-def positions(mask: Tensor) -> str:
-    """Where `mask` is true, to follow a value in a sentence.
-
-    >>> positions(torch.tensor([[False, True], [False, False]])), positions(torch.tensor(True))
-    (' at [0, 1]', '')
-    >>> positions(torch.arange(9) > 2)
-    ' at [3], [4], [5] and 3 more'
-    """
-    if mask.dim() == 0 or not (count := int(mask.count_nonzero())):
-        return ""
-    more = f" and {count - _SHOWN:,} more" if count > _SHOWN else ""
-    return " at " + ", ".join(str(list(index)) for index in first_indices(mask)) + more
-
-
-def number(value: Any, digits: int = 5) -> str:
-    if isinstance(value, complex):
-        return f"{value:.{digits}g}"
-    return "NaN" if value != value else {math.inf: "Inf", -math.inf: "-Inf"}.get(value) or f"{value + 0:.{digits}g}"
-
-
 def _behind_where(f: Facts) -> Explanation | None:
     if f.hidden_at is None:
         return None
-    cause = _edge(f) or _domain(f) or _division(f) or _overflow(f) or _inputs(f)
+    cause = _outside_domain(f) or (_edge(f) or _division(f) or _overflow(f) or _inputs(f)).because
+    harmless = {"acosh": 2.0}.get(f.op, 0.5 if _DOMAINS.get(f.op, (0, None))[1] else 1.0)
+    masked = f"torch.where(ok, x, {harmless})"
+    call = f"y / {masked}" if f.op in ("div", "reciprocal") else f"{f.op}({masked})"
     return Explanation(
-        f"{cause.because}; {f.hidden_at} hides that in the forward pass, but the backward pass still goes through it",
-        f"mask the input, not only the result: {f.op}(torch.where(ok, x, 1.0))",
+        f"{cause}; {f.hidden_at} hides that in the forward pass, but the backward pass still goes through it",
+        changes=[Change(f"mask the input, not only the result: {call}", rewrites.masking(f.op, harmless))],
     )
 
 
@@ -142,24 +124,26 @@ def _lost_eps(f: Facts) -> Explanation | None:
     cause = _division(f) or _domain(f) or _inputs(f)
     because = f"eps = {f.call.lost_eps:g} rounds to 0 in float16, so {cause.because}"
     if f.site.phase != "optimizer":
-        return f.widened(because, "compute this line in float32")
-    fix = "keep the weights in float32 and use autocast, or set eps=1e-4"
-    return Explanation(because, fix, [Change(fix, settings={"eps": 1e-4})])
+        return Explanation(because, None, [_IN_FLOAT32, *cause.changes])
+    fix = "keep the weights in float32 and use autocast"
+    return Explanation(because, fix, [Change("set eps=1e-4", settings={"eps": 1e-4})])
 
 
 def _edge(f: Facts) -> Explanation | None:
     if not f.backward:
         return None
     if f.op in ("linalg_eigh", "linalg_svd", "linalg_eig"):
+        because = "the gradient of its vectors divides by the differences of the eigenvalues or singular values"
         return Explanation(
-            "two eigenvalues or singular values are equal, and the gradient of the vectors divides by their difference",
-            "add a little noise to the diagonal, or use the values alone",
+            f"{because}, and here {(_division(f) or _inputs(f)).because}",
+            "if two of them are equal, add a little noise to the diagonal, or use the values alone",
         )
     if f.site.second:
         at_zero = "norm" in f.op and (_division(f) or any(f.value(t) == 0 for t in f.tensors))
-        because = f"the second derivative of {f.op} is not defined{' where the norm is 0' * bool(at_zero)}"
-        fix = "(x.square().sum(dim) + eps).sqrt(), or use the square of the norm" if at_zero else None
-        return Explanation(f"{because}: {(_division(f) or _inputs(f)).because}", fix)
+        how = "is not defined where the norm is 0" if at_zero else "is not finite"
+        changes = [Change("(x.square().sum(dim) + eps).sqrt() with eps = 1e-06", rewrites.with_eps_in_norm)]
+        because = f"the second derivative of {f.op} {how}: {(_division(f) or _inputs(f)).because}"
+        return Explanation(because, None, changes if at_zero else ())
     if f.op not in _DOMAINS or f.site.inner:
         return None
     edge = " or ".join(str(bound) for bound in _DOMAINS[f.op] if bound is not None)
@@ -176,10 +160,12 @@ def _mask(f: Facts) -> Explanation | None:
     if f.mask_at is None:
         return None
     mask = f"the mask from {f.mask_at}"
+    finite = Change(_FINITE_MASK, f.mask_site and rewrites.with_finite_mask, site=f.mask_site)
     if "softmax" in f.op and not f.backward and isinstance(dim := f.call.named.get("dim"), int):
         return Explanation(
             f"a row was fully masked: every value along dim {dim} was -Inf{positions(f.call.born.all(dim))} ({mask})",
-            "leave one position of each row unmasked, or mask with torch.finfo(dtype).min in place of -inf",
+            "leave one position of each row unmasked",
+            [dataclasses.replace(finite, text=f"if the row is only padding, {_FINITE_MASK}")],
         )
     if f.made == f.made:
         return Explanation(f"it took in a masked value ({mask})", "keep masked positions out of the targets and sums")
@@ -187,31 +173,38 @@ def _mask(f: Facts) -> Explanation | None:
     computed = f"{number(f.argument('self'))} {sign} {number(f.argument('other'))}" if sign else "with an Inf"
     return Explanation(
         f"it computed {computed}{f.where} (the Inf is {mask})",
-        "fill the masked positions with 0 before this, or mask with torch.finfo(dtype).min in place of -inf",
+        changes=[Change("fill the masked positions with 0 before this", rewrites.with_zeros_for_masks), finite],
     )
 
 
 def _empty_mean(f: Facts) -> Explanation | None:
     if f.op.startswith("nll_loss") and f.made != f.made and f.call.output.dim() == 0:
         target, ignored = f.call.named["target"], f.call.named.get("ignore_index", -100)
-        why = (
-            "every label's class has weight 0"
-            if (target != ignored).any()
-            else f"every label is {ignored} (ignore_index)"
-        )
+        if (target != ignored).any():
+            return Explanation(
+                "it divided by the sum of its labels' class weights, which is 0", "look at those weights"
+            )
+        why = f"every label is {ignored} (ignore_index)" if target.numel() else "the batch was empty"
+        fix = 'reduction="sum", divided by the number of targets clamped to at least 1'
         return Explanation(
-            f"it took the mean over no targets: {why if target.numel() else 'the batch was empty'}",
-            'reduction="sum", divided by the number of targets clamped to at least 1',
+            f"it took the mean over no targets: {why}",
+            "find out why this batch has no target, such as a text cut off before its answer",
+            [Change(f"if that is expected, use {fix}", rewrites.as_sum_over_count)],
         )
     first = f.call.named.get("self")
     if f.backward or not isinstance(first, Tensor):
         return None
     if f.op in _MEANS and first.numel() == 0:
         because = f"it took the mean of an empty tensor, of shape {list(first.shape)}"
-        return Explanation(because, "x.sum() / max(x.numel(), 1), or leave out the term when nothing is selected")
+        change = Change("use x.sum() / max(x.numel(), 1)", rewrites.as_sum_over_count)
+        return Explanation(because, "leave out the term when nothing is selected", [change])
     if f.op in ("var", "std", "var_mean", "std_mean") and first.numel() <= f.call.output.numel():
         because = f"it took the spread of fewer than two values (shape {list(first.shape)}), which is 0/0"
-        return Explanation(because, "correction=0, or drop_last=True if the last batch is the cause")
+        fix = "if a last batch or minibatch has one sample, drop it (drop_last=True); if not, look for the mistake"
+        return Explanation(because, f"{fix} {f.where_input_is_made()}")
+    if f.op.startswith("weight_norm") and f.made != f.made and not f.tensors[0][f.index[:1]].any():
+        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
+        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
     return None
 
 
@@ -227,27 +220,30 @@ def _division(f: Facts) -> Explanation | None:
     if not divisor.is_complex() and bool((divisor < 0).any()):  # a clamp would change those
         return Explanation(because, "leave out the terms whose divisor is 0")
     changes = [
-        Change(f"keep the divisor from 0: x / divisor.clamp_min(eps) with eps = {eps:g}", clamping("div", 1, eps, None))
+        Change(f"keep the divisor from 0: x / divisor.clamp_min(eps) with eps = {eps:g}", clamping("div", eps, None))
         for eps in epsilons(f.call.output.dtype, 0)
     ]
-    return Explanation(because, changes[0].text, changes)
+    return Explanation(because, None, changes)
 
 
-def _domain(f: Facts) -> Explanation | None:
+def _outside_domain(f: Facts) -> str | None:
     at = f.argument("self")
     if f.backward or f.op not in _DOMAINS or at is None or (f.op == "pow" and f.made == f.made and at != 0):
         return None
-    low, high = _DOMAINS[f.op]
-    shown = next((text for digits in (3, 9) if (text := number(at, digits)) not in (str(low), str(high))), number(at))
-    because = f"its input was {shown}{f.where}, where {f.op} is {'undefined' if f.made != f.made else 'infinite'}"
+    shown = next((t for digits in (3, 9) if (t := number(at, digits)) not in map(str, _DOMAINS[f.op])), number(at))
+    op = f"a power of {number(f.argument('exponent'))}" if f.op == "pow" else f.op
+    return f"its input was {shown}{f.where}, where {op} is {'undefined' if f.made != f.made else 'infinite'}"
+
+
+def _domain(f: Facts) -> Explanation | None:
+    if (because := _outside_domain(f)) is None:
+        return None
+    (low, high), at = _DOMAINS[f.op], f.argument("self")
     beyond = 0 if isinstance(at, complex) else max((low or 0) - at, 0 if high is None else at - high)
     if beyond <= max(1e-3, 8 * torch.finfo(f.call.output.dtype).eps):
         return f.clamped(because)
-    made = f.call.input_made_at
-    maker = "where its input is made"
-    if made is not None and made.file and made.line:
-        maker = f"at {file_and_line(made.file, made.line)}   {linecache.getline(made.file, made.line).strip()}"
-    return Explanation(f"{because}; that is too far outside for a rounding error", f"look for the mistake {maker}")
+    because += "; that is too far outside for a rounding error"
+    return Explanation(because, f"look for the mistake {f.where_input_is_made()}")
 
 
 def _overflow(f: Facts) -> Explanation | None:
@@ -268,10 +264,11 @@ def _overflow(f: Facts) -> Explanation | None:
     if dtype is torch.float16 and f.backward:
         return Explanation(because, "bfloat16, or a lower loss scale")
     if dtype is torch.float16:
-        return f.widened(because, "bfloat16, or run this line in float32 under torch.autocast(device, enabled=False)")
-    if f.operator == "exp" and not f.backward:
-        texts = {m: f"stay in log space (logsumexp, softplus), or x.clamp(max={m}).exp()" for m in (20, 10)}
-        return Explanation(because, texts[20], [Change(t, clamping("exp", 0, None, m)) for m, t in texts.items()])
+        change = Change("run this line in float32, under torch.autocast(device, enabled=False)", rewrites.in_float32)
+        return Explanation(because, "use bfloat16", [change])
+    if f.operator == "exp":
+        changes = [Change(f"x.clamp(max={m}).exp()", clamping("exp", None, m), site=f.site.inner) for m in (20, 10)]
+        return Explanation(because, "stay in log space (logsumexp, softplus)", changes)
     return Explanation(because, "rescale its input; if values grow from step to step, lower the learning rate")
 
 
@@ -282,9 +279,14 @@ def _inputs(f: Facts) -> Explanation:
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.call.named.values()) if value is not None]
         return Explanation(f"{f.operator}({', '.join(values)}) gave {made}{f.where}")
-    inputs = f", from inputs that reached {number(max(map(_largest, f.tensors)))}" if f.tensors else ""
+    largest = max(map(_largest, f.tensors), default=0)
+    inputs = f", from inputs that reached {number(largest)}" if largest else ""
     if "ctc" in f.op:
-        return Explanation(f"it gave {made}{f.where}: a target has no alignment with its input", "zero_infinity=True")
+        return Explanation(
+            f"it gave {made}{f.where}: a target has no alignment with its input",
+            "drop the samples whose target, with a blank between repeats, is longer than their input",
+            [Change("pass zero_infinity=True", rewrites.with_zero_infinity)],
+        )
     return Explanation(f"it gave {made}{f.where}{inputs}")
 
 

@@ -1,6 +1,7 @@
 """Puts an exception about a value into words."""
 
 import dataclasses
+import textwrap
 import traceback
 from typing import Any
 
@@ -11,13 +12,22 @@ from sapwood.guard.blame.taint import Rows
 from sapwood.guard.finding import Finding
 from sapwood.guard.replay.limits import Refused
 from sapwood.guard.report import wording
-from sapwood.guard.report.causes import first_indices, number, positions
+from sapwood.guard.report.places import first_indices, number, positions, quote
+
+
+def name_of(error: BaseException) -> str:
+    return type(error).__name__.lstrip("_")
 
 
 def summary(error: BaseException) -> str:
-    """An exception's type and the first line of its text."""
-    text = printable(str(error).strip().partition("\n")[0], 200)
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    """An exception's type and the beginning of its text.
+
+    >>> summary(ValueError("It is NaN. To go on, pass strict=False.")), summary(SystemExit())
+    ('ValueError: It is NaN', 'SystemExit')
+    """
+    sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")
+    text = textwrap.shorten(printable(sentence, 400), 120, placeholder=" [...]")
+    return f"{name_of(error)}: {text}" if text else name_of(error)
 
 
 def with_refusal(finding: Finding, refusal: Refusal, error: BaseException) -> Finding:
@@ -52,7 +62,7 @@ def unexplained(finding: Finding, error: BaseException) -> Finding:
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code)]
     file, line = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else (None, None)
     origin = "an exception, for which no NaN, Inf or refused value was found"
-    return dataclasses.replace(finding, file=file, line=line, origin=origin, source=wording.quote(file, line))
+    return dataclasses.replace(finding, file=file, line=line, origin=origin, source=quote(file, line))
 
 
 def _value_of(refusal: Refusal) -> Refused | None:

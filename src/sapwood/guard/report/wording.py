@@ -1,7 +1,6 @@
 """Puts damage and the way to it into the words of a finding."""
 
 import dataclasses
-import linecache
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +12,11 @@ from sapwood._tensors import computable, floating_values
 from sapwood._text import listed, plural
 from sapwood.guard.blame.taint import Link, Origin, OriginCall
 from sapwood.guard.blame.trace import Trace
-from sapwood.guard.finding import Finding, Weights
+from sapwood.guard.finding import Finding, Weights, noted
+from sapwood.guard.report import rewrites
 from sapwood.guard.report.advice import Change
-from sapwood.guard.report.causes import Explanation, Facts, explain, first_indices, number, positions
+from sapwood.guard.report.causes import Explanation, Facts, explain
+from sapwood.guard.report.places import first_indices, number, positions, quote
 from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.gate import Update
 from sapwood.program.render.listing import file_and_line
@@ -65,19 +66,22 @@ def reached(damage: Sequence[Damage]) -> str:
 
 def with_origin(
     finding: Finding, trace: Trace, call: OriginCall | None, ending: str, updates: Sequence[Update] = ()
-) -> tuple[Finding, Sequence[Change]]:
-    """`finding`, naming the origin from which the trace leads to `ending`, and the forms of its advice to try."""
+) -> tuple[Finding, Explanation | None]:
+    """`finding`, naming the origin from which the trace leads to `ending`, and the advice that is yet to be tried."""
     assert trace.link is not None
     origin = trace.link.origin
     fields: dict[str, Any] = {"phase": origin.phase, "reproduced": True, "then": _way(trace.link, ending)}
+    if trace.is_rough:
+        finding = noted(finding, "memory was short, so this is the first bad value on the way to the damage")
     if origin.site is None:
-        return dataclasses.replace(finding, **fields | _outside(origin)), ()
+        return dataclasses.replace(finding, **fields | _outside(origin)), None
     fields |= at_site(origin.site)
     if origin.phase == "optimizer" and (setting := bad_setting(updates)):
         explanation = Explanation(setting, "look at what sets it, such as the schedule")
     else:
         explanation = _explained(origin, origin.site, call, trace, fields["source"])
-    return dataclasses.replace(finding, because=explanation.because, fix=explanation.fix, **fields), explanation.changes
+    fix = explanation.advice(next((change.text for change in explanation.changes), None))
+    return dataclasses.replace(finding, because=explanation.because, fix=fix, **fields), explanation
 
 
 def at_site(site: Site) -> dict[str, Any]:
@@ -102,11 +106,6 @@ def bad_setting(updates: Sequence[Update]) -> str | None:
     return f"the {'learning rate' if name == 'lr' else f'setting {name}'} was {number(value)}"
 
 
-def quote(file: str | None, line: int | None) -> tuple[str, ...]:
-    """A source line as the report shows it, if there is one."""
-    return (f"{file_and_line(file, line)}   {linecache.getline(file, line).strip()}".rstrip(),) if file and line else ()
-
-
 def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace, source: Sequence[str]) -> Explanation:
     if call is None and origin.is_large:
         return Explanation("not known, since its inputs could not be kept")
@@ -114,7 +113,7 @@ def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace
         return Explanation("it wrote an Inf on purpose, as a mask does, and that reached a place where no mask belongs")
     if call is None:
         because = "part of its new tensor was read but never written, or was filled by code that torch does not see"
-        return Explanation(because, "torch.zeros, or fill every element")
+        return Explanation(because, "fill every element", [Change("use torch.zeros", rewrites.zeroed)])
     forward = next((by for at, by in trace.hidden.items() if at[1:6] == site[1:6]), None)
     hidden_at = forward and f"{forward.op} ({file_and_line(forward.file, forward.line)})"
     if not trace.damage or any(d.kind != "gradient" for d in trace.damage) or _is_in_loss(trace):
@@ -122,7 +121,7 @@ def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace
     mask_at = None
     if (mask := origin.mask) is not None:
         mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step"
-    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at))
+    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at, mask and mask.site))
 
 
 def _is_in_loss(trace: Trace) -> bool:
@@ -143,7 +142,7 @@ def _outside(origin: Origin) -> dict[str, Any]:
     first_read = tuple(f"first read at {text}" for text in quote(use.file, use.line)) if use else ()
     if origin.phase == "input":
         return fields | {
-            "origin": f"the input {origin.leaf}",
+            "origin": f"the input {origin.leaf}" if not str(origin.leaf).isdigit() else f"the argument {origin.leaf}",
             "source": first_read,
             "fix": "clean or drop these samples",
         }

@@ -93,7 +93,7 @@ class Batch:
             known = [f"dataset index {indices[row]}"] if indices else []
             details[row] = [*known, *names, *filter(None, [caption and caption(self.arguments, row)])]
         arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in _columns(self.arguments) if _is_array(c)}
-        taken = [name for name, axis in arrays.items() if axis is not None]
+        taken = [f"argument {name}" if name.isdigit() else name for name, axis in arrays.items() if axis is not None]
         of = f"of {self.size}" + f" in {listed(taken, 3)}" * (0 < len(taken) < len(arrays) and not micro_batch)
         if not any(details.values()):
             return [f"{plural(len(rows), 'row')} {listed(rows, 4 * _SHOWN)} {of}"]

@@ -1,7 +1,7 @@
 """The search for a fault's samples, over replays of parts of the batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,12 +51,22 @@ class SampleSearch:
         batch, found = self._search(arguments, leaf)
         if batch is None or not found.rows:
             return Samples(lines=tuple(filter(None, (where, found.note))))
+        return self._described(batch, found.rows, indices, where, found.note)
+
+    def run_within(self, whole: Batch, rows: range) -> Samples:
+        """For a `rerun` that has only these `rows` of the `whole` batch."""
+        found = self.run().rows
+        note = "other rows, which were not replayed, may fail too"
+        return self._described(whole, [rows[r] for r in found], self.rerun.indices, "", note) if found else Samples()
+
+    def _described(
+        self, batch: Batch, rows: list[int], indices: Sequence[list[int]], where: str, note: str | None
+    ) -> Samples:
         known = indices[0] if len(indices) == 1 and len(indices[0]) == batch.size else None
-        lines = batch.describe(found.rows, self.rerun.caption, known, micro_batch=bool(where))
+        lines = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
         lines = [f"{where}, {line}" for line in lines[:1] if where] + lines[bool(where) :]
         known = known or batch.indices()
-        chosen = known and [known[row] for row in found.rows]
-        return Samples(found.rows, chosen, (*lines, *filter(None, [found.note])))
+        return Samples(rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])))
 
     def _search(self, arguments: Arguments, leaf: str | None) -> tuple[Batch | None, GuiltyRows]:
         budget, first = BUDGET, None
@@ -76,10 +86,13 @@ class SampleSearch:
             if not found.everywhere:  # else the guilty sample may lie in a part that was left whole
                 break
         pointed = self.pointed
-        if first is not None and first.everywhere and pointed is not None and 2 * len(pointed.bad) <= pointed.size:
+        is_elsewhere = first.everywhere if first else leaf is None and self.fails is not None
+        if is_elsewhere and pointed is not None and 0 < 2 * len(pointed.bad) <= pointed.size:
+            why = "the step fails on any part of them" if first else "they have no rows"
             rows = f"{plural(len(pointed.bad), 'row')} {listed(pointed.bad, 8)} of {pointed.size}"
-            note = f"not among the arguments: whichever of their rows the step gets, the origin is bad in its {rows}"
-            return None, GuiltyRows(note=note)
+            return None, GuiltyRows(
+                note=f"not among the arguments, since {why}; the origin's result is bad in its {rows}"
+            )
         return None, first or GuiltyRows()
 
     def _fails(self, batch: Batch, rows: list[int], exactly: bool) -> bool | None:

@@ -1,0 +1,69 @@
+"""Takes a failed step back, as far as what was kept of its beginning allows."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sapwood import _torch
+from sapwood.guard.step import damage
+from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.snapshots import WeightSnapshot
+from sapwood.guard.step.training import Training
+from sapwood.guard.step.verdict import Fault
+
+
+@dataclass(frozen=True)
+class Recovery:
+    still_damaged: bool
+    """Whether weights or optimizer state hold a NaN or Inf."""
+    put_back: set[int] = field(default_factory=set)
+    """The ids of the parameters that went back without a snapshot, as buffers do."""
+
+
+def undo(record: StepRecord, fault: Fault, *, unwound: bool) -> Recovery:
+    """Drop the gradients, and put back buffers, and the weights of which there is a copy."""
+    training = record.training
+    record.damaged.clear()  # they hold the gradients, and a replay needs that memory
+    if training.optimizers or record.group or any(d.kind == "gradient" for d in fault.damage):
+        training.index().drop_gradients()  # else this is an evaluation, and they are the training's
+    if fault.error is not None:
+        _torch.recover_fsdp(training.index().modules)
+    wrote_nan = fault.in_weights or bool(fault.error and damage.in_parameters(training))
+    record.start.undo(flags=unwound, parameters=wrote_nan)
+    if record.snapshot is not None:
+        record.snapshot.restore()
+    if not wrote_nan:
+        return Recovery(False)
+    still_damaged = bool(damage.in_parameters(training) | damage.in_optimizer_state(training))
+    return Recovery(still_damaged, {id(parameter) for parameter, _ in record.start.parameters})
+
+
+def is_hit_by_update(record: StepRecord) -> bool:
+    """Whether the damage lies in what an optimizer has just written."""
+    stepped = {id(parameter) for update in record.updates for parameter in update.parameters}
+    return any(d.kind == "optimizer state" or id(tensor) in stepped for d, tensor in record.damaged.items())
+
+
+@contextlib.contextmanager
+def schedule_kept(training: Training) -> Iterator[None]:
+    """A scheduler goes on from where the step left it, even after a snapshot's undo."""
+    rates = [(group, group["lr"]) for o in training.optimizers for group in o.param_groups if "lr" in group]
+    try:
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate
+
+
+@contextlib.contextmanager
+def weights_rewound(record: StepRecord) -> Iterator[None]:
+    """Go back to the snapshot for a while, where an update has run since."""
+    snapshot = record.snapshot if record.updates else None
+    now = snapshot and WeightSnapshot(record.training.index().parameters, record.training.optimizers)
+    try:
+        if snapshot is not None:
+            snapshot.restore()
+        yield
+    finally:
+        if now is not None:
+            now.restore()

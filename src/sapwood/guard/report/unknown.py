@@ -1,0 +1,47 @@
+"""Findings that name no operator: what is known all the same, and how to learn more."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sapwood.guard.blame.trace import Trace
+from sapwood.guard.finding import Finding
+from sapwood.guard.report import wording
+from sapwood.guard.step.damage import Damage
+from sapwood.guard.step.gate import Update
+
+SNAPSHOT = "pass snapshot=True to the Guard: it then undoes such a step and names the operator"
+_EVERY_OP = "pass every_op=True to the Guard, to trace the live step; give any other state that it reads as state="
+
+
+def in_other_threads(finding: Finding) -> Finding:
+    origin = "unknown: a part of the forward pass ran in other threads, where operators cannot be seen"
+    return replace(finding, reproduced=True, origin=origin, fix="run it once in one thread, on one device")
+
+
+def in_weights(finding: Finding, damage: Sequence[Damage], updates: Sequence[Update], *, by_update: bool) -> Finding:
+    """For weights that were overwritten, so that no replay can begin where the step did."""
+    hit = [d.name if d.kind == "parameter" else d.name.rpartition(".")[0] for d in damage if d.in_weights]
+    leaf = hit[0] if hit else None
+    by = "the optimizer's update of" if by_update else "the step's own write to"
+    because = wording.bad_setting(updates) if by_update else None
+    doubt = ", unless other code wrote to it since the last step" * (by_update and not because)
+    fix = f"go back to a checkpoint, and {SNAPSHOT}"
+    return replace(finding, phase="optimizer", leaf=leaf, origin=f"{by} {leaf}{doubt}", because=because, fix=fix)
+
+
+def only_compiled(finding: Finding) -> Finding:
+    origin = "unknown: only the compiled run fails; the same step is finite when it runs eagerly"
+    return replace(finding, origin=origin, fix="compile smaller parts, or try backend='aot_eager'")
+
+
+def not_traced(finding: Finding, trace: Trace) -> Finding:
+    if trace.damage and trace.link is None:
+        origin = "not an operator of torch's: the value was made in Python, in NumPy or by an extension"
+        return replace(finding, reproduced=True, origin=origin)
+    if trace.is_out_of_memory:
+        origin = f"unknown: there is too little memory to replay the step ({trace.failure})"
+        return replace(finding, origin=origin, fix="replay the core where there is more, with guard.replay")
+    how = f"raised {trace.failure}" if trace.failure else "did not fail the same way"
+    is_late = finding.weights == "updated"
+    fix = f"{SNAPSHOT}, since this replay ran on the updated weights" if is_late else _EVERY_OP
+    return replace(finding, origin=f"unknown: not reproduced; the replay {how}", fix=fix)
