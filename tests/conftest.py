@@ -16,3 +16,19 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no ../shared folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def from_hub():
+    """Gives back the name of a model on the Hugging Face hub, or skips if it is neither cached nor in reach."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def available(name):
+        if not isinstance(hub.try_to_load_from_cache(name, "model.safetensors"), str):
+            try:
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=30)
+            except Exception as error:  # its type depends on the hub's HTTP library
+                pytest.skip(f"{name} is not cached, and the hub cannot be reached: {type(error).__name__}: {error}")
+        return name
+
+    return available

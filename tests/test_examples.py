@@ -14,7 +14,8 @@ from examples import flan_t5_fp16, video_classifier
 from tests.guard.steps import assert_same
 
 
-def test_flan_t5_overflows_in_a_feed_forward_projection(tmp_path):
+def test_flan_t5_overflows_in_a_feed_forward_projection(tmp_path, from_hub):
+    from_hub(flan_t5_fp16.NAME)
     finding = flan_t5_fp16.find(tmp_path)
     assert re.fullmatch(r"encoder\.block\.\d\.layer\.1\.DenseReluDense\.wo", finding.module)
     assert (finding.phase, finding.op) == ("forward", "mm") and "overflowed float16" in finding.because

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from sapwood import _torch
+
 RandomState = dict[str, Any]
 
 _TWISTER_BYTES = 625 * 4  # a Mersenne Twister's 624 words and its position
@@ -35,11 +37,13 @@ def restore(state: RandomState) -> None:
     np.random.set_state(state["numpy"])
     _numpy_state_with.cache_clear()
     torch.set_rng_state(state["cpu"])
-    for name in state.keys() - {"python", "numpy", "cpu"}:
-        device = torch.device(name)
-        module = torch.get_device_module(device)
-        if module.is_available() and device.index < module.device_count():
-            module.set_rng_state(state[name], device)
+    for name in filter(_torch.has_device, accelerators_in(state)):
+        torch.get_device_module(name).set_rng_state(state[name], torch.device(name))
+
+
+def accelerators_in(state: RandomState) -> list[str]:
+    """The names of the devices besides the CPU whose generators `state` holds."""
+    return [name for name in state if name not in ("python", "numpy", "cpu")]
 
 
 @contextlib.contextmanager
@@ -54,7 +58,7 @@ def kept(devices: Iterable[torch.device] | None = None) -> Iterator[None]:
 
 
 def _awake_devices() -> list[torch.device]:
-    if (accelerator := _accelerator()) is None:
+    if (accelerator := _torch.accelerator()) is None:
         return []
     module = torch.get_device_module(accelerator)
     awake = getattr(module, "is_initialized", module.is_available)()
@@ -74,6 +78,3 @@ def _numpy_state() -> dict[str, Any]:
 @functools.lru_cache(maxsize=1)
 def _numpy_state_with(words: bytes) -> dict[str, Any]:
     return np.random.get_state(legacy=False)
-
-
-_accelerator = functools.cache(torch.accelerator.current_accelerator)

@@ -26,23 +26,15 @@ def world_size() -> int:
 
 def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order. All ranks must call it."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return [value] if world_size() == 1 else _world().gather(value)
 
 
 def total(values: list[float]) -> list[float]:
     """Each of `values` summed over the ranks in float64, by one small collective. All ranks must call it."""
     if world_size() == 1:
         return values
-    on_cpu = "cpu" in dist.get_backend_config()
-    summed = torch.tensor(
-        values, dtype=torch.float64, device=None if on_cpu else torch.accelerator.current_accelerator()
-    )
-    dist.all_reduce(summed)
-    return summed.tolist()
+    world = _world()
+    return world.all_reduce(torch.tensor(values, dtype=torch.float64, device=world.device)).tolist()
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,10 @@ class Group:
     def of(cls, process_group: Any, home: torch.device) -> "Group":
         """`process_group`, or the default one, on the device of the model if its backend can use that."""
         kinds = [part.partition(":")[0] for part in dist.get_backend_config(process_group).split(",")]
-        return cls(process_group, home if home.type in kinds else torch.device("cpu" if "cpu" in kinds else kinds[0]))
+        if home.type in kinds or "cpu" in kinds:
+            return cls(process_group, home if home.type in kinds else torch.device("cpu"))
+        bound = getattr(process_group or dist.group.WORLD, "bound_device_id", None)  # `init_process_group(device_id=)`
+        return cls(process_group, bound or torch.device(kinds[0]))
 
     @property
     def size(self) -> int:
@@ -71,10 +66,14 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        on_cpu = self.device.type == "cpu"  # objects travel on the current device
-        with contextlib.nullcontext() if on_cpu else torch.get_device_module(self.device).device(self.device):
+        is_current = self.device.index is None  # objects travel on the current device
+        with contextlib.nullcontext() if is_current else torch.get_device_module(self.device).device(self.device):
             dist.all_gather_object(values, value, group=self.process_group)
         return values
+
+
+def _world() -> Group:
+    return Group.of(None, torch.device("cpu"))
 
 
 def on_any(group: Group | None, *flags: bool) -> list[bool]:

@@ -1,4 +1,4 @@
-"""Every use of a private torch name. `tests/test_torch.py` checks what is assumed of each."""
+"""Every private torch name, and what differs between its versions. `tests/test_torch.py` checks what is assumed."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -129,6 +129,25 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 # Tensors
 
 
+@functools.cache
+def accelerator() -> torch.device | None:
+    """The kind of accelerator that torch was built for, whether this machine has one or not."""
+    try:
+        return torch.accelerator.current_accelerator()
+    except RuntimeError:  # how torch 2.6 says that there is none
+        return None
+
+
+def has_device(name: str) -> bool:
+    """Whether this machine has the device of this name, which may be of a kind that this torch has never heard of."""
+    try:
+        device = torch.device(name)
+        module = torch.get_device_module(device)
+    except RuntimeError:
+        return False
+    return bool(module.is_available() and (device.index or 0) < module.device_count())
+
+
 def version(tensor: Tensor) -> int:
     """A number that grows with each declared in-place write."""
     return 0 if tensor.is_inference() else tensor._version
@@ -231,7 +250,8 @@ def schema(operator: Any) -> Schema:
     declared = operator._schema
     name = declared.name.partition("::")[2]
     updates_statistics = "batch_norm" in name and "backward" not in name
-    written = [a for a in declared.arguments if a.is_write or (updates_statistics and a.name in _UNDECLARED_WRITES)]
+    undeclared = _UNDECLARED_WRITES if updates_statistics else ()
+    written = [a for a in declared.arguments if (a.alias_info and a.alias_info.is_write) or a.name in undeclared]
     return Schema(
         operator.namespace,
         name,
@@ -260,7 +280,7 @@ def unwatched() -> AbstractContextManager[Any]:
 
 # Autograd
 
-CUSTOM_BACKWARD_CODES = (BackwardCFunction.apply.__code__, BackwardCFunction.apply_boxed.__code__)
+CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items() if name in ("apply", "apply_boxed")]
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
@@ -284,7 +304,11 @@ def next_node_number() -> int:
 def saved_input(node: Node) -> Tensor | None:
     """The first argument of a node's forward call, if the node kept it and reading it has no side effect."""
     saved = getattr(node, "_raw_saved_self", None)
-    return node._saved_self if saved is not None and saved.unpack_hook is None else None  # type: ignore[attr-defined]
+    if saved is None or getattr(saved, "unpack_hook", None) is not None:
+        return None
+    with contextlib.suppress(Exception):  # torch 2.6 does not show the hook, which may refuse a second reading
+        return cast(Tensor, node._saved_self)  # type: ignore[attr-defined]
+    return None
 
 
 def saved(node: Node, name: str) -> Any:
@@ -304,9 +328,23 @@ redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_fun
 def uncompiled(function: F, *, callees: bool = True) -> F:
     """Keep `torch.compile` out of `function`, and its `callees`. Unlike `compiler.disable`, it costs nothing a call."""
     frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
-    return function
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else default))
+        return function
+
+    @functools.wraps(function)
+    def with_compiler_off(*args: Any, **kwargs: Any) -> Any:  # torch 2.6 can skip a frame, but not its callees
+        leave_graph()
+        callback = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(callback)
+
+    chosen: Any = with_compiler_off if callees else function
+    frames.skip_code(chosen.__code__)  # type: ignore[attr-defined]
+    return cast(F, chosen)
 
 
 def leave_graph() -> None:
@@ -317,7 +355,7 @@ def leave_graph() -> None:
 
 def is_compile_wrapper(code: CodeType) -> bool:
     """Whether `code` is that of the function that `torch.compile` returns."""
-    return code.co_name == "compile_wrapper"
+    return code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>.")
 
 
 # Optimizers, mixed precision and sharding
@@ -380,14 +418,33 @@ def _sharded(modules: Iterable[nn.Module]) -> list[Any]:
 
 def fsdp_parameters(modules: Iterable[nn.Module]) -> list[Any]:
     """FSDP2's records of the parameters that `modules` shard."""
-    return [p for m in _sharded(modules) for group in m._get_fsdp_state()._fsdp_param_groups for p in group.fsdp_params]
+    return [p for m in _sharded(modules) for group in _fsdp_groups(m._get_fsdp_state()) for p in group.fsdp_params]
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
 
 
 def recover_fsdp(modules: Iterable[nn.Module]) -> None:
     """Make FSDP2 ready for a new step, after one that raised."""
     for module in _sharded(modules):
-        if module._get_fsdp_state()._is_root:
-            module.reset_iter_state()
+        if (state := module._get_fsdp_state())._is_root:
+            getattr(module, "reset_iter_state", functools.partial(_reset_older_fsdp, state))()
+
+
+def _reset_older_fsdp(root: Any) -> None:
+    """For a torch whose FSDP2 cannot recover by itself."""
+    idle, shared = type(root._training_state).IDLE, root._state_ctx
+    for state in shared.all_states:
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        for group in _fsdp_groups(state):
+            group._training_state, group._partial_reduce_output = idle, None
+            group.finalize_backward()  # it waits for what is in flight
+            group._to_sharded()
+    root._comm_ctx.post_forward_order.clear()
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
 
 
 def sharded_parameter(record: Any) -> tuple[Tensor | None, Tensor]:

@@ -90,10 +90,10 @@ def test_a_fault_in_the_optimizer():
     assert (finding.phase, finding.op, finding.weights) == ("optimizer", "mul", "intact")
 
 
-def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample():
+def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample(from_hub):
     from transformers import AutoModel, AutoTokenizer
 
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+    name = from_hub("sentence-transformers/all-MiniLM-L6-v2")
     tokenizer = AutoTokenizer.from_pretrained(name)
 
     class Pooled(lightning.LightningModule):

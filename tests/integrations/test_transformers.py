@@ -116,8 +116,17 @@ def test_on_two_ranks(tmp_path):
     assert first == second and origin(finding) == ORIGIN and (finding.rank, finding.rows) == (1, [2])
 
 
-def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample(tmp_path):
-    name = "sentence-transformers/all-MiniLM-L6-v2"
+def test_an_old_transformers_is_refused(tmp_path, monkeypatch):
+    trainer = trainer_for(tmp_path)
+    monkeypatch.setattr("sapwood.integrations.transformers.transformers.__version__", "4.5.1")
+    with pytest.raises(RuntimeError, match=r"needs transformers 4\.46 or newer, found 4\.5\.1; run pip install"):
+        guard_trainer(trainer)
+    monkeypatch.setattr("sapwood.integrations.transformers.transformers.__version__", "4.46.0.dev0")
+    assert guard_trainer(trainer).findings == []
+
+
+def test_fine_tunes_a_pretrained_model_past_a_poisonous_sample(tmp_path, from_hub):
+    name = from_hub("sentence-transformers/all-MiniLM-L6-v2")
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1)
     ratings = {f"review number {index} is {'good' if index % 2 else 'bad'}": index % 2 / 1 for index in range(16)}

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from transformers import Trainer, TrainerCallback
 
 from sapwood import tree
@@ -13,12 +15,19 @@ from sapwood.guard import Guard
 from sapwood.guard.driver import Driver
 from sapwood.guard.step.inputs import Arguments
 
+_OLDEST = "4.46"
+
 
 def guard_trainer(trainer: Trainer, **options: Any) -> Guard:
     """Guard each batch of `trainer.train()`. `options` are those of `Guard`, and `findings` is on the result.
 
     A finding's `step` is `trainer.state.global_step`: the number of updates before it.
     """
+    if Version(transformers.__version__).release < Version(_OLDEST).release:  # it lacks the callbacks that are used
+        raise RuntimeError(
+            f"guard_trainer needs transformers {_OLDEST} or newer, found {transformers.__version__}; "
+            f"run pip install 'transformers>={_OLDEST}'"
+        )
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer: expected a transformers.Trainer, found {type(trainer).__name__}")
     if any(isinstance(callback, _Guarding) for callback in trainer.callback_handler.callbacks):
