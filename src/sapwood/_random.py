@@ -57,6 +57,12 @@ def kept(devices: Iterable[torch.device] | None = None) -> Iterator[None]:
         restore(state)
 
 
+def has_hidden_state(module: torch.nn.Module) -> bool:
+    """Whether a module draws from a state that cannot be captured, as cuDNN's dropout between recurrent layers does."""
+    drops = isinstance(module, torch.nn.RNNBase) and module.training and module.dropout > 0 and module.num_layers > 1
+    return drops and torch.backends.cudnn.enabled and any(parameter.is_cuda for parameter in module.parameters())
+
+
 def _awake_devices() -> list[torch.device]:
     if (accelerator := _torch.accelerator()) is None:
         return []

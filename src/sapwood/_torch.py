@@ -263,6 +263,20 @@ def schema(operator: Any) -> Schema:
     )
 
 
+def padded_with_inf(operator_name: str, named: Mapping[str, Any], result: Any = None) -> Tensor | None:
+    """The argument or result of a call that holds Inf by design: efficient attention pads its logsumexp with it."""
+    if "efficient_attention" not in operator_name:
+        return None
+    return cast(Tensor | None, named.get("logsumexp") if "backward" in operator_name else result and result[1])
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """The same computation in simpler operators, where torch has written it down."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
+
+
 def is_dispatched(operator: Any) -> bool:
     """Whether this is a tensor operator, and not a TorchScript built-in such as `aten.save`."""
     return isinstance(operator, Operator) and torch._C._dispatch_has_kernel(operator.name())
