@@ -10,7 +10,7 @@ from sapwood._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sapwood import data, run, space, tree
-    from sapwood.guard import Core, Finding, Guard, NonFiniteError
+    from sapwood.guard import Core, Finding, Guard, NonFiniteError, Spike
     from sapwood.program import Program, trace
     from sapwood.run import AverageMeter, AverageMeterGroup, Checkpoints, set_seed
     from sapwood.tree import Stats, show, stats, to_device
@@ -24,6 +24,7 @@ __all__ = [
     "Guard",
     "NonFiniteError",
     "Program",
+    "Spike",
     "Stats",
     "data",
     "run",
@@ -38,7 +39,7 @@ __all__ = [
 
 _EXPORTS = {
     "data": (),
-    "guard": ("Core", "Finding", "Guard", "NonFiniteError"),
+    "guard": ("Core", "Finding", "Guard", "NonFiniteError", "Spike"),
     "program": ("Program", "trace"),
     "run": ("AverageMeter", "AverageMeterGroup", "Checkpoints", "set_seed"),
     "space": (),

@@ -3,5 +3,6 @@
 from sapwood.guard.core.read import Core
 from sapwood.guard.finding import Finding, NonFiniteError
 from sapwood.guard.guard import Guard
+from sapwood.guard.history.spikes import Spike
 
-__all__ = ["Core", "Finding", "Guard", "NonFiniteError"]
+__all__ = ["Core", "Finding", "Guard", "NonFiniteError", "Spike"]

@@ -23,6 +23,7 @@ from sapwood.guard.blame.trace import Trace, Tracing
 from sapwood.guard.blame.tracker import Blame
 from sapwood.guard.core.write import CoreDirectory
 from sapwood.guard.finding import Finding, NonFiniteError, noted
+from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.options import Options
 from sapwood.guard.replay.doubts import is_really_fault
 from sapwood.guard.replay.limits import CheckBeforeLaunch
@@ -59,9 +60,11 @@ class Driver:
         self.results = Results(options.ignore)
         self.steps = self.updates = 0
         self._skips = 0
+        self.monitor = Monitor(options)
         self._cores = None
         if options.core_dir is not None:
-            self._cores = CoreDirectory(os.fspath(options.core_dir), options.keep, options.core_weights)
+            path = os.fspath(options.core_dir)
+            self._cores = CoreDirectory(path, options.keep, options.core_weights, self.monitor.stored_history)
         self._overflows = Overflows()
         self._plan: Plan | None = None
         self._weights_read = False
@@ -78,6 +81,7 @@ class Driver:
         old = self.training
         self.training = Training.of(model, optimizer, scaler or old.scaler, old.state, old.process_group)
         self._plan, self._weights_read = None, False
+        self.monitor.forget_weights()
 
     def rerun_of(self, step: Step, arguments: Arguments, caption: Caption | None = None) -> Rerun:
         """The source of a step that is a function. It keeps copies of the arguments."""
@@ -102,16 +106,18 @@ class Driver:
         """
         self.abort(None)
         training, options, plan = self.training, self.options, self._current_plan()
-        began_damaged = False
+        began_damaged, number = False, self.steps if number is None else number
         if not self._weights_read:
             training.masked_parameters = damage.masked_parameters(training)
             began_damaged = bool(damage.in_parameters(training) or damage.in_optimizer_state(training))
+            self.monitor.begin(training, number, began_damaged)
         traces = options.every_op and live is not None
-        number = self.steps if number is None else number
         call = GuardedCall(
             training, plan, self.results, source, number, keep_weights=options.snapshot, on_stop=on_stop, top=top,
             watched=traces,
         )  # fmt: skip
+        if options.on_spike == "skip" or options.rollback is not None:
+            call.gate.screen, call.gate.needs_loss = self.monitor.screen, options.on_spike == "skip"
         opened = _Open(call, on_stop is not None, began_damaged, None, contextlib.ExitStack())
         self._open[threading.get_ident()] = opened
         self.steps, self._weights_read = self.steps + 1, True
@@ -126,6 +132,7 @@ class Driver:
         """Take in what a client has added to `training`, also for the open call."""
         self._plan = None
         self.training.masked_parameters |= damage.masked_parameters(self.training)
+        self.monitor.include(self.training)
         if (call := self.call) is not None:
             call.include(self._current_plan())
 
@@ -140,8 +147,9 @@ class Driver:
             live = None
             if opened.tracing is not None and not verdict.overflowed:
                 live = opened.tracing.trace(record.damaged)
+            self.monitor.write(record, "failed")
             finding = diagnose.diagnose(self._case(opened, record, verdict, live))
-            if not self._skips_it(finding):
+            if not self._goes_on(record, finding):
                 raise NonFiniteError(self.findings[-1])
             return False
         self.updates += len(record.updates)
@@ -153,6 +161,13 @@ class Driver:
                 self._note_metrics(record, verdict)
         if not (isinstance(verdict, Healthy) and verdict.accumulated):  # such a window may never reach its update
             self._skips = 0
+        if isinstance(verdict, Overflow):
+            self.monitor.write(record, "overflow")
+            return True
+        if record.group is not opened.call.gate.group:  # the ranks had agreed before the update, and go on together
+            record = dataclasses.replace(record, group=opened.call.gate.group)
+        if (diverged := self.monitor.note_finite(record)) is not None and not self._rolls_back(record, diverged):
+            raise NonFiniteError(self.findings[-1])
         return True
 
     @_torch.uncompiled
@@ -171,6 +186,8 @@ class Driver:
             fault = dataclasses.replace(record.verdict, damage=tuple(found))
             del found
             dump = self.options.dump_errors and self._cores is not None and isinstance(error, Exception)
+            if isinstance(error, Exception):
+                self.monitor.write(record, "failed")
             outcome = diagnose.diagnose_error(self._case(opened, record, fault), dump=dump)
         except Exception as second:  # the user's exception matters more
             log.error("step %d raised, and could not be looked into: %r", opened.call.number, second)
@@ -182,9 +199,9 @@ class Driver:
             log.error("%s", finding)
             return False
         # Other ranks are in the middle of the step, so this one cannot leave it out.
-        can_skip &= self.options.on_fault == "skip" and opened.call.gate.group is None
-        if is_non_finite and can_skip and not isinstance(error, SystemExit):
-            if self._skips_it(finding):
+        can_skip &= is_non_finite and opened.call.gate.group is None and not isinstance(error, SystemExit)
+        if can_skip and (self.options.on_fault == "skip" or self._needs_rollback(finding)):
+            if self._goes_on(record, finding):
                 return True
         else:
             self.findings.append(finding)
@@ -198,18 +215,24 @@ class Driver:
         if (call := self.call) is not None:
             call.gate.losses.append(loss.detach())
 
+    def note_norm(self, norm: Tensor) -> None:
+        """Tell the open call the gradients' norm before clipping. It is read with them, before the next update."""
+        if (call := self.call) is not None:
+            call.gate.norm = norm.detach()
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.steps,
             "skips": self._skips,
             "overflows": self._overflows.state_dict(),
             "metrics": sorted(self.results.metrics),
-        }
+        } | self.monitor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self._skips = operator.index(state["step"]), operator.index(state["skips"])
         self._overflows = Overflows(**state.get("overflows", {}))
         self.results.metrics = set(state.get("metrics", ()))
+        self.monitor.load_state_dict(state)
         self._weights_read = False
 
     def _current_plan(self) -> Plan:
@@ -230,7 +253,7 @@ class Driver:
 
     def _case(self, opened: _Open, record: StepRecord, fault: Fault, live: Trace | None = None) -> diagnose.Case:
         unwound = fault.error is not None or (opened.unwinds and fault.stopped)
-        return diagnose.Case(record, fault, self._cores, unwound, opened.began_damaged, live)
+        return diagnose.Case(record, fault, self._cores, unwound, opened.began_damaged, live, self.monitor.with_history)
 
     def _resolved(self, record: StepRecord) -> Healthy | Overflow | Fault:
         """The verdict, with a replay where only that can tell whether the step was healthy."""
@@ -254,8 +277,23 @@ class Driver:
                 listed([name or "the value" for name in names], 4),
             )
 
-    def _skips_it(self, finding: Finding) -> bool:
+    def _needs_rollback(self, finding: Finding) -> bool:
+        is_lost = finding.weights == "damaged" or finding.diverged_since is not None
+        is_stuck = self.options.on_fault != "raise" and self._skips >= self.options.max_skips
+        return self.options.rollback is not None and (is_lost or is_stuck)
+
+    def _rolls_back(self, record: StepRecord, finding: Finding) -> bool:
+        finding, goes_on = self.monitor.roll_back(record, finding)
+        self.findings.append(finding)
+        self._skips, self._weights_read = 0, False
+        if goes_on:
+            log.warning("rolled back: %s", finding)
+        return goes_on
+
+    def _goes_on(self, record: StepRecord, finding: Finding) -> bool:
         """Record a fault, and say whether the run goes on."""
+        if self._needs_rollback(finding):
+            return self._rolls_back(record, finding)
         self._skips += 1
         self._weights_read = finding.weights != "damaged"
         limit, goes_on = self.options.max_skips, self.options.on_fault != "raise"

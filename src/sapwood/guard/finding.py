@@ -47,6 +47,12 @@ class Finding:
     """The name of the exception's type, if the step raised."""
     indices: list[int] | None = None
     """The dataset's indices of the guilty rows, where they are known."""
+    diverged_since: int | None = None
+    """If the run is at fault and not the batch: the step since which the loss or the gradients have been growing."""
+    rolled_back_to: int | None = None
+    """After a roll-back: the first step whose update was undone."""
+    history: tuple[str, ...] = ()
+    undone: tuple[str, ...] = ()
 
     def sections(self) -> list[tuple[str, list[str]]]:
         """The report below its headline: each label with its lines."""
@@ -56,6 +62,8 @@ class Finding:
             "because": [self.because],
             "then": [self.then],
             "samples": self.samples,
+            "history": self.history,
+            "undone": self.undone,
             "try": [self.fix],
             "note": self.notes,
             "core": [core and f"{core}      sapwood show {shlex.quote(core)}"],

@@ -16,7 +16,9 @@ from sapwood.guard.core.read import Core
 from sapwood.guard.core.verify import verify
 from sapwood.guard.driver import Driver
 from sapwood.guard.finding import Finding
-from sapwood.guard.options import CoreWeights, OnFault, Options
+from sapwood.guard.history.spikes import Spike
+from sapwood.guard.history.steps import Step as HistoryStep
+from sapwood.guard.options import CoreWeights, OnFault, OnSpike, Options
 from sapwood.guard.replay.replayer import is_replaying
 from sapwood.guard.step.discovery import scaler_among, surroundings
 from sapwood.guard.step.gate import Stop
@@ -37,6 +39,9 @@ class Guard:
     cores stay in `core_dir`; with `core_weights="trainable"` they hold only checksums of frozen weights. `snapshot`
     copies the weights at each step, to undo and explain a fault born in the optimizer. `every_op` traces the live
     step, for faults that will not come twice. `dump_errors` writes a core for any other exception too.
+
+    A finite loss or gradient norm far above the usual one is logged; with `on_spike="skip"` its update is left out.
+    With `rollback=n`, a run whose weights are damaged or have diverged goes on from those of n to 2n updates ago.
 
     >>> model = nn.Linear(2, 1, bias=False)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -67,13 +72,34 @@ class Guard:
         dump_errors: bool = False,
         ignore: Iterable[str] = (),
         core_weights: CoreWeights = "all",
+        on_spike: OnSpike = "warn",
+        rollback: int | None = None,
         process_group: Any = None,
     ) -> None:
-        options = Options(on_fault, max_skips, core_dir, keep, snapshot, every_op, dump_errors, ignore, core_weights)
+        options = Options(
+            on_fault,
+            max_skips,
+            core_dir,
+            keep,
+            snapshot,
+            every_op,
+            dump_errors,
+            ignore,
+            core_weights,
+            on_spike,
+            rollback,
+        )
         self.driver = Driver(Training.of(model, optimizer, scaler, state, process_group), options)
         """What the decorator and the integrations begin and end steps with. It is not part of the public contract."""
         self.findings: list[Finding] = self.driver.findings
         """Every finding so far."""
+        self.spikes: list[Spike] = self.driver.monitor.spikes
+        """The first spike of each episode, and every one that was skipped."""
+
+    @property
+    def history(self) -> list[HistoryStep]:
+        """The latest 1,000 steps, oldest first."""
+        return list(self.driver.monitor.history)
 
     def __call__(self, step: Callable[P, R]) -> Callable[P, R]:
         """`step`, guarded. Under `on_fault="skip"`, a skipped call returns None."""

@@ -8,6 +8,7 @@ import os
 import platform
 import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +60,8 @@ class CoreDirectory:
     path: str
     keep: int
     weights: CoreWeights
+    history: Callable[[], str] = str
+    """Gives the run's history in its stored form."""
 
     def write(self, name: str, finding: Finding, record: StepRecord, evidence: Evidence) -> Finding:
         """`finding` with the path of its core, or with the reason why there is none. A core that it has is replaced."""
@@ -68,6 +71,7 @@ class CoreDirectory:
                 content, lost = _content(replayer, finding, evidence, self.weights)
                 if lost:
                     finding = noted(finding, f"the core lacks what cannot be stored: {listed(lost, 4)}")
+                content["history"] = self.history()
                 content["finding"] = {k: v for k, v in vars(finding).items() if k != "core_path"}
                 if finding.core_path is not None:
                     stored.write(finding.core_path, contents.KIND, contents.VERSION, content)

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     scale: float | None = None
     outcome: Outcome = "ok"
     optimizer: int = 0
-    """The position of the optimizer that updated last."""
+    """The position of the optimizer that updated last, or -1 if that is not known."""
     gradients: tuple[Gradients, ...] = ()
 
     @property
@@ -71,5 +71,5 @@ def from_text(text: str) -> list[Step]:
     steps = []
     for row in stored["steps"]:
         parts = tuple(Gradients(norm, modules[at], base64.b64decode(data)) for norm, at, data in row["gradients"])
-        steps.append(Step(**{name: row[name] for name in Step._fields if name in row} | {"gradients": parts}))
+        steps.append(Step(**{name: row[name] for name in Step._fields if name in row})._replace(gradients=parts))
     return steps

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -17,7 +17,7 @@ from sapwood._ranks import Group, on_any
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.step import damage
 from sapwood.guard.step.damage import Damage, DamagedTensors
-from sapwood.guard.step.gate import GradientMark, Update, UpdateGate
+from sapwood.guard.step.gate import GradientMark, Measure, Update, UpdateGate
 from sapwood.guard.step.index import gradients_of, parameters_of
 from sapwood.guard.step.inputs import Source
 from sapwood.guard.step.plan import LARGE, Plan
@@ -47,6 +47,12 @@ class StepRecord:
     scale: float | None
     verdict: Verdict
     damaged: DamagedTensors
+    measures: Sequence[Measure] = ()
+    """One for each update, or one for a call that only ran backward. An evaluation has none."""
+    left_out: bool = False
+    """Whether an update with finite gradients was left out."""
+    largest: float = 0.0
+    """The largest norm of a weight or of an optimizer's state, as far as they were read."""
 
 
 class GuardedCall:
@@ -73,6 +79,7 @@ class GuardedCall:
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._hooks = contextlib.ExitStack()
         self._sizes_after_update: list[float] | None = None
+        self._largest = 0.0
         self._look_at(plan)
 
     def open(self) -> None:
@@ -126,10 +133,9 @@ class GuardedCall:
         unread = [] if gate.stopped else self._unread_gradients()
         group = None if gate.is_settled and not gate.stopped else gate.group
         numbers = self._read(items, unread, group)
-        if gate.losses:
-            gate.loss = numbers.total["loss"] / len(gate.losses) / (group.size if group else 1)
-        elif gate.loss is None and len(numbers.own["returned"]) > 1:
-            gate.loss = numbers.own["returned"][1]
+        self._note_loss(numbers, group)
+        if numbers.own["weights"] or numbers.own["state"]:
+            self._largest = math.sqrt(max(numbers.own["weights"] + numbers.own["state"]))
         scale, scale_now = numbers.own.get("scaler", (gate.scale, gate.scale))
         gate.scale, overflowed = scale, gate.overflowed or bool(scale and scale_now is not None and scale_now < scale)
         healthy = Healthy(accumulated=bool(unread and training.optimizers and not gate.updates))
@@ -170,12 +176,35 @@ class GuardedCall:
         reading.add("result", [leaf for leaf in unknown if leaf is not loss])
         reading.add_values("returned", [math.nan if is_bad else 0.0, *returned])
         reading.add_values("loss", gate.losses)
+        if not gate.measures or group:
+            reading.add_values("trained", [bool(gate.losses) or (bool(unread) and self._has_run_backward())])
         reading.add("buffers", [] if gate.all_finite and index.device.type != "cpu" else plan.buffers())
         reading.add("weights", index.parameters if reads_weights else [])
         reading.add("state", damage.state_tensors(training) if reads_state else [])
         if training.scaler and self.start.scaler and (group or len(gate.updates) < len(training.optimizers)):
             reading.add_values("scaler", [_torch.scale_in(self.start.scaler), _torch.scale_in(vars(training.scaler))])
         return reading.fetch(group)
+
+    def _note_loss(self, numbers: Numbers, group: Group | None) -> None:
+        """Give the loss to the call's last measure, unless that has one, or only this rank knows it."""
+        gate, (own, total), ranks = self.gate, numbers, group.size if group else 1
+        returned = own["returned"][1] if len(own["returned"]) > 1 else None
+        if gate.scalars_at is not None and gate.scalars:
+            at = next((at for at, (_, _, value) in enumerate(gate.scalars) if value == returned), None)
+            gate.plan.loss_at = None if at is None else (gate.scalars_at, len(gate.scalars), at)
+        if not gate.measures and total["trained"]:
+            gate.measures.append(Measure(0 if len(self.training.optimizers) < 2 else -1))
+        last = gate.measures[-1] if gate.measures else None
+        agreed: float | None
+        if gate.losses:
+            agreed = gate.loss = total["loss"] / ranks
+        elif last is not None and last.loss is not None:
+            agreed = gate.loss = last.loss
+        else:
+            agreed = returned if gate.group is None else total["returned"] / ranks or None if group else None
+            gate.loss = next((loss for loss in (gate.loss, agreed, returned) if loss is not None), None)
+        if last is not None and last.loss is None and agreed is not None:
+            gate.measures[-1] = Measure(last.optimizer, agreed, *last[2:])
 
     def _judge(
         self, found: DamagedTensors, items: Items, overflowed: bool, healthy: Healthy, group: Group | None
@@ -205,7 +234,8 @@ class GuardedCall:
         snapshot = self._snapshot or gate.rescue
         begun = self.training, self.number, self.source, self.results, self.start, snapshot, self._gradients
         gate.damaged, gate.losses, gate.scalars = {}, [], []  # a replay needs their memory
-        return StepRecord(*begun, group, gate.updates, gate.reached, gate.loss, gate.scale, verdict, found)
+        came = gate.updates, gate.reached, gate.loss, gate.scale
+        return StepRecord(*begun, group, *came, verdict, found, gate.measures, gate.left_out, self._largest)
 
     def _look_at(self, plan: Plan) -> None:
         index, optimizers = plan.index, self.training.optimizers

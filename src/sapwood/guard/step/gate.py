@@ -4,10 +4,10 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from sapwood import _torch
 from sapwood._finite import exact
-from sapwood._finite.reading import Reading
+from sapwood._finite.reading import Numbers, Reading
 from sapwood._ranks import Group, on_any
 from sapwood.guard.step import damage
+from sapwood.guard.step.clipping import ClipProbe, before_clipping, to_probe
 from sapwood.guard.step.damage import DamagedTensors
 from sapwood.guard.step.discovery import scalars_on_stack
 from sapwood.guard.step.index import gradients_of, parameters_of
@@ -47,6 +48,18 @@ class Update:
     """Whether it cannot have made a NaN or Inf."""
     settings: dict[str, Any]
     """Those of the optimizer's first group, or of one that has a NaN or Inf among them."""
+
+
+class Measure(NamedTuple):
+    """The numbers of one update, or of a call that made none. Ranks agree on `loss` and `norm`."""
+
+    optimizer: int
+    loss: float | None = None
+    norm: float | None = None
+    """Unscaled, and from before any clipping where that can be had."""
+    lr: float | None = None
+    parameters: Sequence[Tensor] = ()
+    squares: Sequence[float] = ()
 
 
 class GradientMark:
@@ -95,6 +108,8 @@ class UpdateGate:
 
     Bad gradients are dropped, so that the update runs on none, unless `on_stop` raises. The frames of the step are
     those below `top`. Under `watched`, a dispatch mode is on that must not see the reading.
+
+    Finite gradients are dropped too, and the step goes on, if `screen` says so of their numbers.
     """
 
     def __init__(
@@ -117,7 +132,8 @@ class UpdateGate:
         self.loss: float | None = None
         self.scale: float | None = None
         self.scalars: list[tuple[Tensor, int, float]] = []
-        """The step's single numbers at the latest update, each with its version and value."""
+        """The step's single numbers at the latest update, that of `scalars_at`, each with its version and value."""
+        self.scalars_at: Optimizer | None = None
         self.all_finite = False
         """Whether the latest update's reading held the buffers and those numbers too, and all were finite."""
         self.is_settled = False
@@ -125,16 +141,28 @@ class UpdateGate:
         self.read: dict[Optimizer, GradientMark] = {}
         self.rescue: WeightSnapshot | None = None
         """The weights before an update by hand that had bad gradients."""
+        self.screen: Callable[[Measure], bool] | None = None
+        self.needs_loss = False
+        """Whether `screen` needs the loss, which has to be looked for among the step's variables."""
+        self.measures: list[Measure] = []
+        self.left_out = False
+        """Whether `screen` has had an update left out."""
+        self.norm: Tensor | None = None
+        """The norm before clipping, where the client can tell."""
+        self._probes: dict[Optimizer, ClipProbe] = {}
         self._on_stop, self._top, self._watched = on_stop, top, watched
         self._thread = threading.get_ident()
 
     def install(self) -> None:
         for optimizer in self.training.optimizers:
             _torch.step_pre_hooks(optimizer)[self] = self._hook
+            self._probe(optimizer)
 
     def remove(self) -> None:
         for optimizer in self.training.optimizers:
             _torch.step_pre_hooks(optimizer).pop(self, None)
+        while self._probes:
+            self._probes.popitem()[1].remove()
         self._top = self._on_stop = None
 
     def after_backward(self) -> None:
@@ -143,7 +171,12 @@ class UpdateGate:
         with _torch.unwatched():
             self.plan.runs_backward = True
             gradients = gradients_of(parameters)
-            found = damage.in_gradients(self.training, gradients)
+            reading = Reading()
+            reading.add("gradients", gradients)
+            own, total = numbers = reading.fetch()
+            found = {} if numbers.are_finite else damage.in_gradients(self.training, gradients)
+            trained = [parameter for parameter in parameters if parameter.grad is not None]
+            self.measures[:] = [Measure(0, None, math.sqrt(total["gradients"]), None, trained, own["gradients"])]
             if found and not self.stopped:
                 self.damaged, self.stopped = found, True
                 self.rescue = WeightSnapshot(parameters, ())
@@ -169,6 +202,9 @@ class UpdateGate:
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
             return self._stop({})
+        if self.left_out:
+            self.plan.index.drop_gradients()
+            return None
         plan, group, index = self.plan, self.group, self.plan.index
         parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
         gradients = gradients_of(parameters)
@@ -185,18 +221,19 @@ class UpdateGate:
             reading.add_values("scaler", [_torch.scale_in(vars(scaler)), *(0.0 if t is None else t for t in told)])
         # A second reading at the end of the call would be a second wait, or a second collective.
         reads_ahead = group is not None or index.device.type != "cpu"
-        scalars = scalars_on_stack(sys._getframe(), self._top) if reads_ahead else []
+        scalars = scalars_on_stack(sys._getframe(), self._top) if reads_ahead or self.needs_loss else []
+        self._add_measures(reading, optimizer, scalars)
         if reads_ahead:
             has_more = not is_certain or plan.is_learning or plan.is_thorough or plan.writes_after_update
             reading.add("buffers", plan.buffers())
-            reading.add_values("scalars", scalars)
             reading.add_values("more", [has_more or plan.reads_result or len(self.training.optimizers) > 1])
         own, total = numbers = reading.fetch(group)
 
+        self.scalars_at = optimizer
         self.scalars = [(t, _torch.version(t), value) for t, value in zip(scalars, own.get("scalars", ()), strict=True)]
         self.all_finite, self.is_settled = reads_ahead and numbers.are_finite, False
         if self.losses:
-            self.loss = total["loss"] / len(self.losses) / (group.size if group else 1)
+            self.loss = total["loss"] / (group.size if group else 1)
         self.scale, found_inf, grad_scale = own["scaler"] if scaler else (None, 0, 0)
         if found_inf:
             self.overflowed = True
@@ -209,6 +246,13 @@ class UpdateGate:
         copies = group.size if group and not index.sharded else 1
         norm = math.sqrt(total["gradients"] / copies) / (grad_scale or 1)
         self.is_settled = self.all_finite and not total["more"] and norm < LARGE
+        if parameters and not (self.measures and type(optimizer) is torch.optim.LBFGS):  # which searches along a line
+            measure = self._measure(optimizer, parameters, numbers, norm)
+            self.measures.append(measure)
+            if self.screen is not None and self.screen(measure):
+                self.left_out, self.losses = True, []
+                index.drop_gradients()
+                return None
         self.losses = []
         if parameters:
             groups = optimizer.param_groups
@@ -217,6 +261,54 @@ class UpdateGate:
             certain = is_certain and norm < LARGE
             self.updates.append(Update(optimizer, parameters, own["gradients"], norm, certain, settings))
         return None
+
+    def _probe(self, optimizer: Optimizer) -> None:
+        plan, index = self.plan, self.plan.index
+        if optimizer not in plan.probed:
+            plan.probed[optimizer] = to_probe(parameters_of(optimizer))
+        parameter = plan.probed[optimizer]
+        is_whole = self.group is None or (index.replicated and not index.sharded)
+        is_wanted = is_whole and not self._watched and optimizer not in self._probes
+        if is_wanted and parameter is not None and parameter.requires_grad:
+            self._probes[optimizer] = ClipProbe(parameter, bool(index.replicated))
+
+    def _add_measures(self, reading: Reading, optimizer: Optimizer, scalars: list[Tensor]) -> None:
+        """Add what the history needs besides the gradients. With ranks, each adds the same names."""
+        probed = self._probes[optimizer].take() if optimizer in self._probes else []
+        if probed or self.group:
+            reading.add("unclipped", probed[:1])
+            reading.add("clipped", probed[1:])
+        if self.norm is not None or self.group:
+            reading.add_values("norm", [] if self.norm is None else [self.norm])
+            self.norm = None
+        if scalars or self.group:
+            at = self.plan.loss_at
+            loss = [scalars[at[2]]] if at is not None and at[:2] == (optimizer, len(scalars)) else []
+            reading.add_values("scalars", scalars)
+            reading.add_values("returned", loss)
+            reading.add_values("ranks with a loss", [len(loss)])
+        if isinstance(rate := optimizer.param_groups[0].get("lr"), Tensor):
+            reading.add_values("lr", [rate])
+
+    def _measure(self, optimizer: Optimizer, parameters: list[Tensor], numbers: Numbers, norm: float) -> Measure:
+        (own, total), plan, ranks = numbers, self.plan, self.group.size if self.group else 1
+        loss = self.loss if self.losses else None
+        if loss is None and total.get("ranks with a loss") == ranks:
+            loss = total["returned"] / ranks
+        unclipped = None
+        if total.get("norm"):
+            unclipped = total["norm"] / ranks
+        elif total.get("clipped"):
+            unscaled = 1 if getattr(optimizer, "grad_scale", None) is not None else self.scale or 1
+            shrunk = math.sqrt(total["unclipped"] / total["clipped"]) / unscaled
+            unclipped = before_clipping(norm, shrunk, parameters[0].dtype)
+        if plan.is_learning or plan.is_thorough:  # the next step is probed, in case it clips
+            plan.probed[optimizer] = to_probe(parameters, own["gradients"])
+        elif unclipped is None or total.get("norm"):
+            plan.probed[optimizer] = None
+        rate = own["lr"][0] if "lr" in own else optimizer.param_groups[0].get("lr")
+        position = self.training.optimizers.index(optimizer)
+        return Measure(position, loss, unclipped or norm, rate and float(rate), parameters, own["gradients"])
 
     def _stop(self, found: DamagedTensors) -> None:
         self.damaged, self.stopped = found | self.damaged, True

@@ -30,6 +30,10 @@ class Plan:
         self.runs_backward = False
         self.reads_result = True
         """Whether the last step's result was more than the numbers that had been read before its update."""
+        self.probed: dict[Optimizer, Tensor | None] = {}
+        """For each optimizer, the parameter that shows how its gradients are clipped. None if they are not."""
+        self.loss_at: tuple[Optimizer, int, int] | None = None
+        """At whose update the returned loss was among the step's single numbers, of how many, and where."""
         self._masks: set[int] = set()
         self._written: set[int] = set()
         self._calls = self._updates = 0

@@ -1,0 +1,166 @@
+"""Copies of good weights in CPU memory, and the rules for going back to them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sapwood import _torch, tree
+from sapwood._state.mismatch import is_torchs_own
+from sapwood.guard.history.series import NEGLIGIBLE, Band
+from sapwood.guard.history.spikes import Detector
+from sapwood.guard.step.gate import Measure
+from sapwood.guard.step.index import ModelIndex
+from sapwood.guard.step.snapshots import WeightSnapshot, put_back
+from sapwood.guard.step.training import Training
+
+MOST_IN_A_ROW = 3
+"""How many roll-backs may follow each other with no progress between them."""
+MOST_HELD = 30
+"""How many updates may be left out, between two stretches of progress, while a learning rate is too high."""
+
+_PROGRESS = 50
+_LASTING = 4
+_REFRESH = 8
+_SETTLING = 32
+
+
+class Copy:
+    """Weights, buffers and optimizer state on the CPU. A module given as `state`, such as an EMA, is among them."""
+
+    def __init__(self, training: Training) -> None:
+        others = [value for value in training.state.values() if isinstance(value, nn.Module)]
+        index = ModelIndex([*training.models, *others], training.optimizers, training.loose)
+        self.optimizers = list(training.optimizers)
+        self.models = list(training.models)
+        self._outline = WeightSnapshot((), self.optimizers, values=False)
+        self._tables = [(table, dict(table.items())) for table in index.buffer_tables]
+        state = tree.leaves([list(optimizer.state.values()) for optimizer in self.optimizers])
+        tensors = {id(t): t for t in (*index.parameters, *index.buffers(), *state) if isinstance(t, Tensor)}.values()
+        self._values = [
+            (t, _torch.local(t.detach()).to("cpu", copy=True))
+            for t in tensors
+            if not (nn.parameter.is_lazy(t) or t.is_meta)
+        ]
+
+    def restore(self) -> None:
+        """Schedules go on from where they are. Only an optimizer that is not torch's may keep state in its groups."""
+        settings = [
+            (group, {key: value for key, value in group.items() if key == "lr" or is_torchs_own(optimizer)})
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+        ]
+        self._outline.restore()
+        for group, kept in settings:
+            group.update(kept)
+        for table, buffers in self._tables:
+            for name, buffer in buffers.items():
+                table[name] = buffer
+        for tensor, values in self._values:
+            put_back(tensor, values.to(tensor.device))
+        torch.clear_autocast_cache()
+
+
+class GoodState:
+    """The run as it was before `step`, after `updates` updates."""
+
+    def __init__(self, training: Training, step: int, updates: int, scale: float | None, detector: Detector) -> None:
+        self.copy, self.step, self.updates, self.scale = Copy(training), step, updates, scale
+        self.detector: list[Any] = detector.state()
+
+
+class Rollback:
+    """Keeps two good states, `every` updates apart, and takes no new one while the run is in trouble."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+        self.states: list[GoodState] = []
+        """The older first. It is the one to go back to."""
+        self.updates = 0
+        """Those that the weights have had, less those that were undone."""
+        self.in_a_row = self.held = 0
+        self.safe_rates: dict[int, float] = {}
+        """By optimizer: after a roll-back, its updates are left out while its learning rate is above this."""
+        self._bars: dict[int, Band] = {}
+        self._above: dict[int, int] = {}
+        self._losses = self._reached = self._settling = 0
+
+    def keep(self, training: Training, step: int, scale: float | None, detector: Detector) -> None:
+        """Take a copy, if one is due."""
+        if self.states:
+            if self.updates > self._reached + _PROGRESS:
+                self.in_a_row = self.held = 0
+            is_due = self.updates - self.states[-1].updates >= self.every
+            if not (is_due and detector.is_calm and not any(self._above.values())):
+                return
+        del self.states[:-1]  # before the next is taken, so that there are never three
+        self.states.append(GoodState(training, step, self.updates, scale, detector))
+
+    def include(self, training: Training) -> None:
+        """Forget copies of other models or optimizers than the run has now."""
+        owners = training.models, training.optimizers
+        self.states = [state for state in self.states if (state.copy.models, state.copy.optimizers) == owners]
+        self._forget_bars()
+
+    def lasting_rise(self, measure: Measure, detector: Detector) -> Band | None:
+        """What the loss used to be, if it has now been far above that for some steps."""
+        if measure.loss is None or not math.isfinite(measure.loss):
+            return None
+        key, self._losses = measure.optimizer, self._losses + 1
+        bar = self._bars.get(key)
+        above = self._above[key] = self._above.get(key, 0) + 1 if bar and measure.loss > bar.limit else 0
+        if not above and (bar is None or self._losses % _REFRESH < len(self._bars)):
+            series = detector.series[key][0]
+            # Where two optimizers compete, as in a GAN, one's loss rises whenever the other gains.
+            rise = 0.5 if len(detector.series) == 1 else 9.0
+            band = series.band() if self._losses > self._settling else None
+            usual, limit = band or (measure.loss, measure.loss + 9 * abs(measure.loss) or math.inf)
+            limit = max(limit, usual + rise * abs(usual), usual + 10 * NEGLIGIBLE * series.size)
+            if bar is None or limit < bar.limit:  # it never rises by itself, so a slow drift reaches it too
+                self._bars[key] = Band(usual, limit)
+        return bar if above >= _LASTING else None
+
+    def accept_level(self) -> None:
+        """The rise was not the weights' doing. Until the new level is the usual one, only ten times that is high."""
+        self._settling = self._losses + _SETTLING
+        self._forget_bars()
+
+    def _forget_bars(self) -> None:
+        self._bars.clear()
+        self._above.clear()
+
+    def holds(self, measure: Measure) -> bool:
+        """Whether to leave an update out, because its learning rate is still the one that led to a roll-back."""
+        if (safe := self.safe_rates.get(measure.optimizer)) is None or measure.lr is None:
+            return False
+        if measure.lr <= safe or self.held >= MOST_HELD:
+            del self.safe_rates[measure.optimizer]
+            return False
+        self.held += 1
+        return True
+
+    @contextlib.contextmanager
+    def tried(self, training: Training) -> Iterator[None]:
+        """A block in which the weights are the good ones."""
+        now = Copy(training)
+        try:
+            self.states[0].copy.restore()
+            yield
+        finally:
+            now.restore()
+
+    def go_back(self, training: Training) -> tuple[GoodState, int]:
+        """The state that the run is in now, and how many updates were undone."""
+        del self.states[1:]
+        state, undone = self.states[0], self.updates - self.states[0].updates
+        state.copy.restore()
+        training.index().drop_gradients()
+        if training.scaler is not None and state.scale is not None:  # it would take thousands of steps to grow back
+            training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": state.scale})
+        self.updates, self._reached = state.updates, self.updates
+        self.in_a_row += 1
+        self._forget_bars()
+        return state, undone

@@ -1,0 +1,94 @@
+"""The samples that make a loss or a gradient norm too high, found by measuring parts of the batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sapwood.guard.samples.batch import Batch, Layouts, micro_batches
+from sapwood.guard.samples.bisect import BUDGET
+from sapwood.guard.samples.search import Samples
+from sapwood.guard.step.inputs import Arguments, Rerun
+
+_FIRST_PARTS, _PARTS = 8, 4
+_Rows = tuple[int, ...]
+
+
+class _GiveUp(Exception):
+    pass
+
+
+@dataclass
+class OutlierSearch:
+    """`measure` gives the number on other arguments, or None. It is `usual` on most, and too high above `limit`.
+
+    A search by halves that only asks yes or no would take any hard sample for guilty, since one row varies far more
+    than a batch does. So parts are ranked by what they add, and the fewest that explain the excess are split further.
+    """
+
+    rerun: Rerun
+    measure: Callable[[Arguments], float | None]
+    usual: float
+    limit: float
+    layouts: Layouts
+
+    def run(self) -> Samples:
+        arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
+        try:
+            if 1 < len(parts := micro_batches(arguments)) <= BUDGET:
+                values = [self._value(part) for part in parts]
+                worst = values.index(max(values))
+                where, arguments = f"micro-batch {worst} of {len(parts)}", parts[worst]
+                indices = indices[worst : worst + 1] if len(indices) == len(parts) else indices
+            if not (readings := Batch.readings(arguments, self.layouts)):
+                return Samples(lines=(where,) if where else ())
+            batch = readings[0]
+            rows = self._search(batch)
+        except _GiveUp as reason:
+            return Samples(lines=tuple(filter(None, (where, str(reason)))))
+        known = indices[0] if len(indices) == 1 and len(indices[0]) == batch.size else None
+        first, *rest = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
+        known = known or batch.indices()
+        return Samples(rows, known and [known[row] for row in rows], (f"{where}, {first}" if where else first, *rest))
+
+    def _search(self, batch: Batch) -> list[int]:
+        if batch.size < 2:
+            return list(range(batch.size))
+        values: dict[_Rows, float] = {}
+        rows, count, spent = tuple(range(batch.size)), _FIRST_PARTS, 0
+        while rows:
+            values.pop(rows, None)
+            width = math.ceil(len(rows) / count)
+            for start in range(0, len(rows), width):
+                values[rows[start : start + width]] = self._on(batch, rows[start : start + width])
+                spent += 1
+            if min(values.values()) > self.limit and (count == _PARTS or width == 1):
+                raise _GiveUp("every part of the batch is as high, so no sample stands out")
+            guilty = self._fewest(values, batch.size)
+            rows, count = next((part for part in guilty if len(part) > 1), ()), _PARTS
+            if rows and spent >= BUDGET:
+                raise _GiveUp(f"too many rows are high to name them in {BUDGET} replays")
+        found = sorted(part[0] for part in guilty)
+        rest = tuple(row for row in range(batch.size) if row not in found)
+        if not found or not rest or self._on(batch, rest) > self.limit:
+            raise _GiveUp("no few rows explain it: rows interact, or it does not depend on the data")
+        return found
+
+    def _fewest(self, values: dict[_Rows, float], size: int) -> list[_Rows]:
+        """The parts without which the batch is no spike, and any that add at least half as much as one of those."""
+        added = {part: (value - self.usual) * len(part) / size for part, value in values.items()}
+        ranked = sorted(added, key=added.__getitem__, reverse=True)
+        least = math.inf
+        for position, part in enumerate(ranked):
+            if position == 0 or sum(added[other] for other in ranked[position:]) > self.limit - self.usual:
+                least = added[part]
+        return [part for part in ranked if added[part] >= least / 2 and values[part] > self.limit]
+
+    def _on(self, batch: Batch, rows: _Rows) -> float:
+        """The batch keeps its size, so a loss that is a sum compares as one that is a mean does."""
+        return self._value(batch.take([rows[position % len(rows)] for position in range(batch.size)]))
+
+    def _value(self, arguments: Arguments) -> float:
+        value = self.measure(arguments)
+        if value is None or not math.isfinite(value):
+            raise _GiveUp("the step does not run on a part of the batch, so the samples are not known")
+        return value
