@@ -122,6 +122,7 @@ class Driver:
         self._open[threading.get_ident()] = opened
         self.steps, self._weights_read = self.steps + 1, True
         call.open()
+        opened.watching.enter_context(self._overflows.watching(training.scaler))
         if traces and live is not None:
             opened.tracing = Tracing(training, *live, Blame(keeps_all=True), record=True)
             opened.watching.callback(opened.tracing.close)
