@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import operator
 import os
@@ -150,7 +151,7 @@ class Driver:
                 live = opened.tracing.trace(record.damaged)
             self.monitor.write(record, "failed")
             finding = diagnose.diagnose(self._case(opened, record, verdict, live))
-            if not self._goes_on(record, finding):
+            if not self._goes_on(record, self.monitor.with_trial(record, finding)):
                 raise NonFiniteError(self.findings[-1])
             return False
         self.updates += len(record.updates)
@@ -201,6 +202,7 @@ class Driver:
             return False
         # Other ranks are in the middle of the step, so this one cannot leave it out.
         can_skip &= is_non_finite and opened.call.gate.group is None and not isinstance(error, SystemExit)
+        finding = self.monitor.with_trial(record, finding) if can_skip else finding
         if can_skip and (self.options.on_fault == "skip" or self._needs_rollback(finding)):
             if self._goes_on(record, finding):
                 return True
@@ -254,7 +256,15 @@ class Driver:
 
     def _case(self, opened: _Open, record: StepRecord, fault: Fault, live: Trace | None = None) -> diagnose.Case:
         unwound = fault.error is not None or (opened.unwinds and fault.stopped)
-        return diagnose.Case(record, fault, self._cores, unwound, opened.began_damaged, live, self.monitor.with_history)
+        return diagnose.Case(
+            record,
+            fault,
+            self._cores,
+            unwound,
+            opened.began_damaged,
+            live,
+            functools.partial(self.monitor.with_history, self.training),
+        )
 
     def _resolved(self, record: StepRecord) -> Healthy | Overflow | Fault:
         """The verdict, with a replay where only that can tell whether the step was healthy."""

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import sapwood as sw
-from sapwood.guard.history import monitor
+from sapwood.guard.history import log
 from tests.guard.history.runs import Run, batch, network, spoiled
 from tests.guard.steps import fault
 
@@ -26,7 +26,7 @@ def test_the_history_has_each_steps_numbers():
 
 
 def test_it_is_bounded(monkeypatch):
-    monkeypatch.setattr(monitor, "LENGTH", 4)
+    monkeypatch.setattr(log, "LENGTH", 4)
     run = Run()
     run.train(range(7))
     assert [step.step for step in run.guard.history] == [3, 4, 5, 6]

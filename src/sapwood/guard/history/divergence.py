@@ -18,6 +18,7 @@ _BEFORE = 32
 _GROWN: dict[What, float] = {"loss": 2.0, "gradient": 10.0}
 _DIVERGED: dict[What, float] = {"loss": 10.0, "gradient": 1000.0}
 _BEYOND_DOUBT = 1e4
+_SURGE = 3
 _BARS = "▁▂▃▄▅▆▇█"
 _SHOWN = 24
 
@@ -104,28 +105,47 @@ def _value(step: Step, what: What) -> float | None:
     return step.loss if what == "loss" else step.grad_norm
 
 
-def has_diverged(growth: Growth, finding: Finding) -> bool:
+def surge_in(history: Sequence[Step]) -> tuple[float, Step] | None:
+    """If the last update's learning rate was far above the usual one: that, and the first step of the surge."""
+    steps = [step for step in history if step.lr is not None and step.outcome in ("ok", "failed")]
+    steps = [step for step in steps if step.optimizer == steps[-1].optimizer][-2 * _BEFORE :]
+    usual = median([step.lr or 0.0 for step in steps] or [0.0])
+    high = list(itertools.takewhile(lambda step: not (step.lr or 0.0) <= _SURGE * usual, reversed(steps)))
+    return (usual, high[-1]) if high and usual else None
+
+
+def with_history(finding: Finding, history: Sequence[Step], swollen: str | None = None) -> Finding:
+    """`finding` with the latest steps in a line, and with the account of a rise that led to it.
+
+    `swollen` tells of weights that have grown beyond doubt. One update can do that, and leave no rise to be seen.
+    """
+    growth, surge = growth_in(history), surge_in(history)
+    lines = [in_a_line(history), *(growth.lines() if growth else ()), swollen]
+    rate = next((step.lr for step in reversed(history) if step.lr is not None), None)
+    if growth is None and surge is not None:
+        lines.append(f"the learning rate rose from {surge[0]:.3g} to {surge[1].lr:.3g} at step {surge[1].step}")
+    elif growth is None and swollen and rate is not None:
+        lines.append(f"the learning rate was {rate:.3g}")
+    finding = dataclasses.replace(finding, history=tuple(filter(None, lines)))
+    if finding.phase != "input" and (swollen or (growth is not None and _is_decisive(growth, finding))):
+        return as_diverged(finding, growth.since if growth else finding.step)
+    return finding
+
+
+def _is_decisive(growth: Growth, finding: Finding) -> bool:
     """Whether the weights are to blame for this fault. Where samples were found too, it takes far more to say so."""
-    if finding.phase == "input" or growth.factor < _DIVERGED[growth.what]:
-        return False
     lasted = sum(step.outcome != "failed" for step in growth.steps) > 1
-    return not finding.rows or (lasted and growth.factor >= _BEYOND_DOUBT)
+    return growth.factor >= _DIVERGED[growth.what] and (not finding.rows or (lasted and growth.factor >= _BEYOND_DOUBT))
 
 
-def with_history(finding: Finding, history: Sequence[Step]) -> Finding:
-    """`finding` with the latest steps in a line, and with the account of a rise that led to it."""
-    growth = growth_in(history)
-    lines = (*filter(None, [in_a_line(history)]), *(growth.lines() if growth else ()))
-    finding = dataclasses.replace(finding, history=lines)
-    if growth is None or not has_diverged(growth, finding):
-        return finding
+def as_diverged(finding: Finding, since: int) -> Finding:
+    """`finding`, with the blame on the run."""
     headline = re.sub(r"(?<=he weights are )(intact|updated, and finite)", "finite but have diverged", finding.headline)
-    fix = "skipping will not help, since the run is at fault and not this batch: " + advice(growth)
-    return dataclasses.replace(finding, headline=headline, fix=fix, diverged_since=growth.since)
-
-
-def advice(growth: Growth) -> str:
-    return f"go back to before step {growth.since}, and lower the learning rate or warm it up for longer"
+    fix = (
+        "skipping will not help, since the run is at fault and not this batch: go back to weights from well before "
+        f"step {since}, and lower the learning rate or warm it up for longer"
+    )
+    return dataclasses.replace(finding, headline=headline, fix=fix, diverged_since=since)
 
 
 def in_a_line(history: Sequence[Step]) -> str | None:

@@ -1,28 +1,29 @@
 """Follows a run from step to step: writes its history, and answers spikes and divergence."""
 
-import array
 import dataclasses
 import json
 import logging
 import math
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
-from statistics import fmean, median
+from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from sapwood import _ranks
+from sapwood._finite.reading import Reading
+from sapwood._ranks import on_any
 from sapwood._text import counted
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.history import divergence, steps, trials
 from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
+from sapwood.guard.history.log import LENGTH, Log
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
 from sapwood.guard.history.series import Band
 from sapwood.guard.history.spikes import Detector, Excess, Spike, growth_by_module
-from sapwood.guard.history.steps import Gradients, Outcome, Step
+from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
 from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.gate import Measure
@@ -30,23 +31,26 @@ from sapwood.guard.step.training import Training
 
 log = logging.getLogger("sapwood")
 
-LENGTH = 1000
 _USUAL_FROM = 32
+_SWOLLEN = 1_000_000
 
 
 class Monitor:
     """With ranks, whatever leads to an action comes from numbers that they have agreed on, so all act alike."""
 
     def __init__(self, options: Options) -> None:
-        self.history: deque[Step] = deque(maxlen=LENGTH)
         self.spikes: list[Spike] = []
         self.early = EarlyWarnings()
         self.rollback = None if options.rollback is None else Rollback(options.rollback)
         self._on_spike = options.on_spike
         self._detector = Detector()
-        self._modules: dict[int, tuple[list[int], tuple[str, ...]]] = {}
-        self._names: dict[int, str] = {}
+        self._log = Log()
+        self._first_size = math.inf
         self._optimizers: list[weakref.ref[Optimizer]] = []
+
+    @property
+    def history(self) -> deque[Step]:
+        return self._log.steps()
 
     def screen(self, measure: Measure) -> bool:
         """Whether to leave out the update that has been measured."""
@@ -57,13 +61,14 @@ class Monitor:
     def begin(self, training: Training, number: int, is_damaged: bool) -> None:
         """The weights may be new: the run begins, or has been loaded."""
         self.early.of_settings(training)
+        self._first_size = max(1.0, _largest_weight(training)[1])
         if self.rollback is not None and not self.rollback.states and training.optimizers and not is_damaged:
             self.rollback.keep(training, number, None, self._detector)
 
     def include(self, training: Training) -> None:
         """Models and optimizers have come or gone. What is known of an optimizer moves with it."""
         self.early.of_settings(training)
-        self._modules, self._names = {}, {}
+        self._first_size = max(1.0, _largest_weight(training)[1])
         if self.rollback is not None:
             self.rollback.include(training)
         now = {id(optimizer): position for position, optimizer in enumerate(training.optimizers)}
@@ -71,34 +76,22 @@ class Monitor:
         self._optimizers = [weakref.ref(optimizer) for optimizer in training.optimizers]
         if any(old != new for old, new in moved.items()):
             series = self._detector.series.items()
-            self._detector.series = {moved[old]: pair for old, pair in series if moved.get(old, -1) >= 0}
-            self.history = deque((s._replace(optimizer=moved.get(s.optimizer, -1)) for s in self.history), LENGTH)
+            self._detector.series = {moved.get(old, old): pair for old, pair in series if moved.get(old, old) >= 0}
+        self._log = Log(step._replace(optimizer=moved.get(step.optimizer, step.optimizer)) for step in self.history)
 
     def forget_weights(self) -> None:
         if self.rollback is not None:
             self.rollback = Rollback(self.rollback.every)
 
     def write(self, record: StepRecord, outcome: Outcome) -> None:
-        """Enter a call into the history. The micro-batches of a framework's step have its number, and are one entry."""
-        measures, history = record.measures, self.history
-        if not measures and outcome == "ok":  # an evaluation
-            return
-        last, loss, parts = measures[-1] if measures else Measure(0), record.loss, {}
-        for measure in measures:
-            if measure.norm is not None:
-                parts[measure.optimizer] = self._gradients(record.training, measure, measure.norm)
-        norm = math.hypot(*[part.norm for part in parts.values()]) if parts else None
-        if history and history[-1].step == record.number and history[-1].grad_norm is None:
-            earlier = history.pop()
-            loss = loss if loss is None or earlier.loss is None or earlier.outcome != "ok" else earlier.loss + loss
-        history.append(
-            Step(record.number, loss, norm, last.lr, record.scale, outcome, last.optimizer, (*parts.values(),))
-        )
-        if record.scale is not None and outcome != "failed" and (parts or outcome == "overflow"):
+        self._log.write(record, outcome)
+        if record.scale is not None and (record.updates or outcome == "overflow"):
             self.early.of_scale(record.number, record.scale, outcome != "overflow")
 
     def note_finite(self, record: StepRecord) -> Finding | None:
         """Take in a call with no NaN or Inf. A finding says that the weights have diverged, and must go back."""
+        if not record.measures:  # an evaluation
+            return None
         self.write(record, "skipped" if record.left_out else "ok")
         if record.largest >= NEAR_OVERFLOW:
             self.early.of_sizes(record.number, record.largest, record.training)
@@ -113,7 +106,7 @@ class Monitor:
                 rise = rollback.lasting_rise(measure, detector) or rise
         if found and self._on_spike is not None:
             self._note_spike(record, found)
-        if rollback is None or not record.measures:
+        if rollback is None:
             return None
         rollback.updates += bool(record.updates or not record.training.optimizers)
         if rise is not None and rollback.states and self._is_in_the_weights(record, rise, rollback):
@@ -122,24 +115,43 @@ class Monitor:
             rollback.keep(record.training, record.number + 1, record.scale, detector)
         return None
 
-    def with_history(self, finding: Finding) -> Finding:
-        return divergence.with_history(finding, list(self.history))
+    def with_history(self, training: Training, finding: Finding) -> Finding:
+        """Only the rank at fault calls this."""
+        name, norm = _largest_weight(training)
+        swollen = None
+        if finding.weights != "damaged" and norm > _SWOLLEN * self._first_size:
+            swollen = f"the weights have grown over {_SWOLLEN:,} times, most of all {name}"
+        return divergence.with_history(finding, list(self.history), swollen)
+
+    def with_trial(self, record: StepRecord, finding: Finding) -> Finding:
+        """Where the history only hints at a divergence, the good weights decide: does the step fail on them too?"""
+        rollback = self.rollback
+        is_open = finding.diverged_since is None and finding.weights != "damaged" and finding.reproduced
+        if rollback is None or not rollback.states or not is_open or finding.phase == "input":
+            return finding
+        growth = divergence.growth_in(list(self.history))
+        if not on_any(record.group, bool(growth or divergence.surge_in(list(self.history))))[0]:
+            return finding
+        with rollback.tried(record.training):
+            is_finite = trials.Trial(record, "gradient").on_each_rank() is not None
+        if not is_finite:
+            return finding
+        finding = noted(finding, f"this step is finite on the weights from before step {rollback.states[0].step}")
+        return divergence.as_diverged(finding, growth.since if growth else finding.step)
 
     def _finding_of(self, record: StepRecord, rise: Band) -> Finding:
         """For weights that have diverged with no NaN or Inf."""
         history = list(self.history)
         growth = divergence.growth_in(history, {"loss": 1.0, "gradient": math.inf})
-        return Finding(
+        finding = Finding(
             record.number,
             _ranks.rank(),
             weights="updated",
-            headline=f"step {record.number} has a loss far above {rise.usual:.4g}. "
-            "The weights are finite but have diverged.",
+            headline=f"step {record.number} has a loss far above the usual {rise.usual:.4g}. The weights are intact.",
             because="the loss has stayed high, and on this very batch the earlier weights do far better",
-            fix=divergence.advice(growth) if growth else "lower the learning rate, or warm it up for longer",
             history=(*filter(None, [divergence.in_a_line(history)]), *(growth.lines() if growth else ())),
-            diverged_since=growth.since if growth else record.number,
         )
+        return divergence.as_diverged(finding, growth.since if growth else record.number)
 
     def roll_back(self, record: StepRecord, finding: Finding) -> tuple[Finding, bool]:
         """Go back to the good state. The finding says what was undone, and the flag whether the run is to go on."""
@@ -147,7 +159,8 @@ class Monitor:
         assert rollback is not None
         if not rollback.states:
             return noted(finding, "there was no good state to roll back to yet"), False
-        rates = self._rates_before_a_surge()
+        surge = divergence.surge_in(list(self.history))
+        rates = {surge[1].optimizer: 2 * surge[0]} if surge else {}
         state, undone = rollback.go_back(record.training)
         rollback.safe_rates, self._detector = rates, Detector(state.detector)
         for position, step in enumerate(list(self.history)):
@@ -160,6 +173,8 @@ class Monitor:
         if goes_on and rates and rollback.held < MOST_HELD:
             most = counted(MOST_HELD - rollback.held, "update")
             lines.append(f"up to {most} will be left out while the learning rate is above {max(rates.values()):.3g}")
+        if goes_on and finding.diverged_since is not None:
+            finding = dataclasses.replace(finding, fix="if this comes again, lower the learning rate")
         finding = dataclasses.replace(finding, undone=tuple(lines), rolled_back_to=state.step)
         if not goes_on:
             finding = noted(finding, f"this is roll-back {rollback.in_a_row} with no progress, so the run stops")
@@ -177,23 +192,10 @@ class Monitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         history, learnt = steps.from_text(state.get("history", "")), json.loads(state.get("monitor", "{}"))
-        self.history = deque(history, LENGTH)
+        self._log = Log(history)
         self._detector, self.early = Detector(learnt.get("series", ())), EarlyWarnings(**learnt.get("early", {}))
         self.spikes[:] = [Spike(**spike | {"samples": tuple(spike["samples"])}) for spike in learnt.get("spikes", ())]
         self.forget_weights()
-
-    def _gradients(self, training: Training, measure: Measure, norm: float) -> Gradients:
-        ids, known = [*map(id, measure.parameters)], self._modules.get(measure.optimizer)
-        if known is None or known[0] != ids:
-            known = self._modules[measure.optimizer] = ids, self._modules_of(training, measure.parameters)
-        return Gradients(norm, known[1], array.array("f", measure.squares).tobytes())
-
-    def _modules_of(self, training: Training, parameters: Sequence[Tensor]) -> tuple[str, ...]:
-        """Which parameters have gradients may change at each step, as experts take turns, so the names are kept."""
-        if any(id(parameter) not in self._names for parameter in parameters):
-            self._names = {id(p): name.rpartition(".")[0] for name, p in training.named_parameters()}
-            self._names = dict.fromkeys(map(id, parameters), "") | self._names
-        return tuple(self._names[id(parameter)] for parameter in parameters)
 
     def _note_spike(self, record: StepRecord, found: list[Excess]) -> None:
         accumulates = not record.updates and bool(record.training.optimizers)
@@ -229,11 +231,12 @@ class Monitor:
             rollback.accept_level()
         return is_better
 
-    def _rates_before_a_surge(self) -> dict[int, float]:
-        """For each optimizer whose learning rate is far above what it was before the trouble: twice that."""
-        rates: dict[int, list[float]] = {}
-        for step in self.history:
-            if step.lr is not None and step.outcome != "skipped":
-                rates.setdefault(step.optimizer, []).append(step.lr)
-        usual = {optimizer: median(values[-2 * _USUAL_FROM :]) for optimizer, values in rates.items()}
-        return {optimizer: 2 * rate for optimizer, rate in usual.items() if not rates[optimizer][-1] <= 3 * rate}
+
+def _largest_weight(training: Training) -> tuple[str, float]:
+    """The name and the norm of this rank's largest parameter. A mask does not count."""
+    named = [(name, p) for name, p in training.named_parameters() if name not in training.masked_parameters]
+    reading = Reading()
+    reading.add("weights", [parameter for _, parameter in named])
+    squares = reading.fetch().own["weights"]
+    square, name = max(zip(squares, (name for name, _ in named), strict=True), default=(0.0, ""))
+    return name, math.sqrt(square)

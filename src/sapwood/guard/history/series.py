@@ -17,6 +17,7 @@ NEGLIGIBLE = 0.01
 _WINDOW, _RECENT, _FEWEST = 48, 32, 12
 _COMMON = 7
 """A height that this many values of the window reach is no spike, be it a new level or a part of a mixture."""
+_TRUSTED_FOR = 32
 _FORGETTING = 0.998
 _MAD_TO_SIGMA = 1.4826
 
@@ -31,33 +32,47 @@ def band_of(values: Sequence[float], what: What, size: float = 0.0) -> Band:
     values = values[-_WINDOW:]
     usual = median(values[-_RECENT:])
     is_positive = min(values) > 0
+    values = [math.log(value) for value in values] if is_positive else values
+    slope, noise = _line(values)
     if is_positive:
-        values = [math.log(value) for value in values]
-        level, margin = math.log(usual), max(6 * _noise(values), math.log(LEAST[what]))
+        level, margin = math.log(usual), max(6 * noise, math.log(LEAST[what]))
     else:  # with no logarithm to shorten it, the upper tail is long
-        level, margin = usual, max(10 * _noise(values), (LEAST[what] - 1) * abs(usual))
+        level, margin = usual, max(10 * noise, (LEAST[what] - 1) * abs(usual))
+    level += max(slope, 0) * min(len(values), _RECENT) / 2  # a median lags behind a rise
     common = sorted(values)[-min(_COMMON, len(values))]
     limit = max(level + margin, common + 0.6 * margin)
     limit = max(math.exp(min(limit, 700)) if is_positive else limit, usual + NEGLIGIBLE * size)
     return Band(usual, limit if margin else math.inf)
 
 
-def _noise(values: Sequence[float]) -> float:
-    """The standard deviation around a line, by medians, so that neither a trend nor a spike widens it."""
+def _line(values: Sequence[float]) -> tuple[float, float]:
+    """The slope, and the standard deviation around it. They come from medians, which a spike does not move."""
     half = len(values) // 2
     if not half:
-        return 0.0
+        return 0.0, 0.0
     slope = (median(values[-half:]) - median(values[:half])) / (len(values) - half)
     level = [value - slope * position for position, value in enumerate(values)]
     middle = median(level)
-    return _MAD_TO_SIGMA * median([abs(value - middle) for value in level])
+    return slope, _MAD_TO_SIGMA * median([abs(value - middle) for value in level])
 
 
 class Series:
-    """The latest values of a loss or of a gradient norm, spikes included."""
+    """The latest values of a loss or of a gradient norm, spikes included.
 
-    def __init__(self, what: What, values: Sequence[float] = (), size: float = 0.0, calm: int = _WINDOW) -> None:
-        self.what, self.size = what, size
+    A band is worked out only for a value among the highest. Values up to `plain`, which is half way to the limit of
+    the last such band, are then taken as they come, for the next `trusted` values.
+    """
+
+    def __init__(
+        self,
+        what: What,
+        values: Sequence[float] = (),
+        size: float = 0.0,
+        calm: int = _WINDOW,
+        plain: float = 0.0,
+        trusted: int = 0,
+    ) -> None:
+        self.what, self.size, self._plain, self._trusted = what, size, plain, trusted
         self.calm = calm
         """How many values have come since the last spike."""
         self._values, self._sorted = deque(values), sorted(values)
@@ -69,15 +84,19 @@ class Series:
 
     def exceeded_by(self, value: float) -> Band | None:
         """The band, if `value` is a spike."""
-        ordered = self._sorted
-        if len(ordered) < _FEWEST or value <= ordered[-_COMMON] * (1 + self._share * (ordered[0] > 0)):
-            return None  # most values end here, at no cost
-        band = self.band()
+        band = self.band() if self._is_high(value) else None
         return band if band is not None and value > band.limit else None
 
     def add(self, value: float) -> Band | None:
         """Take in a finite value. The band, if it was a spike."""
-        band, values, ordered = self.exceeded_by(value), self._values, self._sorted
+        band, values, ordered = self.band() if self._is_high(value) else None, self._values, self._sorted
+        self._trusted -= self._trusted > 0
+        if band is not None and value <= band.limit:
+            self._plain, self._trusted, band = (
+                (band.usual + band.limit) / 2,
+                _TRUSTED_FOR * (band.limit < math.inf),
+                None,
+            )
         self.calm = 0 if band else self.calm + 1
         values.append(value)
         bisect.insort(ordered, value)
@@ -88,4 +107,11 @@ class Series:
         return band
 
     def state_dict(self) -> dict[str, Any]:
-        return {"what": self.what, "values": list(self._values), "size": self.size, "calm": self.calm}
+        learnt = {"size": self.size, "calm": self.calm, "plain": self._plain, "trusted": self._trusted}
+        return {"what": self.what, "values": list(self._values), **learnt}
+
+    def _is_high(self, value: float) -> bool:
+        ordered = self._sorted
+        if len(ordered) < _FEWEST or (self._trusted and value <= self._plain):
+            return False
+        return value > ordered[-_COMMON] * (1 + self._share * (ordered[0] > 0))

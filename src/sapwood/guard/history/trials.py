@@ -51,7 +51,7 @@ class Trial:
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(read))
             with self.replayer.run(arguments=self.replayer.arguments(arguments)) as outcome:
                 result, self._result, self.layouts = self._result, None, outcome.layouts
-                if outcome.error is not None:
+                if outcome.error is not None or any(d.kind in ("gradient", "loss") for d in outcome.damaged):
                     return None
                 if self.what == "gradient":
                     return math.sqrt(sum(squares.values())) if squares else None

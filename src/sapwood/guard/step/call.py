@@ -201,8 +201,11 @@ class GuardedCall:
         elif last is not None and last.loss is not None:
             agreed = gate.loss = last.loss
         else:
-            agreed = returned if gate.group is None else total["returned"] / ranks or None if group else None
-            gate.loss = next((loss for loss in (gate.loss, agreed, returned) if loss is not None), None)
+            agreed = returned if gate.group is None else None
+            if group is not None and total["returned"]:
+                agreed = total["returned"] / ranks
+            if gate.loss is None:
+                gate.loss = returned if agreed is None else agreed
         if last is not None and last.loss is None and agreed is not None:
             gate.measures[-1] = Measure(last.optimizer, agreed, *last[2:])
 

@@ -1,0 +1,72 @@
+"""The history of a run. A step only leaves its raw numbers, which become entries many at a time."""
+
+import array
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from sapwood.guard.history.steps import Gradients, Outcome, Step
+from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.gate import Measure
+from sapwood.guard.step.training import Training
+
+LENGTH = 1000
+_AT_A_TIME = 64
+
+
+class Log:
+    def __init__(self, steps: Iterable[Step] = ()) -> None:
+        self._steps = deque(steps, LENGTH)
+        self._raw: list[tuple[Training, int, float | None, float | None, Outcome, Sequence[Measure]]] = []
+        self._names: dict[int, str] = {}
+        self._modules: dict[int, tuple[list[int], tuple[str, ...]]] = {}
+
+    def write(self, record: StepRecord, outcome: Outcome) -> None:
+        self._raw.append((record.training, record.number, record.loss, record.scale, outcome, record.measures))
+        if len(self._raw) >= _AT_A_TIME or len(record.measures) > _AT_A_TIME or not self._names:
+            self.steps()
+
+    def steps(self) -> deque[Step]:
+        """The entries, oldest first. They hold no tensor."""
+        raw, self._raw = self._raw, []
+        for call in raw:
+            self._enter(*call)
+        return self._steps
+
+    def _enter(
+        self,
+        training: Training,
+        number: int,
+        loss: float | None,
+        scale: float | None,
+        outcome: Outcome,
+        measures: Sequence[Measure],
+    ) -> None:
+        """The micro-batches of a framework's step have its number, and are one entry."""
+        steps, last = (
+            self._steps,
+            measures[-1] if measures else Measure(self._steps[-1].optimizer if self._steps else 0),
+        )
+        parts = {
+            measure.optimizer: Gradients(
+                measure.norm, self._modules_of(training, measure), array.array("f", measure.squares).tobytes()
+            )
+            for measure in measures
+            if measure.norm is not None
+        }
+        norm = math.hypot(*[part.norm for part in parts.values()]) if parts else None
+        if steps and steps[-1].step == number and steps[-1].grad_norm is None:
+            earlier = steps.pop()
+            if loss is not None and earlier.loss is not None and earlier.outcome == "ok":
+                loss += earlier.loss
+        steps.append(Step(number, loss, norm, last.lr, scale, outcome, last.optimizer, (*parts.values(),)))
+
+    def _modules_of(self, training: Training, measure: Measure) -> tuple[str, ...]:
+        """Which parameters have gradients may change at each step, as experts take turns, so all names are kept."""
+        ids, known = [*map(id, measure.parameters)], self._modules.get(measure.optimizer)
+        if known is None or known[0] != ids:
+            if not self._names.keys() >= set(ids):
+                names = {id(parameter): name.rpartition(".")[0] for name, parameter in training.named_parameters()}
+                self._names = dict.fromkeys(ids, "") | names
+            known = self._modules[measure.optimizer] = ids, tuple(self._names[key] for key in ids)
+        return known[1]
