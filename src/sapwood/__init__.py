@@ -11,6 +11,7 @@ from sapwood._version import __version__ as __version__
 if TYPE_CHECKING:
     from sapwood import data, run, space, tree
     from sapwood.guard import Core, Finding, Guard, NonFiniteError, Spike
+    from sapwood.integrations.watch import watch
     from sapwood.program import Program, trace
     from sapwood.run import AverageMeter, AverageMeterGroup, Checkpoints, set_seed
     from sapwood.tree import Stats, show, stats, to_device
@@ -35,11 +36,13 @@ __all__ = [
     "to_device",
     "trace",
     "tree",
+    "watch",
 ]
 
 _EXPORTS = {
     "data": (),
     "guard": ("Core", "Finding", "Guard", "NonFiniteError", "Spike"),
+    "integrations.watch": ("watch",),
     "program": ("Program", "trace"),
     "run": ("AverageMeter", "AverageMeterGroup", "Checkpoints", "set_seed"),
     "space": (),

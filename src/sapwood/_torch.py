@@ -1,8 +1,10 @@
 """Every private torch name, and what differs between its versions. `tests/test_torch.py` checks what is assumed."""
 
 import contextlib
+import copy
 import functools
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -178,6 +180,11 @@ def untransformed(tensor: Tensor) -> Tensor:
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
+def base_of(tensor: Any) -> Tensor | None:
+    """The tensor of which this one is a view."""
+    return getattr(tensor, "_base", None)
+
+
 def is_zero(tensor: Tensor) -> bool:
     """Whether this is autograd's tensor of zeros, which claims memory and has none: reading it is a segfault."""
     return tensor._is_zerotensor()
@@ -292,6 +299,72 @@ def unwatched() -> AbstractContextManager[Any]:
     return _python_dispatch._disable_current_modes()
 
 
+# Function modes, autocast and transforms
+
+
+def take_off_stack(mode: object) -> bool:
+    """Remove a function mode from this thread's stack, wherever in it that is. False if it is not there."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+    return any(other is mode for other in modes)
+
+
+def put_on_stack(mode: object) -> None:
+    """Put a function mode below those that a block has entered, and so will pop, and above the default device's."""
+    if not torch._C._len_torch_function_stack():
+        return torch._C._push_on_torch_function_stack(mode)
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes.insert(len(modes) - (bool(modes) and modes[-1] is default), mode)
+    for each in reversed(modes):
+        torch._C._push_on_torch_function_stack(each)
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    """The types of device for which autocast is on, each with its dtype."""
+    return tuple(
+        [(kind, torch.get_autocast_dtype(kind)) for kind in _device_types() if torch.is_autocast_enabled(kind)]
+    )
+
+
+@functools.cache
+def _device_types() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(("cpu", "cuda", torch._C._get_accelerator().type)))
+
+
+def is_in_transform() -> bool:
+    """Whether this thread is inside `vmap`, `torch.func.grad` or their like."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+# Data loaders
+
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+NEXT_INDEX = "_next_index"
+_drawn: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
+
+
+def noting_indices(next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A loader's `NEXT_INDEX` method, which now keeps what it draws for `yielded_indices`."""
+
+    def noting(iterator: Any) -> Any:
+        indices = next_index(iterator)
+        drawn = _drawn.setdefault(iterator, {})
+        drawn[getattr(iterator, "_send_idx", 0)] = copy.copy(indices)
+        return indices
+
+    return noting
+
+
+def yielded_indices(iterator: Any) -> Any:
+    """The dataset's indices of the batch that a loader has just given, if it is known which those are."""
+    indices = _drawn.get(iterator, {}).pop(getattr(iterator, "_rcvd_idx", 1) - 1, None)
+    is_known = getattr(iterator, "_in_order", True) and iterator._auto_collation
+    return indices if is_known and iterator._dataset_kind == torch.utils.data._DatasetKind.Map else None
+
+
 # Autograd
 
 CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items() if name in ("apply", "apply_boxed")]
@@ -359,6 +432,11 @@ def uncompiled(function: F, *, callees: bool = True) -> F:
     chosen: Any = with_compiler_off if callees else function
     frames.skip_code(chosen.__code__)  # type: ignore[attr-defined]
     return cast(F, chosen)
+
+
+def passing_through(function: F) -> F:
+    """Keep `torch.compile` out of `function` alone, and not of what it calls."""
+    return uncompiled(function, callees=False)
 
 
 def leave_graph() -> None:

@@ -31,6 +31,8 @@ class Rerun:
     """Whether the step runs only on arguments of these very shapes."""
     indices: Sequence[list[int]] = ()
     """For the batch, or for each micro-batch, the dataset's index of each row."""
+    is_long: bool = False
+    """Whether one replay takes so long that only the origin is worth it."""
 
     def rerun(self) -> "Rerun":
         return self

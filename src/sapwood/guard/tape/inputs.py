@@ -1,0 +1,93 @@
+"""The tensors that a tape starts from, arranged and named as the loop has them."""
+
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from sapwood import tree
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import is_users
+from sapwood.guard.tape.entries import Rows, Slot
+from sapwood.guard.tape.places import is_stand_in
+from sapwood.tree.paths import Path
+from sapwood.tree.walk import Spec, flatten
+
+_MOST_LEAVES = 4096
+_MOST_OTHER_BYTES = 64 << 20
+
+
+class Named(NamedTuple):
+    """`paths` lead from `values` to each slot's value. `indices` are the dataset's, for each micro-batch."""
+
+    values: dict[str, Any]
+    paths: dict[Slot, Path]
+    indices: list[list[int]]
+
+
+class _Variable(NamedTuple):
+    name: str
+    leaves: list[Any]
+    spec: Spec
+
+
+def named(inputs: dict[Slot, Any], frames: Iterable[FrameType]) -> Named:
+    """Each input as part of the variable that holds it, such as the whole batch with its ids, where there is one."""
+    result, left = Named({}, {}, []), dict(inputs)
+    batches = list({id(slot.rows[0]): slot.rows[0] for slot in inputs if slot.rows}.values())
+    if len(batches) > 1:  # the loop's variables have only the last of them
+        result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
+    known = [_listed(rows.indices) for rows in batches]
+    result.indices.extend(known if all(known) else [])
+
+    by_id = {id(original): slot for slot in left if (original := slot.ref()) is not None}
+    variables = [v for v in _variables(frames) if any(id(leaf) in by_id for leaf in v.leaves)]
+    while variables := [v for v in variables if v.name not in result.values and _score(v, by_id)[0]]:
+        name, leaves, spec = max(variables, key=lambda variable: _score(variable, by_id))
+        slots = [by_id.pop(id(leaf), None) for leaf in leaves]
+        result.paths.update({slot: (name, *path) for slot, path in zip(slots, spec.paths(), strict=True) if slot})
+        result.values[name] = spec.unflatten(
+            [left.pop(s) if s else leaf for s, leaf in zip(slots, leaves, strict=True)]
+        )
+    for position, (slot, value) in enumerate(left.items()):
+        result.paths[slot] = (f"tensor_{position}",)
+        result.values[f"tensor_{position}"] = value
+    return result
+
+
+def _filled(rows: Rows, start: Path, left: dict[Slot, Any], result: Named) -> Any:
+    _, leaves, spec = rows
+    slots = {slot.rows[1]: slot for slot in left if slot.rows and slot.rows[0] is rows}
+    result.paths.update({slot: (*start, *spec.paths()[position]) for position, slot in slots.items()})
+    return spec.unflatten([left.pop(slots[i]) if i in slots else leaf for i, leaf in enumerate(leaves)])
+
+
+def _listed(indices: Any) -> list[int]:
+    values = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+    is_flat = isinstance(values, list | tuple | range) and all(isinstance(v, int | np.integer) for v in values)
+    return [int(value) for value in values] if is_flat else []
+
+
+def _variables(frames: Iterable[FrameType]) -> Iterator[_Variable]:
+    for frame in frames:
+        for name, value in (
+            variables_of(frame).items() if is_users(frame.f_code) and not is_stand_in(frame.f_code) else ()
+        ):
+            if not name.startswith("_") and len(value if isinstance(value, list | dict) else ()) <= _MOST_LEAVES:
+                try:
+                    leaves, spec = flatten(value, sort=False)
+                except (ValueError, TypeError):  # a container that holds itself, say
+                    continue
+                if len(leaves) <= _MOST_LEAVES and not any(isinstance(leaf, nn.Module) for leaf in tree.leaves(leaves)):
+                    yield _Variable(name, leaves, spec)
+
+
+def _score(variable: _Variable, by_id: dict[int, Slot]) -> tuple[int, bool, int]:
+    """The best variable holds the most inputs, has names for them, and holds the fewest other tensors."""
+    others = [leaf for leaf in variable.leaves if isinstance(leaf, Tensor | np.ndarray) and id(leaf) not in by_id]
+    held = len({id(leaf) for leaf in variable.leaves} & by_id.keys())
+    too_large = sum(leaf.nbytes for leaf in others if not getattr(leaf, "is_sparse", False)) > _MOST_OTHER_BYTES
+    is_batch = all(path and isinstance(path[0], str) for path in variable.spec.paths()) and len(others) <= 8
+    return 0 if too_large else held, is_batch, -len(others)

@@ -1,0 +1,170 @@
+"""A tape as a step that can be replayed."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sapwood import _random, _torch, tree
+from sapwood._finite import exact
+from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
+from sapwood.guard.step.training import Training
+from sapwood.guard.tape import inputs as naming
+from sapwood.guard.tape.checks import Check, checks_behind, raising_place
+from sapwood.guard.tape.entries import Entry, Slot, decoded, tensors_of
+from sapwood.guard.tape.places import Place
+from sapwood.guard.tape.slicing import sliced
+from sapwood.guard.tape.tape import Tape
+from sapwood.tree.paths import Path
+
+_SHORT, _LONG = 256, 2000
+
+
+@dataclass
+class TapeSource:
+    """Makes the step from the tape only when a replay is wanted."""
+
+    tape: Tape
+    training: Training
+    error: BaseException | None = None
+    _rerun: Rerun | None = None
+
+    def explains(self, error: BaseException) -> bool:
+        """Take `error` as the end of the step. False if the tape has nothing to do with it."""
+        self.error = error
+        return self._failed_entry() is not None or bool(checks_behind(error, self.tape))
+
+    def rerun(self) -> Rerun:
+        self._rerun = self._rerun or self._build()
+        return self._rerun
+
+    def _failed_entry(self) -> Entry | None:
+        entry, error = self.tape.failed or (None, None)
+        causes = (self.error, self.error.__cause__, self.error.__context__) if self.error else ()
+        return entry if any(id(cause) == error for cause in causes) else None
+
+    def _build(self) -> Rerun:
+        tape, error, last = self.tape, self.error, self._failed_entry()
+        checks = checks_behind(error, tape) if error is not None and last is None else []
+        entries = [*tape.entries, *filter(None, [last])]
+        wanted = [check.slot for check in checks] + [slot for slots in tape.result.values() for slot in slots]
+
+        def is_root(entry: Entry) -> bool:
+            return entry is last or (entry.kind in ("effect", "forward") and not entry.is_old)
+
+        # The step starts from its data: what is old, what is taken from a dataset, and what is made from nothing.
+        from_outside = {slot.base for entry in entries for slot in entry.inputs if slot.initial is not None}
+        for entry in entries:
+            if any(slot.base in from_outside for slot in entry.inputs):
+                from_outside.update(slot.base for slot in (*entry.outputs, *entry.written) if slot is not None)
+
+        def is_data(entry: Entry) -> bool:
+            is_made_up = all(slot.base not in from_outside for slot in entry.inputs)
+            return entry.is_old or entry.kind == "selection" or is_made_up
+
+        kept, inputs = sliced(entries, wanted, is_root, is_data)
+        if len(kept) > _SHORT:
+            kept, inputs = sliced(entries, wanted, is_root, lambda entry: True)
+        index = self.training.index()
+        own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
+        live = {slot: slot.ref() for slot in inputs if id(slot.ref()) in own}
+        values, paths, indices = naming.named({s: v for s, v in inputs.items() if s not in live}, _frames(error))
+        ending = (error, raising_place(error), checks) if error is not None and (checks or last is not None) else None
+        # A lone batch whose parts have names is passed by position, as it is to a step function.
+        lone = next(iter(values)) if len(values) == 1 and isinstance(next(iter(values.values())), Mapping) else None
+        arguments: Arguments = ((), values) if lone is None else ((values[lone],), {})
+        step = _Playback(kept, paths, lone, live, tape.result, ending)
+        is_whole = not any(_is_lost(slot, value) for slot, value in inputs.items() if slot not in live)
+        return Rerun(
+            step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, len(kept) > _LONG
+        )
+
+
+@dataclass
+class _Playback:
+    entries: list[Entry]
+    paths: dict[Slot, Path]
+    lone: str | None
+    live: dict[Slot, Tensor]
+    result: dict[str, list[Slot]]
+    ending: tuple[BaseException, Place | None, list[Check]] | None
+
+    def run(self, /, *batch: Any, **inputs: Any) -> dict[str, Any]:
+        inputs = inputs if self.lone is None else {self.lone: batch[0]}
+        values = self.live | {slot: tree.get(inputs, *path) for slot, path in self.paths.items()}
+        last_uses = {slot: entry for entry in self.entries for slot in (*entry.outputs, *entry.inputs)}
+        for slot in (*(s for slots in self.result.values() for s in slots), *(c.slot for c in self._checks())):
+            last_uses.pop(slot, None)
+        for entry in self.entries:
+            try:
+                self._play(entry, values)
+            except Exception as error:
+                self._raise_as_the_loop_did(error)
+                raise
+            for each in (*entry.outputs, *entry.inputs):
+                if last_uses.get(each) is entry:
+                    values.pop(each, None)  # type: ignore[arg-type]
+        if self.ending is not None and self.ending[1] is not None and (checks := self._checks()):
+            self.ending[1].call(None, _raise_if, (self.ending[0], checks, [values[c.slot] for c in checks]), {})
+        found = {name: [values[slot] for slot in slots] for name, slots in self.result.items()}
+        if "loss" in found:
+            return found | {"loss": sum(loss.detach().reshape(()) for loss in found["loss"]) / len(found["loss"])}
+        return found
+
+    def _checks(self) -> list[Check]:
+        return self.ending[2] if self.ending else []
+
+    def _raise_as_the_loop_did(self, error: Exception) -> None:
+        """The loop may have caught the call's exception, and raised another from it."""
+        if self.ending is not None and self.ending[1] is not None:
+            live, place, _ = self.ending
+            if type(error) is not type(live) and type(error) is type(live.__cause__ or live.__context__):
+                place.call(None, _raise_if, (live, [], []), {})  # type: ignore[union-attr]
+
+    @staticmethod
+    def _play(entry: Entry, values: dict[Slot, Any]) -> None:
+        if entry.random is not None:
+            with _torch.unwatched():
+                _random.restore(entry.random)
+        with _under(entry):
+            result = entry.place.call(entry.module, entry.function, *decoded((entry.args, entry.kwargs), values))
+        values.update({slot: tensor for slot, tensor in zip(entry.outputs, tensors_of(result), strict=False) if slot})
+
+
+def _is_lost(slot: Slot, value: Any) -> bool:
+    """Whether an input has no copy, and has been written to in a way that would make it look bad from the start."""
+    if not isinstance(value, Tensor) or value is not slot.initial or value is not slot.ref():
+        return value is None
+    return (bool(slot.parents) or _torch.version(value) != slot.version) and bool(exact.find([value])[0])
+
+
+def _refuse(*batch: Any, **inputs: Any) -> None:
+    raise LookupError("a tensor that the step began with has been overwritten")
+
+
+def _raise_if(error: BaseException, checks: list[Check], tensors: list[Tensor]) -> None:
+    if all(check.holds(tensor) for check, tensor in zip(checks, tensors, strict=True)):
+        raise type(error).__new__(type(error), *error.args)
+
+
+@contextlib.contextmanager
+def _under(entry: Entry) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+        for device, _ in _torch.autocast_state():
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for device, dtype in entry.autocast:
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def _frames(error: BaseException | None) -> list[FrameType]:
+    """The frames of the loop, innermost first."""
+    raising = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error is not None else []
+    return [*reversed(raising), *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]

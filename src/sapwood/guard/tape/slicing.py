@@ -1,0 +1,72 @@
+"""The entries of a tape that some values, and its effects, depend on."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sapwood import _torch
+from sapwood._finite import exact
+from sapwood.guard.tape.entries import Entry, Slot
+
+
+class Slice(NamedTuple):
+    entries: list[Entry]
+    inputs: dict[Slot, Any]
+    """The values that they start from: tensors from outside, and those whose making was left out."""
+
+
+def sliced(
+    entries: Sequence[Entry],
+    wanted: Iterable[Slot],
+    is_root: Callable[[Entry], bool],
+    may_cut: Callable[[Entry], bool] = lambda entry: False,
+) -> Slice:
+    """The roots, and all that they and the `wanted` slots need.
+
+    Where an entry `may_cut` and what it made is finite and still at hand, that value becomes an input. Finite values
+    are nobody's origin, so this is what keeps a long rollout short.
+    """
+    needed: dict[Slot, set[Slot]] = defaultdict(set)  # by base, since a write to one view is a write to all
+    for slot in wanted:
+        needed[slot.base].add(slot)
+    kept, inputs = [], {}
+    written_later: set[Slot] = set()
+    for entry in reversed(entries):
+        targets = {slot for slot in entry.outputs if slot is not None and slot in needed.get(slot.base, ())}
+        for slot in entry.written:
+            targets.update(needed.get(slot.base, ()))
+        root = is_root(entry)
+        values = None
+        if targets and not root and may_cut(entry) and written_later.isdisjoint(slot.base for slot in targets):
+            values = _at_hand(targets, entry)
+        if values is not None:
+            inputs.update(values)
+            for slot in targets:
+                needed[slot.base].discard(slot)
+        elif targets or root:
+            kept.append(entry)
+            for output in filter(None, entry.outputs):
+                needed[output.base].discard(output)
+            for slot in entry.inputs:
+                needed[slot.base].add(slot)
+        written_later.update(slot.base for slot in entry.written)
+    outside = {
+        slot: slot.ref() if slot.initial is None else slot.initial for group in needed.values() for slot in group
+    }
+    return Slice(kept[::-1], outside | inputs)
+
+
+def _at_hand(slots: set[Slot], entry: Entry) -> dict[Slot, Tensor] | None:
+    values = {}
+    for slot in slots:
+        tensor = slot.ref() if slot.pin is None else slot.pin
+        if tensor is None or slot.has_graph or slot.role != "data" or _torch.version(tensor) != slot.base.version:
+            return None
+        if not (tensor.dim() or entry.is_old or entry.kind == "selection"):  # a lone number is no batch
+            return None
+        values[slot] = tensor
+    # A bad value among the rows taken from a tensor that the tape did not make is an input, since nothing made it.
+    is_from_outside = entry.kind == "selection" and entry.inputs[0].initial is not None and not entry.inputs[0].parents
+    return values if is_from_outside or not any(exact.find(list(values.values()))) else None

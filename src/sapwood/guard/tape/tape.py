@@ -1,0 +1,250 @@
+"""Records the torch calls of a loop, and keeps of them only what a replay of the present step could need."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood import _random, _torch
+from sapwood._finite import exact
+from sapwood.guard.tape.entries import Entry, Kind, Rows, Slot, encoded, tensors_of
+from sapwood.guard.tape.places import Place
+from sapwood.guard.tape.slicing import sliced
+
+_ENTRIES, _BYTES = 2048, 16 << 20
+"""Past either of these, what is no longer needed is dropped."""
+_MOST_ENTRIES, _MOST_BYTES = 100_000, 256 << 20
+"""A tape that needs more than this, not counting its two largest tensors, starts afresh."""
+_UNREAD_ENTRIES = 128
+"""So many entries are carried over an update without a look at whether their values are finite."""
+_COPIED_CALLS = 8
+
+
+class Escape(NamedTuple):
+    """A tensor that became a Python value, on which the loop may have branched. An array's value is not kept."""
+
+    slot: Slot
+    place: Place
+    value: Any
+
+
+class Tape:
+    """The calls since the latest update, and those older ones whose results are still in use."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.escapes: deque[Escape] = deque(maxlen=32)
+        self.result: dict[str, list[Slot]] = {}
+        """What a replay returns."""
+        self.failed: tuple[Entry, int] | None = None
+        """The latest call that raised, with the id of its exception."""
+        self.devices: list[torch.device] | None = None
+        self.has_backward = False
+        self._slots: dict[int, Slot] = {}
+        self._rows: dict[int, tuple[weakref.ref[Tensor], tuple[Rows, Any]]] = {}
+        self._random: _random.RandomState = {}
+        self._bytes = self._largest = 0
+        self._limits = _ENTRIES, _BYTES
+        self._copies = float(_COPIED_CALLS)
+
+    def known(self, tensor: Any) -> Slot | None:
+        slot = self._slots.get(id(tensor))
+        return slot if slot is not None and slot.ref() is tensor else None
+
+    def begin(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        where: tuple[Place, Any],
+        kind: Kind = "call",
+        *,
+        written: Sequence[Tensor] = (),
+        draws: bool = False,
+        opaque: bool = False,
+    ) -> Entry:
+        """Add a call. If it writes tensors, `draws` random numbers or is `opaque`, it must not have run yet."""
+        inputs: list[Slot] = []
+
+        def slot_of(value: Any) -> Slot:
+            slot = self.known(value) or self._admit(value, counts=kind != "selection" or bool(inputs))
+            if (opaque or slot.is_old) and slot.initial is None and slot.pin is None and kind != "selection":
+                self._pin(slot, value)
+            inputs.append(slot)
+            return slot
+
+        args, kwargs = encoded(args, slot_of), encoded(kwargs, slot_of) if kwargs else {}
+        autocast = _torch.autocast_state()
+        entry = Entry(function, args, kwargs, inputs, *where, kind, torch.is_grad_enabled(), autocast)
+        if written:
+            entry.written = [slot for slot in map(self.known, written) if slot is not None]
+            for slot in entry.written:
+                self._copy(slot.base)
+                slot.pin = slot.base.pin = slot.rows = None
+                slot.base.parents = slot.base.parents or inputs[1:] or (slot,)
+                entry.kind = "effect" if slot.role == "gradient" else entry.kind
+        if opaque and self._copies > 0 and inputs:  # until it is known not to write to its arguments
+            self._copies -= 1
+            for slot in inputs:
+                self._copy(slot.base)
+        if draws or opaque:
+            entry.random = self._random_state()
+        self.entries.append(entry)
+        return entry
+
+    def finish(self, entry: Entry, result: Any, role: Any = "data") -> None:
+        """Give the call's results their slots."""
+        inputs = entry.inputs
+        for tensor in (result,) if type(result) is Tensor else tensors_of(result):
+            slot = None if isinstance(tensor, nn.Parameter) else self.known(tensor)
+            if slot is None and not isinstance(tensor, nn.Parameter):
+                slot = self._slots[id(tensor)] = Slot.of(tensor)
+                slot.parents, slot.role = inputs, role
+                if inputs and (base := _torch.base_of(tensor)) is not None:
+                    shares = (s for s in inputs if (t := s.ref()) is base or _torch.base_of(t) is base)
+                    if (viewed := next(shares, None)) is not None:
+                        slot.view_of, slot.role = viewed.base, viewed.role
+                if entry.kind == "selection":
+                    self._pin(slot, tensor)
+            entry.outputs.append(slot)
+        if entry.random is not None and not entry.written:
+            entry.written = [
+                s for s in inputs if isinstance(t := s.ref(), Tensor) and _torch.version(t) != s.base.version
+            ]
+            for slot in entry.written:
+                slot.base.parents, self._copies = slot.base.parents or (slot,), float("inf")
+        for slot in entry.written:
+            if (tensor := slot.ref()) is not None:
+                slot.base.version, slot.has_graph = _torch.version(tensor), tensor.requires_grad
+                slot.parents = (
+                    [*(s for s in inputs if s is not slot), *slot.parents[:1]] if slot.has_graph else slot.parents
+                )
+
+    def fail(self, entry: Entry, error: BaseException) -> None:
+        """The loop may catch the exception and go on, so the call is no part of the tape."""
+        with contextlib.suppress(ValueError):
+            self.entries.remove(entry)
+        self.failed = entry, id(error)
+
+    def differentiated(self, roots: Iterable[Slot], *, frees: bool) -> None:
+        self.has_backward = True
+        pending = list(roots) if frees else []
+        while pending:
+            slot = pending.pop()
+            if slot.has_graph and not slot.is_spent:
+                slot.is_spent = True
+                pending += slot.parents
+
+    def set_rows(self, tensor: Tensor, rows: tuple[Rows, Any]) -> None:
+        key, table = id(tensor), self._rows
+        table[key] = weakref.ref(tensor, lambda _: table.pop(key, None)), rows
+        if (slot := self.known(tensor)) is not None:
+            slot.rows = rows
+
+    def rows_of(self, tensor: Any) -> tuple[Rows, Any] | None:
+        found = self._rows.get(id(tensor))
+        return found and found[1]
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.entries) > self._limits[0] or self._bytes - 2 * self._largest > self._limits[1]
+
+    @property
+    def is_mid_step(self) -> bool:
+        return self.has_backward or any(slot.has_graph for slot in self._in_use())
+
+    def end_step(self) -> None:
+        """Nothing so far will be replayed for its own sake."""
+        self.forget_backward()
+        self.has_backward, self.failed = False, None
+
+    def forget_backward(self) -> None:
+        self.result = {}
+        for entry in self.entries:
+            entry.is_old = True
+        for slot in self._slots.values():
+            slot.is_old, slot.pin = True, None
+
+    def shorten(self, *, effects: bool = True) -> None:
+        """Keep the step's `effects`, and the making of what is still in use and may turn out bad."""
+        wanted = self._in_use()
+        reads = self.is_full or len(self.entries) > _UNREAD_ENTRIES
+        if reads:  # which waits for the device
+            found = exact.find([slot.ref() for slot in wanted])
+            wanted = [slot for slot, kinds in zip(wanted, found, strict=True) if slot.has_graph or kinds]
+        results = [slot for slots in self.result.values() for slot in slots]
+        is_root = (lambda e: e.kind == "effect" and not e.is_old) if effects else (lambda e: False)
+        self.entries, inputs = sliced(self.entries, [*wanted, *results], is_root, lambda entry: reads)
+        for slot, value in inputs.items():
+            if slot.initial is None:
+                slot.initial, slot.pin, slot.parents = value, None, ()
+        sizes = [getattr(value, "nbytes", 0) for value in inputs.values() if not getattr(value, "is_sparse", False)]
+        self._bytes, self._largest = sum(sizes), max(sizes, default=0)
+        # Any other tensor may have been written to by an entry that is gone, so it comes in anew when it is next used.
+        unwritten = [slot for slot in inputs if not slot.base.parents]
+        self._slots = {id(tensor): slot for slot in (*unwritten, *wanted) if (tensor := slot.ref()) is not None}
+        self.escapes.clear()
+        self._limits = max(_ENTRIES, 2 * len(self.entries)), max(_BYTES, 2 * (self._bytes - 2 * self._largest))
+        if len(self.entries) > _MOST_ENTRIES or self._bytes - 2 * self._largest > _MOST_BYTES:
+            self.clear()
+
+    def clear(self) -> None:
+        self.entries, self._slots, self._bytes, self._largest, self._limits = [], {}, 0, 0, (_ENTRIES, _BYTES)
+        self.escapes.clear()
+        self.result, self.failed = {}, None
+
+    def _in_use(self) -> list[Slot]:
+        """The floating tensors that the tape has made or written, that are alive, and that no past step has used up."""
+        for entry in self.entries:
+            if spent := [slot for slot in entry.inputs if slot.is_spent]:
+                for slot in (*filter(None, entry.outputs), *entry.written):  # past a `detach`, a new graph begins
+                    slot.is_spent |= not slot.has_graph or any(each.has_graph for each in spent)
+        made = {slot for entry in self.entries for slot in (*entry.outputs, *entry.written) if slot is not None}
+        alive = [(slot, slot.ref()) for slot in made if not slot.is_spent and slot.role == "data"]
+        return [slot for slot, tensor in alive if isinstance(tensor, Tensor) and tensor.is_floating_point()]
+
+    def _admit(self, value: Any, counts: bool) -> Slot:
+        if isinstance(value, np.ndarray):  # which is written to unseen, so each use has a copy of its own
+            self._count(value)
+            return Slot(weakref.ref(value), 0, initial=value.copy() if value.nbytes < _BYTES else value)
+        slot = self._slots[id(value)] = Slot.of(value)
+        slot.initial, slot.rows = value if value.grad_fn is None else value.detach(), self.rows_of(value)
+        if counts:
+            self._count(value)
+        return slot
+
+    def _pin(self, slot: Slot, tensor: Tensor) -> None:
+        if not slot.has_graph and slot.role == "data":
+            slot.pin = tensor
+            self._count(tensor)
+
+    def _copy(self, slot: Slot) -> None:
+        value = slot.initial
+        if (
+            isinstance(value, Tensor)
+            and value is slot.ref()
+            and value.layout is torch.strided
+            and value.nbytes < _BYTES
+        ):
+            slot.initial = value.detach().clone().requires_grad_(value.requires_grad)
+            self._count(value)
+
+    def _count(self, value: Any) -> None:
+        size = value.nbytes if getattr(value, "layout", torch.strided) is torch.strided else 0
+        self._bytes, self._largest = self._bytes + size, max(self._largest, size)
+
+    def _random_state(self) -> _random.RandomState:
+        """Most calls draw from few generators, or none, so entries share the states that have not changed."""
+        state, last = _random.capture(self.devices), self._random
+        if last.get("python") == state["python"]:
+            state["python"] = last["python"]
+        else:
+            self._bytes += 20_000
+        self._bytes += 5_000
+        self._random = state
+        return state

@@ -1,0 +1,384 @@
+"""Tells a driver where the steps of a loop begin and end, from the calls that the loop makes."""
+
+import contextlib
+import logging
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sapwood import _torch
+from sapwood._finite.reading import may_hold_non_finite
+from sapwood._observe.frames import variables_of
+from sapwood.guard.driver import Driver
+from sapwood.guard.finding import NonFiniteError
+from sapwood.guard.step.discovery import scaler_among
+from sapwood.guard.step.gate import closure_in, with_closure
+from sapwood.guard.step.index import gradients_of
+from sapwood.guard.step.training import why_unsupported
+from sapwood.guard.tape.entries import Entry, Kind, Rows
+from sapwood.guard.tape.playback import TapeSource
+from sapwood.guard.tape.tape import Tape
+from sapwood.integrations.watch import models
+from sapwood.integrations.watch.recorder import Recorder
+from sapwood.tree.walk import flatten
+
+log = logging.getLogger("sapwood")
+
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Loop:
+    """A step begins at the first call of a model after an update.
+
+    It ends at the next update: at the scaler's, if there is one, or right after the backward pass if the loop has no
+    optimizer. The methods that take a `function` are the handlers of wrapped calls.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver, self.training, self.tape = driver, driver.training, Tape()
+        self.training.names = []
+        self.recorder = Recorder(self.tape, self)
+        self.updates = self.backward_passes = 0
+        self.gave_up: str | None = None
+        self._source: TapeSource | None = None
+        self._modules: dict[int, bool] = {}  # those of the known models, and whether each has buffers
+        self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._called: set[int] = set()
+        self._running: Entry | None = None
+        self._has_new_model = self._is_due = self._is_scaled = self._may_update_by_hand = False
+        self._update: tuple[Optimizer, FrameType, bool] | None = None
+
+    # Calls that are one entry
+
+    @_torch.passing_through
+    def module(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        return self._entry(function, args, kwargs, frame, self._meet(args[0], frame) if args else "call")
+
+    @_torch.passing_through
+    def opaque(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        self._open()
+        return self._entry(function, args, kwargs, frame, "call")
+
+    def effect(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        """Before a step has begun, the state that it begins with shows the effect."""
+        entry = self.recorder.begin(function, args, kwargs, frame, "effect") if self._source else None
+        return self.recorder.run(entry, function, args, kwargs)
+
+    def unseen(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        return function(*args, **kwargs)
+
+    def zero_grad(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        self._meet_optimizer(args[0], frame)
+        return self.effect(function, args, kwargs, frame)
+
+    def clip(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        if args and isinstance(args[0], Iterator):
+            args = (list(args[0]), *args[1:])
+        norm = self.effect(function, args, kwargs, frame)
+        if isinstance(norm, Tensor) and kwargs.get("norm_type", args[2] if len(args) > 2 else 2) == 2:
+            self.driver.note_norm(norm)
+        return norm
+
+    def scaler(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        scaler, name = args[0], function.__name__
+        if not scaler.is_enabled():
+            return function(*args, **kwargs) if name != "step" else self._entry(function, args, kwargs, frame, "effect")
+        with self._safely():
+            if self.training.scaler is not scaler:
+                self.training.scaler = scaler
+                self._include()
+            self._open()
+            self._is_scaled = True
+            if name == "scale" and len(args) > 1 and isinstance(args[1], Tensor):
+                self._note_losses([args[1]])
+            elif name in ("unscale_", "step") and len(args) > 1:
+                self._meet_optimizer(args[1], frame)
+        entry = self.recorder.begin(function, args, kwargs, frame, "call" if name == "scale" else "effect")
+        result = self.recorder.run(entry, function, args, kwargs)
+        if name == "update":
+            self._close()
+        return result
+
+    def next_batch(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        batch = function(*args, **kwargs)
+        with contextlib.suppress(ValueError, TypeError):  # a container that cannot be taken apart
+            leaves, spec = flatten(batch, sort=False)
+            rows = Rows(_torch.yielded_indices(args[0]), [None if isinstance(v, Tensor) else v for v in leaves], spec)
+            for position, leaf in enumerate(leaves):
+                if isinstance(leaf, Tensor):
+                    self.tape.set_rows(leaf, (rows, position))
+        return batch
+
+    def release(self) -> None:
+        """Let go of the models, which the loop may have deleted. Those still in use are found again."""
+        if self.training.models and not self.tape.is_mid_step:
+            self.step_aside()
+            self.training.optimizers.clear()
+            self.training.loose.clear()
+            self.training.scaler = None
+            models.keep_models(self.training, lambda model: False)
+            self._include()
+
+    def step_aside(self) -> None:
+        self.driver.abort(None)
+        self._source, self._is_scaled = None, False
+        self.tape.end_step()
+        self.tape.clear()
+
+    # The optimizers' hooks
+
+    @_torch.uncompiled
+    def before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+        _torch.leave_graph()
+        recorder, frame = self.recorder, sys._getframe(1)
+        if not recorder.is_ours or self._is_updating(frame):
+            return None
+        is_outermost = recorder.is_recording
+        recorder.pause()
+        self._update = optimizer, frame, is_outermost
+        self._meet_optimizer(optimizer, frame)
+        if self.training.scaler is None and hasattr(optimizer, "found_inf"):  # a scaler that runs inside a module
+            self.training.scaler = scaler_among(
+                variables_of(each).get("self") for each, _ in traceback.walk_stack(frame)
+            )
+            self._include()
+        self._open()
+        if not is_outermost:  # it is replayed with the call that it is part of
+            if self._running is not None:
+                self._running.kind = "effect"
+            return None
+        closure = closure_in(args, kwargs)
+        if closure is None or isinstance(optimizer, torch.optim.LBFGS):  # which calls it on weights of its own
+            recorder.begin(optimizer.step, args[1:], kwargs, frame, "effect")
+            return None
+
+        def recorded() -> Any:
+            recorder.resume()
+            try:
+                loss = closure()
+            except BaseException:
+                self._update = None
+                raise
+            recorder.pause()
+            recorder.begin(optimizer.step, (_nothing,), {}, frame, "effect")
+            return loss
+
+        return with_closure(recorded, args, kwargs)
+
+    @_torch.uncompiled
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        _torch.leave_graph()
+        if self.recorder.is_ours and self._update is not None and self._update[1] is sys._getframe(1):
+            is_outermost, self._update = self._update[2], None
+            self.updates += 1
+            try:
+                self._is_due = not self._is_scaled
+                if self._is_due and is_outermost:
+                    self._close()
+            finally:
+                self.recorder.resume()
+
+    # What the recorder tells
+
+    def before_backward(self, roots: list[Tensor], frame: FrameType) -> None:
+        with self._safely():
+            if not (self.training.models or self.training.optimizers):
+                self._meet_loose_tensors()
+            self._open()
+            if not self._is_scaled:
+                self._note_losses(roots)
+
+    def after_backward(self, gradients: Sequence[Tensor] | None) -> None:
+        self.backward_passes += 1
+        if not (self.training.optimizers or self._is_scaled):
+            self._may_update_by_hand = True
+            if gradients is not None:
+                self.tape.result["gradients"] = list(filter(None, map(self.tape.known, gradients)))
+            had = [parameter for parameter in self.driver.index().parameters if parameter.grad is not None]
+            if not self._close(None if gradients is None else {"gradients": list(gradients)}):
+                for parameter in had:  # an update by hand would fail on None
+                    parameter.grad = parameter.detach().new_zeros(parameter.shape)
+                for gradient in gradients or ():
+                    gradient.zero_()
+        elif self._is_due and self._update is None:
+            self._close()
+
+    def wrote_weights(self) -> None:
+        self.updates += self._may_update_by_hand
+        self._may_update_by_hand = False
+
+    def tape_is_full(self) -> None:
+        """Micro-batches that have left finite gradients need not be replayed."""
+        call = self.driver.call
+        if call is not None and self.tape.has_backward and self._update is None:
+            gradients = gradients_of(call.gate.plan.index.parameters) + call.gate.plan.index.unreduced_gradients()
+            if not may_hold_non_finite(gradients + call.gate.losses):
+                self.tape.forget_backward()
+        self.tape.shorten()
+
+    def leave(self, error: BaseException | None) -> None:
+        """The block has ended, and the recorder is off."""
+        with self._safely():
+            if error is not None and not isinstance(error, NonFiniteError):
+                source = TapeSource(self.tape, self.training)
+                if source.explains(error) or (self.driver.options.dump_errors and self.training.models):
+                    self._open(shorten=False)
+                    assert self._source is not None
+                    self._source.error = error
+                    self.driver.abort(error)
+            elif error is None and self.tape.has_backward and (call := self.driver.call) and not call.gate.group:
+                self.driver.end()
+
+    @contextlib.contextmanager
+    def _safely(self) -> Iterator[None]:
+        """A defect of ours ends the watch, and not the run."""
+        try:
+            yield
+        except NonFiniteError:
+            raise
+        except Exception as error:
+            log.debug("the watch failed", exc_info=True)
+            self._give_up(f"it failed with {error!r}")
+
+    def _give_up(self, reason: str) -> None:
+        if self.gave_up is None:
+            log.warning("Sapwood has stopped watching, and the run goes on: %s", reason)
+        self.gave_up, self.recorder.thread = reason, None
+        self.step_aside()
+
+    @_torch.passing_through
+    def _entry(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType, kind: Kind) -> Any:
+        entry = self.recorder.begin(function, args, kwargs, frame, kind, opaque=True)
+        self._running = entry
+        try:
+            result = self.recorder.run(entry, function, args, kwargs)
+        finally:
+            self._running = None
+        self._after_entry()
+        return result
+
+    @_torch.uncompiled
+    def _after_entry(self) -> None:
+        if self._is_due and self._update is None:
+            self._close()
+
+    @_torch.uncompiled
+    def _meet(self, module: nn.Module, frame: FrameType) -> Kind:
+        if id(module) not in self._modules and module not in self._strangers:
+            with self._safely():
+                if models.adopt_module(self.training, module, frame):
+                    self._has_new_model = True
+                    self._include()
+                else:
+                    self._strangers.add(module)
+        if id(module) not in self._modules:
+            return "call"
+        self._called.add(id(module))
+        self._open()
+        return "forward" if self._modules.get(id(module)) and module.training else "call"
+
+    def _meet_optimizer(self, optimizer: Optimizer, frame: FrameType) -> None:
+        if optimizer not in self.training.optimizers and "param_groups" in vars(optimizer):
+            with self._safely():
+                models.adopt_optimizer(self.training, optimizer, frame)
+                self._include()
+
+    def _meet_loose_tensors(self) -> None:
+        read = [leaf for entry in self.tape.entries for leaf in (*entry.args, *(slot.ref() for slot in entry.inputs))]
+        trained = {id(t): t for t in read if isinstance(t, Tensor) and t.requires_grad and t.is_leaf}
+        if trained.keys() != set(map(id, self.training.loose)):
+            self.training.loose[:] = trained.values()
+            self._include()
+
+    def _include(self) -> None:
+        if reason := next(filter(None, map(why_unsupported, self.training.models)), None):
+            return self._give_up(reason)
+        self._modules = {
+            id(m): next(m.buffers(), None) is not None for model in self.training.models for m in model.modules()
+        }
+        self.driver.include()
+        self.tape.devices = self.driver.index().devices or None
+        return None
+
+    def _note_losses(self, roots: list[Tensor]) -> None:
+        for root in roots:
+            if root.numel() == 1 and root.is_floating_point():
+                self.driver.note_loss(root)
+                self.tape.result.setdefault("loss", []).extend(filter(None, [self.tape.known(root)]))
+
+    @_torch.uncompiled
+    def _open(self, shorten: bool = True) -> None:
+        if self._source is not None or self.gave_up:
+            return
+        with self._safely():
+            if shorten:
+                self.tape.shorten(effects=False)
+            self._source = TapeSource(self.tape, self.training)
+            # A traced step cannot end from inside its gate, where the tracer is set aside.
+            raises = self.driver.options.on_fault == "raise" and not self.driver.options.every_op
+            on_stop = self._stop if raises else None
+            self.driver.begin(self._source, self.updates, on_stop=on_stop, live=(_nothing, ((), {})))
+
+    def _stop(self) -> None:
+        """Raise from inside the update, which then has no hook after it."""
+        try:
+            self._close()
+        except NonFiniteError:
+            if self._update is not None:
+                self._update = None
+                self.recorder.resume()
+            raise
+
+    def _close(self, result: Any = None) -> bool:
+        is_healthy, self._is_due, self._is_scaled = True, False, False
+        if self._source is None:
+            return True
+        with self._safely():
+            self.recorder.is_busy = True
+            try:
+                is_healthy = self.driver.end(result)
+            finally:
+                self._source, self.recorder.is_busy = None, False
+                self.tape.end_step()
+            if self._has_new_model:
+                self._forget_idle_models()
+            self._called.clear()
+        return is_healthy
+
+    def _forget_idle_models(self) -> None:
+        """A loop that copies its model at each step must not have all the copies kept."""
+        self._has_new_model = False
+        index, count = self.driver.index(), len(self.training.models)
+        trained = {id(p) for p in index.parameters} - {id(p) for p in index.unowned}
+
+        def is_in_use(model: nn.Module) -> bool:
+            is_called = not self._called.isdisjoint(map(id, model.modules()))
+            return is_called or not trained.isdisjoint(map(id, model.parameters()))
+
+        models.keep_models(self.training, is_in_use)
+        if len(self.training.models) != count:
+            self._include()
+
+    def _is_updating(self, frame: FrameType | None) -> bool:
+        """Whether `frame` is inside the update that began last. If that has raised, it is taken as ended."""
+        if self._update is None:
+            return False
+        while frame is not None and frame is not self._update[1]:
+            frame = frame.f_back
+        if frame is None:
+            self._update = None
+            self.recorder.resume()
+        return frame is not None
+
+
+def _nothing() -> None:
+    """Stands for a closure whose calls are on the tape, or for the step, where `every_op` would name its arguments."""

@@ -1,0 +1,72 @@
+"""The functions of torch's that are wrapped while a watch is open, since a mode does not see them as one call."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from sapwood import _torch
+from sapwood.integrations.watch.recorder import Recorder
+
+Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], FrameType], Any]
+"""Makes a call, given the original function, its arguments and the caller's frame. The recorder is paused."""
+
+
+def wrapped(recorder: Recorder, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    """`original`, through `handler` where the recorder would see it, and untouched anywhere else."""
+
+    @functools.wraps(original)
+    @_torch.passing_through
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not _take_over(recorder):
+            return original(*args, **kwargs)
+        try:
+            return handler(original, args, kwargs, sys._getframe(1))
+        finally:
+            _hand_back(recorder)
+
+    return wrapper
+
+
+def wrapping_its_result(recorder: Recorder, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    """For `torch.compile`, `vmap` and their like, which make a function: each call of that is one entry."""
+
+    @functools.wraps(original)
+    @_torch.passing_through
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        if torch.compiler.is_compiling() or not (inspect.isfunction(made) and args and recorder.is_recording):
+            return made
+        return wrapped(recorder, made, handler)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = inspect.getattr_static(owner, name)
+    stand_in = classmethod(wrap(original.__func__)) if isinstance(original, classmethod) else wrap(original)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        if inspect.getattr_static(owner, name) is stand_in:  # else other code has wrapped ours, which is idle by now
+            setattr(owner, name, original)
+
+
+@_torch.uncompiled
+def _take_over(recorder: Recorder) -> bool:
+    if not recorder.is_recording:
+        return False
+    recorder.pause()
+    return True
+
+
+@_torch.uncompiled
+def _hand_back(recorder: Recorder) -> None:
+    recorder.resume()

@@ -1,0 +1,219 @@
+import functools
+import math
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import sapwood as sw
+from sapwood.cli.main import main
+from tests.guard.steps import ORIGIN, assert_same, batch, origin, state_of, training
+from tests.integrations.watch import loops
+from tests.integrations.watch.loops import line_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:.*use of fork")
+
+ROOT_OF_ZERO = [
+    loops.by_hand,
+    loops.without_modules,
+    loops.functional,
+    loops.with_closure,
+    loops.checkpointed,
+    functools.partial(loops.checkpointed, reentrant=True),
+    loops.returning_a_distribution,
+]
+
+
+def failure(loop, *args, raises=sw.NonFiniteError, **options):
+    with pytest.raises(raises) as caught, sw.watch(**options) as guard:
+        loop(*args)
+    (finding,) = guard.findings
+    assert raises is sw.NonFiniteError or str(finding) in caught.value.__notes__[-1]
+    return finding
+
+
+@pytest.mark.parametrize("loop", ROOT_OF_ZERO)
+def test_any_way_to_update(loop):
+    finding = failure(loop, True)
+    assert (finding.step, finding.op, finding.rows, finding.weights) == (2, "sqrt", [4], "intact")
+    assert ".sqrt()" in line_of(finding)
+    with sw.watch(on_fault="skip", core_dir=None) as guard:
+        trained = loop(True)
+    assert len(guard.findings) == 1 and all(p.isfinite().all() for model in trained for p in model.parameters())
+
+
+@pytest.mark.parametrize("loader", [{}, {"num_workers": 2}])
+def test_a_nan_pixel_under_shuffling_is_named_by_its_index(loader):
+    finding = failure(functools.partial(loops.autoencoder, **loader), True, raises=RuntimeError)
+    assert (finding.phase, finding.leaf, finding.error, finding.indices) == ("input", "data", "RuntimeError", [37])
+    assert "dataset index 37" in str(finding)
+    assert sw.Core.load(finding.core_path).kwargs["data"][finding.rows[0], 1].isnan()
+
+
+def test_lbfgs():
+    finding = failure(loops.with_closure, True, functools.partial(torch.optim.LBFGS, max_iter=2))
+    assert (finding.step, finding.op, finding.weights) == (2, "sqrt", "intact")
+
+
+def test_a_graph_from_before_the_last_update():
+    finding = failure(loops.gan, True)
+    assert (finding.step, finding.phase, finding.op) == (5, "backward", "sqrt")
+    assert "gradient of generator.0.weight" in finding.then
+
+
+def test_a_token_out_of_range_in_a_batch_that_was_fetched_ahead():
+    finding = failure(loops.language, True, raises=IndexError)
+    assert (finding.op, finding.module, finding.rows) == ("embedding", "tokens", [2]) and "77" in finding.because
+
+
+@pytest.mark.parametrize("length", [24, 400])
+def test_a_nan_reward_that_hurts_only_a_later_minibatch(length):
+    finding = failure(loops.policy, "reward", length)
+    assert finding.step == 2 * length // 8 - 1 and line_of(finding) == "rewards[t] = torch.tensor(reward)"
+
+
+def test_a_minibatch_of_one():
+    finding = failure(loops.policy, "minibatch")
+    assert (finding.step, finding.op, finding.module) == (3, "std", None) and finding.indices is None
+
+
+def test_a_batch_made_from_numpy():
+    model, optimizer, _ = training(model=nn.Linear(4, 1))
+
+    def loop():
+        table = np.ones((5, 4), np.float32)
+        table[3, 2] = np.nan
+        model(torch.tensor(table)).sum().backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.phase, finding.leaf, finding.rows) == ("input", "table", [3])
+
+
+def test_a_micro_batch_from_a_loader():
+    model, optimizer, _ = training()
+    samples = [{"x": torch.randn(4) * (index != 13), "name": f"s{index}"} for index in range(32)]
+
+    def loop():
+        for index, values in enumerate(DataLoader(samples, 4)):
+            model(values).backward()
+            if index % 4 == 3:
+                optimizer.step()
+
+    finding = failure(loop)
+    assert origin(finding) == ORIGIN and finding.indices == [13] and "name='s13'" in str(finding)
+
+
+def test_a_nan_that_no_scale_cures():
+    model, optimizer, _ = training()
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    with sw.watch(on_fault="skip") as guard:
+        for bad in (), (3,), ():
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batch(*bad)).float()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert [origin(finding) for finding in guard.findings] == [ORIGIN] and scaler.get_scale() == 64
+
+
+@pytest.mark.parametrize("on_fault", ["skip", "drop"])
+def test_a_skip_is_as_if_the_batch_had_not_been(on_fault):
+    def run(batches):
+        model, optimizer, step = training()
+        model.dropout.p = 0
+        with sw.watch(on_fault=on_fault) as guard:
+            losses = [step(values).item() for values in batches]
+        return len(guard.findings), len(losses), state_of(model, optimizer)
+
+    *counts, state = run([batch(), batch(3), batch(rows=9)])
+    assert counts == [1, 3]
+    assert_same(state, run([batch(), batch(rows=9)])[2])
+
+
+def test_the_loop_may_catch_the_fault_and_go_on():
+    _, _, step = training()
+    with sw.watch() as guard:
+        for bad in (1,), (), (2,):
+            try:
+                step(batch(*bad))
+            except sw.NonFiniteError:
+                continue
+    assert [(origin(finding), finding.rows) for finding in guard.findings] == [(ORIGIN, [1]), (ORIGIN, [2])]
+
+
+def exits(loss):
+    value = loss.item()
+    if not math.isfinite(value):
+        print("the loss is", value)
+        sys.exit(1)
+
+
+def asserts(loss):
+    if torch.isnan(loss):
+        raise ValueError("bad loss")
+
+
+def solves(loss):
+    cost = loss.detach().numpy()
+    np.asarray_chkfinite(cost)
+
+
+@pytest.mark.parametrize(("check", "error"), [(exits, SystemExit), (asserts, ValueError), (solves, ValueError)])
+def test_the_loops_own_check(check, error):
+    model = nn.Linear(4, 4, bias=False)
+
+    def loop():
+        x = torch.ones(3, 4).index_fill(0, torch.tensor(1), 0)
+        check((model(x) / x).mean())
+
+    finding = failure(loop, raises=error)
+    assert (finding.op, finding.error) == ("div", error.__name__)
+
+
+@pytest.mark.parametrize("error", [KeyError("label"), ValueError("no such split"), SystemExit(0), KeyboardInterrupt()])
+def test_an_exception_beside_a_harmless_nan_passes_untouched(error):
+    _, _, step = training()
+    with pytest.raises(type(error)) as caught, sw.watch() as guard:
+        step(batch())
+        metric = torch.zeros(()) / 0
+        print(metric.item(), bool(metric.isnan()))
+        raise error
+    assert caught.value is error and not hasattr(error, "__notes__") and not guard.findings
+
+
+def test_an_exception_that_the_loop_has_caught_is_not_replayed():
+    def loop():
+        _, _, step = training()
+        with pytest.raises(IndexError):
+            torch.ones(3)[torch.tensor([7])]
+        step(batch(3))
+
+    assert origin(failure(loop)) == ORIGIN
+
+
+def test_every_op():
+    assert origin(failure(lambda: training()[2](batch(3)), every_op=True)) == ORIGIN
+
+
+def test_the_commands_read_its_core_and_it_replays_on_a_step(capsys):
+    model, optimizer, step = training()
+    path = str(failure(lambda: [step(batch()), step(batch(3))]).core_path)
+    assert [main(words) for words in (["show", path], ["replay", path], ["draw", path, "-o", "page.html"])] == [0] * 3
+    assert "Reproduced: it made Inf again" in capsys.readouterr().out
+    assert origin(sw.Guard(model, optimizer).replay(path, step)) == ORIGIN
+
+
+def test_a_guard_of_the_scripts_own_is_left_to_do_its_work():
+    model, optimizer, step = training()
+    with sw.watch(on_fault="skip") as outer:
+        own = sw.Guard(model, optimizer, on_fault="skip")
+        assert [own(step)(batch(*bad)) is None for bad in ((), (3,))] == [False, True]
+        with sw.watch(on_fault="skip") as inner:
+            step(batch(2))
+        step(batch(1))
+    assert [[finding.rows for finding in guard.findings] for guard in (own, inner, outer)] == [[[3]], [[2]], [[1]]]
