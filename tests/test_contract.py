@@ -7,7 +7,7 @@ import inspect
 from pathlib import Path
 
 import sapwood as sw
-from sapwood.cli import demo, draw, replay, run, show
+from sapwood.cli import check, demo, draw, replay, run, show
 from sapwood.integrations import lightning, transformers
 
 
@@ -37,7 +37,7 @@ def surface():
                 yield from described(f"{package.__name__}.{name}", getattr(package, name))
     yield from described("sapwood.integrations.transformers.guard_trainer", transformers.guard_trainer)
     yield from described("sapwood.integrations.lightning.GuardCallback", lightning.GuardCallback)
-    for command in (demo, draw, replay, run, show):
+    for command in (check, demo, draw, replay, run, show):
         command.configure(parser := argparse.ArgumentParser(add_help=False))
         name = command.__name__.rpartition(".")[2]
         yield from (f"sapwood {name} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest.upper()])

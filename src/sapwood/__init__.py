@@ -10,6 +10,7 @@ from sapwood._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sapwood import data, run, space, tree
+    from sapwood.checks import check
     from sapwood.guard import Core, Finding, Guard, NonFiniteError, Spike
     from sapwood.integrations.watch import watch
     from sapwood.program import Program, trace
@@ -27,6 +28,7 @@ __all__ = [
     "Program",
     "Spike",
     "Stats",
+    "check",
     "data",
     "run",
     "set_seed",
@@ -40,6 +42,7 @@ __all__ = [
 ]
 
 _EXPORTS = {
+    "checks": ("check",),
     "data": (),
     "guard": ("Core", "Finding", "Guard", "NonFiniteError", "Spike"),
     "integrations.watch": ("watch",),

@@ -123,6 +123,12 @@ def with_versions(items: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
     return state
 
 
+def remove_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
+    """Remove a global hook. Its own `remove` leaves a forward hook's entry in the table of those that take kwargs."""
+    handle.remove()
+    nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The names of a module's own buffers that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set
@@ -451,6 +457,10 @@ def is_compile_wrapper(code: CodeType) -> bool:
 
 
 # Optimizers, mixed precision and sharding
+
+
+CLIP_FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", nn.utils.clip_grads_with_norm_.__name__)
+"""The names in their frames. Each has the locals `parameters`, `grads`, and `max_norm` or `clip_value`."""
 
 
 def step_pre_hooks(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sapwood._version import __version__
-from sapwood.cli import demo, draw, replay, run, show
+from sapwood.cli import check, demo, draw, replay, run, show
 
-_COMMANDS = {"run": run, "demo": demo, "show": show, "draw": draw, "replay": replay}
+_COMMANDS = {"run": run, "check": check, "demo": demo, "show": show, "draw": draw, "replay": replay}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,0 +1,259 @@
+"""Outputs that depend on what they must not: other samples, or later tokens. Each is found by changing an input."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sapwood._observe.calls import Call, Observer, tensors_in
+from sapwood._observe.sites import Site
+from sapwood.checks.probe import Probe, Unsafe
+from sapwood.checks.problem import Problem
+from sapwood.checks.run import Check, NotMade, Run
+
+_REDUCTIONS = ("softmax", "mean", "sum", "var", "std", "linalg_vector_norm", "logsumexp", "layer_norm")
+_ACROSS_ON_PURPOSE = ("batch_norm", "index", "gather", "scatter", "sparse", "dist", "topk", "sort", "roll", "flip")
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
+_TARGETS = {"nll_loss_forward": "target", "nll_loss2d_forward": "target", "gather": "index"}
+_ATTENTION = ("softmax", "attention")
+
+
+class _Step(NamedTuple):
+    """An operator of a probe: the shapes that it took, and a copy of its first result."""
+
+    site: Site
+    shapes: list[torch.Size]
+    value: Tensor
+
+
+class _Steps(Observer, list[_Step]):
+    def after(self, call: Call, result: Any) -> None:
+        value = next(tensors_in(result), None)
+        if value is not None and not call.schema.is_view and "empty" not in call.site.op:
+            self.append(_Step(call.site, [t.shape for t in tensors_in(call.args)], value.detach().to("cpu", copy=True)))
+
+
+def _differences(probe: Probe, *changes: dict[Any, Tensor]) -> Iterator[tuple[_Step, list[Tensor]]]:
+    """Each operator with the elements that each change reaches, for as long as all the calls take the same path."""
+    runs = [_Steps() for _ in range(len(changes) + 1)]
+    for changed, steps in zip((None, *changes), runs, strict=True):
+        probe.outputs(changed, [steps])
+    for plain, *others in zip(*runs, strict=False):
+        if any(other.site != plain.site or other.value.shape != plain.value.shape for other in others):
+            return
+        yield plain, [(other.value != plain.value) & (plain.value == plain.value) for other in others]
+
+
+def _moved(probe: Probe, changed: dict[Any, Tensor], plain: list[Tensor]) -> list[Tensor]:
+    """How far each element of each output moves, as a share of the output's size. Rounding counts as 0."""
+    moves = []
+    coarse = [p.dtype for p in probe.module.parameters() if p.is_floating_point()] + [probe.autocast or torch.float32]
+    noise = max(1e-4, 4 * max(torch.finfo(dtype).eps for dtype in coarse))
+    for before, after in zip(plain, probe.outputs(changed), strict=True):
+        if before.shape == after.shape and before.numel():
+            before, after = (t.float().nan_to_num(0, 0, 0) for t in (before, after))
+            move = (after - before).abs() / before.abs().max().clamp_min(1e-30)
+            moves.append(move * (move > noise))
+    return moves
+
+
+def _replaced(tensor: Tensor, axis: int, index: int) -> Tensor | None:
+    """`tensor` with its slice at `index` copied from another that differs, so that its values stay valid."""
+    changed = tensor.clone()
+    for other in tensor.unbind(axis):
+        if not torch.equal(other, tensor.select(axis, index)):
+            changed.select(axis, index).copy_(other)
+            return changed
+    return None
+
+
+def _along(move: Tensor, axis: int) -> Tensor:
+    return move.movedim(axis, 0).reshape(move.shape[axis], -1).amax(1)
+
+
+def _module_at(probe: Probe, site: Site) -> nn.Module:
+    modules: dict[str | None, nn.Module] = dict(probe.module.named_modules())
+    return modules.get(site.module, probe.module)
+
+
+class _Leak(Check):
+    """Keeps the first class targets, which tell a next-token model and its time axis."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._targets = deque[Tensor](maxlen=8)
+
+    def after(self, call: Call, result: Any) -> None:
+        argument = _TARGETS.get(call.schema.name)
+        if argument and self.run.updates < 2 and call.site.phase == "forward" and call.args[0].requires_grad:
+            self._targets.append(call.named()[argument].clone())
+
+    def predicted(self, ids: Tensor, axis: int) -> Tensor | None:
+        """If the targets are `ids` shifted along `axis`: which positions have one, as [sequences, length - 1]."""
+        if ids.ndim != 2 or ids.is_floating_point() or ids.shape[axis] < 3:
+            return None
+        rows = ids.movedim(axis, 1)
+        for target in self._targets:
+            for shape in (list(ids.shape), [size - (at == axis) for at, size in enumerate(ids.shape)]):
+                if target.numel() == shape[0] * shape[1]:
+                    wanted = target.to(ids.device).reshape(shape).movedim(axis, 1)[:, : rows.shape[1] - 1]
+                    counts = wanted >= 0
+                    if (wanted == rows[:, 1:])[counts].all() and (wanted != rows[:, :-1])[counts].sum() >= 4:
+                        return counts
+        return None
+
+    def probe_all(self, nothing: str) -> Iterator[Problem]:
+        """The problems of each model that can be tried. `nothing` is the reason if none is of the right sort."""
+        found = []
+        for probe in self.run.probes.values():
+            try:
+                found.append(self.probe(probe))
+            except NotMade:
+                pass
+            except Unsafe as error:
+                nothing = f"{type(probe.module).__name__} was not called again, since {error}"
+            except Exception as error:
+                nothing = f"{type(probe.module).__name__} raised {type(error).__name__} when it was called again"
+        if not found:
+            raise NotMade(nothing)
+        return filter(None, found)
+
+    def probe(self, probe: Probe) -> Problem | None:
+        raise NotImplementedError
+
+
+class BatchMixing(_Leak):
+    kind = "batch-mixing"
+
+    def problems(self) -> Iterator[Problem]:
+        return self.probe_all("no model gave one output for each of several different samples")
+
+    def probe(self, probe: Probe) -> Problem | None:
+        plain = probe.outputs()
+        batches = [(path, x) for path, x in probe.inputs.items() if x.ndim >= 2 and len(x) > 1]
+        for path, x in sorted(batches, key=lambda item: -len(item[1].flatten()[:4096].unique()))[:3]:
+            row = (len(x) - 1) // 2  # a recurrence reaches only the rows after it
+            if (changed := _replaced(x, 0, row)) is None:
+                continue
+            moves = _moved(probe, {path: changed}, plain)
+            rows = [_along(move, 0) for move in moves if move.ndim and len(move) == len(x)]
+            if not any(each.any() for each in rows):
+                continue
+            if any(_is_alone(move, len(x), row) for move in moves) or self._is_time_first(probe, path, plain):
+                return None
+            return self._explain(probe, path, changed, row, max(rows, key=torch.count_nonzero))
+        raise NotMade
+
+    def _is_time_first(self, probe: Probe, path: Any, plain: list[Tensor]) -> bool:
+        """Whether the second axis may be the batch, since its slices do not touch each other."""
+        x = probe.inputs[path]
+        if self.predicted(x, 1) is not None:
+            return False
+        column = (x.shape[1] - 1) // 2
+        if (changed := _replaced(x, 1, column)) is None:
+            return x.shape[1] == 1
+        return any(_is_alone(move, x.shape[1], column) for move in _moved(probe, {path: changed}, plain))
+
+    def _explain(self, probe: Probe, path: Any, changed: Tensor, row: int, rows: Tensor) -> Problem | None:
+        """The first operator with an element that depends on the sample and on the others, unless that is its job."""
+        x, size = probe.inputs[path], len(changed)
+        steps = list(_differences(probe, {path: changed}, {path: x[row].expand_as(x)}))
+        index = next((index for index, (_, (one, rest)) in enumerate(steps) if (one & rest).any()), None)
+        if index is None:
+            return None
+        step = steps[index][0]
+        op, others = step.site.op, torch.cat([rows[:row], rows[row + 1 :]])
+        if op in _EXTREMES or any(word in op for word in _ACROSS_ON_PURPOSE) or not step.value.is_floating_point():
+            return None  # BatchNorm, a quantiser's scale, a graph's edges, the routing of tokens
+        if op.endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
+            one_set = (
+                max(step.shapes[0].numel(), 1) == size or others.max() > 2 * rows[row]
+            )  # a ranking, or a support set
+            appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
+            if one_set or appended:  # as a discriminator appends the batch's spread
+                return None
+        else:
+            sequences = x.ndim >= (3 if x.is_floating_point() else 2)
+            square = [shape[-2:] == (size, size) for shape in (step.value.shape, *step.shapes)]
+            attention = "attention" in op or (op in ("bmm", "baddbmm") and square[0])
+            if not sequences or (not attention and (any(square) or step.value.shape[:2] == (size, size))):
+                return None  # one sequence or set, or samples that are compared in pairs
+        message = f"In eval mode, changing sample {row} of {size} moved the outputs of {int(others.count_nonzero())} "
+        message += f"others, by up to {float(others.max()):.2g} of their size. The samples first meet in {op}."
+        fix = (
+            "Check which axis this works along: its dim, a layer's batch_first, or a reshape that should be a permute."
+        )
+        return self.problem(_module_at(probe, step.site), step.site, message, fix)
+
+
+def _is_alone(move: Tensor, size: int, index: int) -> bool:
+    """Whether, along a leading axis of this size, only the slice at `index` has moved."""
+    axes = [axis for axis in range(min(move.ndim, 2)) if move.shape[axis] == size]
+    return any(_along(move, axis).nonzero().flatten().tolist() == [index] for axis in axes)
+
+
+class FutureLeak(_Leak):
+    kind = "future-leak"
+
+    def problems(self) -> Iterator[Problem]:
+        return self.probe_all("no model's targets were its own inputs, shifted by one")
+
+    def probe(self, probe: Probe) -> Problem | None:
+        """Every input that holds the targets must leak: a source text may be read whole, even if it is the target."""
+        found: list[Problem | None] = []
+        for path, ids in probe.inputs.items():
+            for axis in (1, 0):
+                if (counts := self.predicted(ids, axis)) is not None:
+                    found += self._try(probe, path, axis, counts)
+        if not found:
+            raise NotMade
+        return found[0] if all(found) else None
+
+    def _try(self, probe: Probe, path: Any, axis: int, counts: Tensor) -> Iterator[Problem | None]:
+        """Change the later tokens of one sequence. It gives nothing if that tells nothing."""
+        ids, row = probe.inputs[path], int(counts.sum(1).argmax())
+        positions = counts[row].nonzero().flatten()  # a prefix without targets may see all of itself
+        start, length = int(positions[(len(positions) - 1) // 2]) + 1, ids.shape[axis]
+        changed = ids.clone()
+        later, known = changed.movedim(axis, 1)[row, start : int(positions[-1]) + 2], ids[ids >= 0].unique()
+        later.copy_(known[(torch.searchsorted(known, later.contiguous()) + 1) % len(known)])
+        for move in _moved(probe, {path: changed}, probe.outputs()):
+            if (by_position := _by_position(move, ids.shape, axis)) is not None and by_position[row].any():
+                earlier = by_position[row, positions[positions < start]]
+                site = self._locate(probe, {path: changed}, length, start) if earlier.any() else None
+                message = (
+                    f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
+                )
+                message += f"predictions at {int(earlier.count_nonzero())} earlier positions, by up to "
+                message += f"{float(earlier.max()):.2g} of their size."
+                fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
+                yield site and self.problem(_module_at(probe, site), site, message, fix)
+                return
+
+    def _locate(self, probe: Probe, changed: dict[Any, Tensor], length: int, start: int) -> Site | None:
+        """The first operator that the change reaches before `start`, or the triangle that should have masked it."""
+        triangle, leak = None, None
+        for step, (reached,) in _differences(probe, changed):
+            op, axes = step.site.op, [axis for axis, size in enumerate(reached.shape) if size == length]
+            if op.startswith(("randn", "normal")):
+                return None  # a variational autoencoder reads the whole text into its code
+            early = reached
+            for axis in axes:
+                early = early.narrow(axis, 0, start)
+            attends = any(word in op for word in _ATTENTION)
+            if leak is None and axes and early.any():
+                leak = triangle if attends and triangle else step.site
+            triangle = step.site if op in ("tril", "triu") else None if attends else triangle
+        return leak or Site("forward", "", *probe.place)
+
+
+def _by_position(move: Tensor, shape: torch.Size, axis: int) -> Tensor | None:
+    """An output's moves as [sequences, positions], if it has a row of scores for each position, or all but the last."""
+    for first, second in (shape, [size - (at == axis) for at, size in enumerate(shape)]):
+        if move.ndim == 3 and move.shape[:2] != (first, second) and move.shape[::2] == (first, second):
+            move = move.transpose(1, 2)
+        if move.shape[:-1] in ((first, second), (first * second,)):
+            return move.amax(-1).reshape(first, second).movedim(axis, 1)
+    return None

@@ -1,0 +1,115 @@
+"""Calls a model again, in eval mode and on changed inputs, and leaves it as it was."""
+
+import contextlib
+import copy
+import io
+import random
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sapwood import _random, _torch, tree
+from sapwood._observe.calls import Call, Observer
+from sapwood._observe.mode import Watcher
+from sapwood.checks.marks import storage
+from sapwood.checks.stack import Place
+from sapwood.guard.replay.undo import CopyOnWrite
+
+_PLAIN = (Tensor, np.ndarray, np.generic, int, float, str, torch.dtype, torch.device)
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
+
+
+class Unsafe(Exception):
+    """Says why calling a model again could disturb the run."""
+
+
+class Probe:
+    """One call that a model had in training. It is made again only once the training is over."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: Place) -> None:
+        self.module, self.place = _torch.unwrap(module), place
+        self.arguments = tree.map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+        self.inputs = {path: leaf for path, leaf in tree.items(self.arguments) if isinstance(leaf, Tensor)}
+        self.device = next(module.parameters()).device.type
+        self.autocast = torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else None
+
+    def outputs(self, changed: dict[Any, Tensor] | None = None, observers: Sequence[Observer] = ()) -> list[Tensor]:
+        """The outputs that take part in training, with `changed` in place of the inputs at those paths."""
+        self._refuse_if_unsafe()
+        arguments = self.arguments
+        for path, tensor in (changed or {}).items():
+            arguments = tree.replace(arguments, tensor, *path)
+        args, kwargs = tree.map_tensors(torch.clone, arguments)
+        with (
+            _attributes_kept(self.module),
+            contextlib.closing(_Undone()) as writes,
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            torch.autocast(self.device, self.autocast, enabled=self.autocast is not None),
+            torch.enable_grad(),  # as in training: without it, torch's transformers take a path of their own
+            Watcher([writes, *observers], self.module),
+        ):
+            self.module.eval()
+            result = self.module(*args, **kwargs)
+            return [t.detach().clone() for t in tree.leaves(result) if isinstance(t, Tensor) and t.requires_grad]
+
+    def _refuse_if_unsafe(self) -> None:
+        for module in self.module.modules():
+            if any(
+                cls.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for cls in type(module).__mro__
+            ):
+                raise Unsafe("it is spread over several ranks")
+        for leaf in tree.leaves(self.arguments):
+            if not isinstance(leaf, _PLAIN):
+                raise Unsafe(f"it takes a {type(leaf).__name__}, which a call might change")
+
+
+class _Undone(CopyOnWrite):
+    """Undoes, on closing, what was written to older tensors and drawn from any generator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(_random.restore, _random.capture())
+
+    def before(self, call: Call) -> None:
+        if "c10d" in call.schema.namespace:
+            raise Unsafe("it talks to other ranks")
+        super().before(call)
+        for value in (*call.args, *call.kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self._undo.callback(value.set_state, value.get_state())
+
+    def close(self) -> None:
+        with self._undo:
+            self.put_gradients_back()
+            self.undo()
+
+
+@contextlib.contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """Puts back every module's attributes, counters and modes among them, and what their containers hold."""
+    tables = [vars(module) for module in model.modules()]
+    values = [value for table in tables for value in table.values()]
+    containers = [(c, copy.copy(c)) for c in (*tables, *values) if type(c) in _CONTAINERS]
+    tensors = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers()) if storage(tensor)]
+    modes = [(module, module.training) for module in model.modules()]  # a scripted module has its own elsewhere
+    for table in tables:
+        generators = (random.Random, np.random.Generator, np.random.RandomState)
+        table.update({name: copy.deepcopy(value) for name, value in table.items() if isinstance(value, generators)})
+    try:
+        yield
+    finally:
+        for live, saved in containers:
+            live.clear()
+            (live.update if isinstance(live, dict | set) else live.extend)(saved)
+        for tensor, data in tensors:
+            if not tensor.is_set_to(data):
+                tensor.data = data
+        for module, training in modes:
+            module.training = training

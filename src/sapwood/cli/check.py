@@ -1,0 +1,63 @@
+"""Run the first updates of a training script, and report the bugs that raise nothing."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sapwood.cli import script
+
+if TYPE_CHECKING:
+    from sapwood.checks import Report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps", type=_count, default=20, help="stop the script after this many updates (default: 20)"
+    )
+    parser.add_argument(
+        "--ignore",
+        metavar="KIND",
+        action="append",
+        default=[],
+        help="a kind, or a parameter or module; may be repeated",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the report as JSON, and the script's output on stderr"
+    )
+    script.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    reports: list[Report] = []
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        from sapwood.checks import events, session
+
+        with session.checking(None, args.ignore, args.steps) as report, contextlib.suppress(events.Enough):
+            reports.append(report)
+            yield
+
+    # The script may close or replace sys.stdout, and its children write to the descriptor.
+    with open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as out:
+        if args.json:
+            os.dup2(2, 1)
+        try:
+            status = script.run(args, block())
+        finally:  # after Ctrl-C too
+            with contextlib.suppress(ValueError, OSError):
+                sys.stdout.flush()
+            for report in reports:
+                out.write(f"{json.dumps(dataclasses.asdict(report))}\n" if args.json else f"\n{report}\n")
+    return status or int(any(report.problems for report in reports))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, found {text!r}")
+    return int(text)

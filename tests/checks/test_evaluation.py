@@ -1,0 +1,75 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.checks.programs import C, D, H, N, Net, T, batches, bug, healthy, mlp, train
+
+
+@bug("train-mode-in-eval", says="Dropout was active")
+def test_attention_dropout_in_a_run_that_has_not_evaluated_yet(bug):
+    def forward(m, x):
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=0.1 if bug or m.training else 0)  # <- here
+        return m.head(x.mean(1))
+
+    return train(Net(forward, head=mlp()), data=batches(T, D))
+
+
+@bug("train-mode-in-eval")
+def test_a_dropout_layer_made_in_forward(bug):
+    return train(Net(lambda m, x: m.head((nn.Dropout() if bug else m.drop)(x)), head=mlp(), drop=nn.Dropout()))
+
+
+def validated(layer, bug, score):
+    model, (x, y) = mlp(C, D, layer), batches()[0]
+
+    def validate():
+        model.train(bug)
+        with torch.no_grad():
+            score(model(x), y).item()
+        model.train()
+
+    return train(model, after=validate)
+
+
+@bug("train-mode-in-eval", says="Call eval()")
+def test_a_validation_loss_in_train_mode(bug):
+    return validated(nn.Dropout(), bug, F.cross_entropy)
+
+
+@bug("train-mode-in-eval", says="BatchNorm")
+def test_an_accuracy_in_train_mode(bug):
+    return validated(nn.BatchNorm1d(H), bug, lambda out, y: (out.argmax(1) == y).sum())
+
+
+@healthy
+def test_dropout_that_is_asked_for():
+    return train(Net(lambda m, x: m.head(F.dropout(x, 0.5, training=True)), head=mlp()))
+
+
+@healthy
+def test_monte_carlo_dropout():
+    model, (x, y) = mlp(C, D, nn.Dropout()), batches()[0]
+
+    @torch.no_grad()
+    def validate():
+        F.cross_entropy(torch.stack([model(x) for _ in range(3)]).mean(0), y).item()
+        F.cross_entropy(sum(model(x) for _ in range(3)) / 3, y).item()
+        model.eval()[2].train()
+        F.cross_entropy(model(x), y).item()
+        model.train()
+
+    return train(model, after=validate)
+
+
+@healthy
+def test_pseudo_labels_and_samples_in_train_mode():
+    model = mlp(C, D, nn.Dropout(), nn.BatchNorm1d(H))
+
+    def loss(x, y):
+        with torch.no_grad():
+            guessed = model(x).argmax(1)
+            (guessed == y).sum().item()
+            model(torch.randn(N, D)).numpy()
+        return F.cross_entropy(model(x + 0.1), guessed)
+
+    return train(model, loss)
