@@ -1,0 +1,73 @@
+"""Two real ranks. All scenarios run in one pair of processes, since starting them takes seconds."""
+
+import contextlib
+
+import pytest
+import torch
+
+import sapwood as sw
+from tests.guard.steps import ORIGIN, Model, batch, origin
+from tests.guard.test_ranks import not_syncing, weights
+from tests.ranks import on_ranks
+
+
+def wrapped(kind):
+    torch.manual_seed(0)
+    model = Model()
+    if kind == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model)
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model.encoder, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def train(rank, kind, accumulation, bad_step=None):
+    model = wrapped(kind)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with contextlib.suppress(sw.NonFiniteError):
+        for step in range(4):
+            for part in range(accumulation):
+                values = batch(*[3] * ((rank, step, part) == (1, bad_step, 0)), rows=8 + rank)
+                with not_syncing(model) if part < accumulation - 1 else contextlib.nullcontext():
+                    model(values).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            if rank == 0:  # what only one rank does must not be waited for
+                torch.ones(2).sum().item()
+    return weights(model)
+
+
+SCENARIOS = [(kind, accumulation) for kind in ("ddp", "fsdp") for accumulation in (1, 2)]
+
+
+def _on_a_rank(rank, folder):
+    results = {}
+    for scenario in SCENARIOS:
+        seen = results[scenario] = {"plain": train(rank, *scenario)}
+        for name, bad_step in {"healthy": None, "raise": 2, "skip": 2}.items():
+            with sw.watch(on_fault="skip" if name == "skip" else "raise", core_dir=folder) as guard:
+                seen[name] = train(rank, *scenario, bad_step), guard.findings
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return on_ranks(_on_a_rank, tmp_path_factory.mktemp("cores"))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_healthy_run_is_bit_identical(results, scenario):
+    assert all(seen[scenario]["healthy"] == (seen[scenario]["plain"], []) for seen in results)
+
+
+@pytest.mark.parametrize("on_fault", ["raise", "skip"])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_every_rank_learns_which_one_was_at_fault(results, scenario, on_fault):
+    first, second = (seen[scenario][on_fault] for seen in results)
+    trained, (finding,) = first
+    assert first == second and all(torch.tensor(weight).isfinite().all() for weight in trained)
+    assert (origin(finding), finding.step, finding.rank, finding.rows) == (ORIGIN, 2, 1, [3]), finding
