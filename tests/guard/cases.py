@@ -12,6 +12,8 @@ Fields of each entry in CASES:
   line      line of the origin marker (None for bad input, which has `leaf` and `rows` instead)
   module    qualified name of the innermost module running the origin ("" is the root, None is outside it)
   match     "same": the report has this cause; "adapted": the same mechanism in another setting
+  raises    what the unguarded step raises; `nonfinite=False` says that no NaN or Inf lies behind it
+  says      a regular expression for what the report must say
 
 The origin is the first operator whose non-finite result reaches the damage. A deliberate -inf mask is not
 an origin; the operator that turns it into NaN is.
@@ -33,7 +35,20 @@ CASES = []
 
 
 def case(
-    phase, ops=(), url=None, bad_step=None, born_step=None, leaf=None, rows=None, module="", match="same", also=None
+    phase,
+    ops=(),
+    url=None,
+    bad_step=None,
+    born_step=None,
+    leaf=None,
+    rows=None,
+    module="",
+    match="same",
+    also=None,
+    raises=None,
+    nonfinite=True,
+    says=None,
+    among=CASES,
 ):
     def decorate(fn):
         @functools.wraps(fn)
@@ -58,8 +73,11 @@ def case(
             match=match,
             also=also,
             cause=inspect.getdoc(fn),
+            raises=raises,
+            nonfinite=nonfinite,
+            says=says,
         )
-        CASES.append(build)
+        among.append(build)
         return build
 
     return decorate
@@ -83,10 +101,10 @@ def loop(model, batches, opt=None):
 
     def step(batch):
         opt.zero_grad()
-        loss = model(batch)
-        loss.backward()
+        out = model(batch)
+        (out["loss"] if isinstance(out, dict) else out).backward()
         opt.step()
-        return loss
+        return out
 
     return model, opt, step, batches
 

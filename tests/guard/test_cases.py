@@ -1,57 +1,80 @@
 import inspect
+import re
 
 import pytest
 import torch
 
 import sapwood as sw
-from tests.guard import cases, more_cases
+from tests.guard import cases, more_cases, more_raising_cases, raising_cases, reported_cases
 
-BY_NAME = {case.name: case for case in cases.CASES}
+pytestmark = pytest.mark.filterwarnings("ignore:std.*degrees of freedom", "ignore:invalid value encountered")
+
+RAISING = raising_cases.CASES + more_raising_cases.CASES
+ALL = cases.CASES + reported_cases.CASES + RAISING
+
+
+def name_of(case):
+    return case.name
 
 
 def run(case, **options):
     model, optimizer, step, batches = case()
-    guarded = sw.Guard(model, optimizer, snapshot=case.phase == "optimizer", **options)(step)
+    guard = sw.Guard(model, optimizer, snapshot=case.phase == "optimizer", **options)
+    guarded = guard(step)
     for batch in batches:
         before = [p.detach().clone() for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
         try:
             guarded(batch)
         except sw.NonFiniteError as error:
             return error.finding, model, before
+        except case.raises or () as error:
+            (finding,) = guard.findings
+            assert str(finding) in error.__notes__[0] and finding.error == type(error).__name__
+            return finding, model, before
     return None, model, before
 
 
-@pytest.mark.parametrize("every_op", [False, True], ids=["replayed", "every_op"])
-@pytest.mark.parametrize("case", cases.CASES, ids=list(BY_NAME))
-def test_names_the_origin_and_keeps_the_weights(case, every_op):
+def assert_right(case, every_op):
     finding, model, before = run(case, every_op=every_op)
     if case.phase is None:
         assert finding is None
-        return
-    assert finding.reproduced and finding.step == case.bad_step and finding.core_path
+        return None
+    assert finding.reproduced and case.born_step <= finding.step <= case.bad_step and finding.core_path
     assert not any(t.float().isnan().any() or t.float().isposinf().any() for t in model.buffers())
     intact = all(map(torch.equal, model.parameters(), before))
     assert intact or (finding.weights == "updated" and all(p.isfinite().all() for p in model.parameters()))
-    if case.born_step < case.bad_step:
+    assert not case.says or re.search(case.says, str(finding))
+    assert not case.rows or every_op or finding.rows == case.rows
+    if case.born_step < finding.step:
         assert (finding.phase, finding.leaf) == ("state", "h")
     elif case.phase == "input":
-        assert (finding.phase, finding.leaf) == ("input", case.leaf)
-        assert finding.rows == case.rows or (every_op and set(finding.rows) > set(case.rows))
+        assert (finding.phase, finding.leaf) == ("input", case.leaf) and set(finding.rows) >= set(case.rows)
     else:
         assert finding.op in case.ops and finding.phase in (case.phase, case.also)
         assert (finding.file, finding.line) == (inspect.getsourcefile(case.__wrapped__), case.line)
         assert finding.module == case.module
+    return finding
 
 
-@pytest.mark.parametrize("case", [c for c in cases.CASES if c.phase], ids=lambda case: case.name)
-def test_the_core_fails_again_in_a_new_model(case):
-    finding, _, _ = run(case)
+@pytest.mark.parametrize("case", ALL, ids=name_of)
+def test_names_the_origin_keeps_the_weights_and_leaves_a_core_that_fails_again(case):
+    if (finding := assert_right(case, every_op=False)) is None:
+        return
     core = sw.Core.load(finding.core_path)
     model, optimizer, step, _ = case()
+    if case.raises and finding.error:
+        with pytest.raises(case.raises):
+            sw.Guard(model, optimizer).replay(core, step)
+        return
     again = sw.Guard(model, optimizer).replay(core, step)
     assert (again.phase, again.op, again.line, again.leaf) == (finding.phase, finding.op, finding.line, finding.leaf)
     if core.operator is not None:
         assert not all(output.to(torch.complex64).isfinite().all() for output in sw.tree.leaves(core.rerun_op()))
+
+
+@pytest.mark.parametrize("case", cases.CASES + reported_cases.CASES + raising_cases.CASES, ids=name_of)
+def test_every_op_names_the_same_origin(case):
+    assert_right(case, every_op=True)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from sapwood import _torch
+from sapwood._observe.frames import variables_of
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | None
 """The models of a run. A mapping gives each its label."""
@@ -193,7 +194,7 @@ class Locator:
             elif kind is FrameKind.USER or kind is FrameKind.FORWARD:
                 user = user or frame
                 if kind is FrameKind.FORWARD and not self._is_call(frame.f_back):
-                    owner = frame.f_locals.get("self")  # `module.forward(x)`, which goes round `__call__`
+                    owner = variables_of(frame).get("self")  # `module.forward(x)`, which goes round `__call__`
                     modules += [owner] if isinstance(owner, nn.Module) else []
             elif kind is FrameKind.FUNCTION:  # since torch 2.14, `apply` has no frame of its own
                 user = user or frame

@@ -67,6 +67,7 @@ class _Diagnosis:
     replayer: Replayer | None = None
     part: Narrowed | None = None
     has_rivals: bool = False
+    rows_stand_out: bool = False
 
     def __post_init__(self) -> None:
         self.record, self.fault, self.training = self.case.record, self.case.fault, self.case.record.training
@@ -107,8 +108,9 @@ class _Diagnosis:
             finding = self._bare_finding()
             if found is not None and found[1] is not None and raised.came_out_of_torch(error):
                 self.trace, self.refusal = found
-                explained = self._with_samples(errors.with_refusal(finding, found[1], error))
-                if errors.is_understood(found[1]) or explained.rows:  # else it may be about a shape or a type
+                explained, is_understood = errors.with_refusal(finding, found[1], error), errors.is_understood(found[1])
+                explained = self._with_samples(self._with_early_core(explained, {}) if is_understood else explained)
+                if is_understood or self.rows_stand_out:  # else it may be about a shape or a type
                     return self._with_core(explained, self._gathered(True)), False
             self.trace, self.refusal = Trace(), None
             if dump:
@@ -202,11 +204,10 @@ class _Diagnosis:
         mine = finding.rank == _ranks.rank()
         held = self._gathered(mine)
         if mine and self.trace.link is not None and finding.phase is not None and finding.weights != "damaged":
-            if self.training.index().device.type != "cpu":  # a replay on other data could cost the device
-                finding = replace(finding, core_path=self._with_core(finding, held).core_path)
+            finding = self._with_early_core(finding, held)
             if finding.phase in ("input", "forward", "backward"):
                 finding = self._with_samples(finding)
-            if self.replayer is not None and self.case.live is None:
+            if self.replayer is not None and self._may_replay():
                 with self._stage("trying the advice"):
                     finding = self._with_tried_advice(finding, self.replayer)
         if mine:
@@ -218,13 +219,19 @@ class _Diagnosis:
             return finding
         return next(theirs for theirs in self.group.gather(finding if mine else None) if theirs is not None)
 
+    def _may_replay(self) -> bool:
+        """Whether samples and advice are worth replays of their own."""
+        return self.case.live is None and self.replayer is not None and not self.replayer.rerun.is_long
+
     def _with_tried_advice(self, finding: Finding, replayer: Replayer) -> Finding:
         assert self.trace.link is not None
         origin = self.trace.link.origin
         call = self._call_of(origin)
-        if call is not None and origin.meets_a_mask and origin.call is not None and self.fault.error is None:
-            alone = element_that_reaches(replayer, origin, call.born, self.damage)
-            call = call if alone is None else replace(call, born=alone)
+        if call is not None and origin.meets_a_mask and self.fault.error is None:
+            position, born, call = call.position, call.born, None  # the replays need its memory
+            alone = element_that_reaches(replayer, origin, position, born, self.damage)
+            call = self._call_of(origin)
+            call = call if alone is None or call is None else replace(call, born=alone)
         finding, cause = wording.with_origin(finding, self.trace, call, self._ending(), self.record.updates)
         del call  # the trial needs its memory
         if cause is None or not cause.changes or origin.site is None:
@@ -237,12 +244,13 @@ class _Diagnosis:
             origin = self.trace.link.origin if self.trace.link else None
             pointed = origin.rows if origin else errors.rows_of(self.refusal) if self.refusal else None
             trials = Trials(self.replayer, self.damage, origin, self.fault.error, self.has_rivals)
-            fails = trials.fails if self.case.live is None else None
             rerun, layouts = self.replayer.rerun, self.trace.outcome.layouts
+            fails = trials.fails if self._may_replay() else None
             fixed = rerun.fixed_shapes or self.group is not None  # else this rank would have a batch like no other's
             search = SampleSearch(rerun, fails, pointed, origin, layouts, fixed)
-            rows, indices, lines = search.run_within(self.part.batch, self.part.rows) if self.part else search.run()
-            return replace(finding, rows=rows, indices=indices, samples=lines)
+            found = search.run_within(self.part.batch, self.part.rows) if self.part else search.run()
+            self.rows_stand_out = found.stand_out
+            return replace(finding, rows=found.rows, indices=found.indices, samples=found.lines)
         return finding
 
     def _gathered(self, mine: bool) -> dict[str, Any]:
@@ -251,6 +259,12 @@ class _Diagnosis:
             if self.case.cores is not None and self.group is not None:
                 return self.case.cores.gather(self.training, mine=mine)
         return {}
+
+    def _with_early_core(self, finding: Finding, whole: dict[str, Any]) -> Finding:
+        """On an accelerator a replay on other data could cost the device, and so the core is written twice."""
+        if self.training.index().device.type == "cpu" or not self._may_replay():
+            return finding
+        return replace(finding, core_path=self._with_core(finding, whole).core_path)
 
     def _with_core(self, finding: Finding, whole: dict[str, Any]) -> Finding:
         cores, link = self.case.cores, self.trace.link

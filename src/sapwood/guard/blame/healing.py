@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from sapwood.guard.step.inputs import Arguments
 from sapwood.program.inputs import leaf_name
 from sapwood.tree.walk import flatten
 
-_MOST_ELEMENTS = 1 << 12
+_MOST_ELEMENTS = 1 << 20
 
 
 class Healer(Observer):
@@ -55,12 +56,15 @@ def healed_arguments(arguments: Arguments, origins: Collection[Origin]) -> Argum
     return healed
 
 
-def element_that_reaches(replayer: Replayer, origin: Origin, born: Tensor, damage: list[Damage]) -> Tensor | None:
-    """Of the elements `born` at an origin, some of which are masked out later, one that does the damage alone."""
+def element_that_reaches(
+    replayer: Replayer, origin: Origin, position: int, born: Tensor, damage: list[Damage]
+) -> Tensor | None:
+    """Of the elements `born` in an origin's output, some of which are masked out later, one that does the damage."""
     places = born.reshape(-1).nonzero().flatten() if born.count_nonzero() <= _MOST_ELEMENTS else None
 
     def reaches(kept: Tensor) -> bool:
-        with replayer.run([_HealerOfElements(origin, born.reshape(-1).index_fill(0, kept, False))]) as outcome:
+        healer = _HealerOfElements(origin.order, position, born.reshape(-1).index_fill(0, kept, False))
+        with replayer.run([healer]) as outcome:
             return bool(outcome.like(damage))
 
     if places is None or len(places) < 2 or reaches(places[:0]):
@@ -72,14 +76,16 @@ def element_that_reaches(replayer: Replayer, origin: Origin, born: Tensor, damag
     return alone if reaches(places) else None
 
 
+@dataclass
 class _HealerOfElements(Observer):
-    def __init__(self, origin: Origin, healed: Tensor) -> None:
-        self._origin, self._healed = origin, healed
+    index: int
+    position: int
+    healed: Tensor
 
     def after(self, call: Call, result: Any) -> None:
-        if call.index == self._origin.order and self._origin.call is not None:
-            values = outputs_of(call, result)[self._origin.call.position]
-            values.detach().masked_fill_(self._healed.view(values.shape), HARMLESS)
+        if call.index == self.index:
+            values = outputs_of(call, result)[self.position]
+            values.detach().masked_fill_(self.healed.view(values.shape), HARMLESS)
 
 
 def _healed(values: Tensor, *, masks_too: bool) -> Tensor:

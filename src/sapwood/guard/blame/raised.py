@@ -2,6 +2,7 @@
 
 import dis
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,22 +12,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sapwood import _torch, tree
 from sapwood._finite import exact
 from sapwood._observe.calls import Call, Observer, tensors_in
-from sapwood._observe.sites import Site, is_sapwoods, is_torchs
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import Locator, Site, is_sapwoods, is_torchs
 from sapwood._tensors import dense_values
 from sapwood.guard.blame.attribution import substituted
 from sapwood.guard.blame.healing import Healer, healed_arguments
 from sapwood.guard.blame.taint import Link, Origin
 from sapwood.guard.blame.trace import Trace, traced
 from sapwood.guard.blame.tracker import Blame
-from sapwood.guard.replay.limits import Refused, refused
+from sapwood.guard.replay.limits import Refused, refused, refused_by_distribution, refused_by_function
 from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.step.discovery import attributes
 
 _TORCHS_INDEX_ERROR = re.compile(r"dimension|in self|^Target|^index .* (size|tensor)|^\w+\(\):|is out of range;")
-_MOST_SUSPECTS = 4
+_MOST_SUSPECTS = 8
 _MOST_LEAVES = 1000
 
 
@@ -37,8 +41,10 @@ class Refusal:
     site: Site
     index: int
     call: Call | None = None
-    """With copies of its inputs, if the operator itself raised."""
+    """With copies of its inputs, if an operator raised."""
     value: Refused | None = None
+    is_check: bool = False
+    """Whether it was a distribution's check that raised."""
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -55,7 +61,12 @@ def has_lost_the_device(error: BaseException) -> bool:
 
 
 def came_out_of_torch(error: BaseException) -> bool:
-    entry = innermost(error)
+    """Whether torch raised this exception, or one that the step caught and raised this from."""
+    return any(map(_is_torchs_own, _chain(error)))
+
+
+def _is_torchs_own(error: BaseException) -> bool:
+    entry = _innermost(error)
     if entry is None or isinstance(error, SystemExit):
         return False
     code = entry.tb_frame.f_code
@@ -71,14 +82,16 @@ def is_suspect(error: BaseException) -> bool:
     if came_out_of_torch(error):
         return True
     values = list(_variables(error))
-    if any(exact.find([value for value in values if isinstance(value, Tensor)])):
+    found = exact.find([value for value in values if isinstance(value, Tensor)])
+    numbers = [value for value in values if exact.is_non_finite_number(value)]
+    if any(kinds.nan for kinds in found) or any(np.isnan(number).any() for number in numbers):
         return True
-    # A lone Inf is often a first `best_loss`. It counts only for what a check of it would raise.
-    is_check = isinstance(error, SystemExit | AssertionError | ArithmeticError | ValueError | RuntimeError)
-    return any(is_check or np.isnan(value).any() for value in values if exact.is_non_finite_number(value))
+    # An Inf is often a mask, or a first `best_loss`. It counts only for what a check of it would raise.
+    is_other = isinstance(error, LookupError | TypeError | AttributeError | NameError | OSError | ImportError)
+    return not is_other and (any(found) or bool(numbers))
 
 
-def innermost(error: BaseException) -> TracebackType | None:
+def _innermost(error: BaseException) -> TracebackType | None:
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next
@@ -101,28 +114,62 @@ def find_cause(replayer: Replayer, live: BaseException, *, record: bool) -> tupl
         if not is_alike(outcome.error, live) or outcome.error is None or last.refusal is None:
             return None
         held = [link for value in _variables(outcome.error) for link in _links_of(value, blame, last.refusal.site)]
-        suspects = {link.origin: link for link in reversed([*last.links, *held, *reversed(blame.in_python)])}
-        links = [link for link in reversed(suspects.values()) if not link.origin.deliberate][:_MOST_SUSPECTS]
-        traces = [tracing.trace({}, link) for link in links]
-        nothing = tracing.trace({})
+        suspects: dict[Origin, Link] = {}
+        for link in (*last.links, *held, *reversed(blame.in_python)):
+            if not link.origin.deliberate or link.origin.mask is not None:  # a mask that has leaked is a fault
+                suspects.setdefault(link.origin, link)
+        traces = [tracing.trace({}, link) for link in list(suspects.values())[:_MOST_SUSPECTS]]
+        nothing, refusal = tracing.trace({}), last.refusal
         for trace in (*traces, nothing):
             trace.outcome = outcome
-        last.refusal.value = last.refusal.value or _refused_by_distribution(live)
-    # A factorisation may refuse the healed matrix too, and is sure to refuse one with NaN in it.
-    if isinstance(live, torch.linalg.LinAlgError) and links and last.is_fresh:
-        return traces[0], None
+        if refusal.value is None and (checked := _refused_in_python(outcome.error)):
+            refusal.call, refusal.value, refusal.is_check = None, checked, True
 
     def cures(origins: list[Origin]) -> bool:
         healer = Healer(origins, limit=2 * last.count + 50)
         with replayer.run([healer], healed_arguments(replayer.arguments(), origins)) as healed:
             return not is_alike(healed.error, live)
 
-    if links and cures([link.origin for link in links]):
-        alone = (trace for trace, link in zip(traces, links, strict=True) if len(links) == 1 or cures([link.origin]))
+    # What was refused for its NaN may be refused when healed too: as a matrix of equal rows is, or a sum that is not 1.
+    is_sure = isinstance(live, torch.linalg.LinAlgError) and last.is_matrix_bad
+    is_sure |= refusal.value is not None and refusal.value.is_non_finite
+    if traces and (is_sure or cures(list(suspects))):
+        alone = (trace for trace, origin in zip(traces, suspects, strict=False) if len(traces) == 1 or cures([origin]))
         return next(alone, traces[0]), None
-    if tracing.recorder is not None and (position := tracing.recorder.position(last.refusal.index)) is not None:
+    if refusal.call is None and refusal.value is None:
+        return nothing, _refusing_function(replayer, live)
+    if tracing.recorder is not None and (position := tracing.recorder.position(refusal.index)) is not None:
         nothing.way = [position]
-    return nothing, last.refusal
+    return nothing, refusal
+
+
+def _refusing_function(replayer: Replayer, live: BaseException) -> Refusal | None:
+    """Some of torch's functions, such as `one_hot`, check their arguments before any operator runs."""
+    if not came_out_of_torch(live):
+        return None
+    with replayer.run(around=(functions := _Functions(replayer))) as outcome:
+        return functions.refusal if any(id(error) == functions.error for error in _chain(outcome.error)) else None
+
+
+class _Functions(TorchFunctionMode):
+    """Remembers the last of torch's functions that raised, and the id of its exception."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        super().__init__()
+        self.refusal: Refusal | None = None
+        self.error: int | None = None
+        self._locator = Locator(replayer.training.roots)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            return function(*args, **kwargs or {})
+        except Exception as error:
+            name = {"__getitem__": "select", "__setitem__": "select"}.get(function.__name__, function.__name__)
+            site = self._locator.locate(sys._getframe(), _torch.Schema("torch", name))
+            self.refusal, self.error = Refusal(site, -1, None, refused_by_function(name, args, kwargs or {})), id(error)
+            raise
 
 
 class _LastCalls(Observer):
@@ -132,17 +179,15 @@ class _LastCalls(Observer):
         self.refusal: Refusal | None = None
         self.links: list[Link] = []
         self.count = 0
-        self._blame, self._seen_at = blame, -1
-
-    @property
-    def is_fresh(self) -> bool:
-        """Whether they went into one of the last few calls."""
-        return self.count - self._seen_at <= 3
+        self.is_matrix_bad = False
+        """Whether the latest operator of `linalg` was given such a value."""
+        self._blame = blame
 
     def after(self, call: Call, result: Any) -> None:
         self.count = call.index
         tensors = list(tensors_in(result))
-        if not all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors) or not tensors:
+        is_floating = all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
+        if not (tensors and is_floating) or "linalg" in call.schema.name:
             self._look_at(call)
         at_same_line = self.refusal is not None and self.refusal.site[2:4] == call.site[2:4]
         if any(tensor.dim() for tensor in tensors) or not at_same_line:
@@ -156,8 +201,10 @@ class _LastCalls(Observer):
         self.refusal = Refusal(call.site, call.index, kept, refused(kept))
 
     def _look_at(self, call: Call) -> None:
-        if links := [link for tensor in tensors_in(call.args) for link in self._blame.links_of(tensor, call.site)]:
-            self.links, self._seen_at = [*links, *self.links[:_MOST_SUSPECTS]], call.index
+        links = [link for tensor in tensors_in(call.args) for link in self._blame.links_of(tensor, call.site)]
+        self.links = [*links, *self.links[:_MOST_SUSPECTS]]
+        if "linalg" in call.schema.name and "check_errors" not in call.schema.name:
+            self.is_matrix_bad = bool(links)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -169,19 +216,32 @@ def _links_of(value: Any, blame: Blame, site: Site) -> list[Link]:
     return blame.links_of(value.detach(), site) if isinstance(value, Tensor) else []
 
 
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and the exceptions that the step itself was handling when it raised that."""
+    seen: set[BaseException] = set()
+    while error is not None and error not in seen and not is_control_flow(error):
+        yield error
+        seen.add(error)
+        frames, error = [frame for frame, _ in _frames(error)], error.__cause__ or error.__context__
+        if error is not None and (error.__traceback__ is None or error.__traceback__.tb_frame not in frames):
+            return
+
+
 def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
     return [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not is_sapwoods(frame.f_code)]
 
 
 def _variables(error: BaseException) -> Iterator[Any]:
-    """The leaves of the variables in the exception's frames, the innermost first."""
-    for frame, _ in reversed(_frames(error)):
-        for name, value in list(frame.f_locals.items()):
+    """The leaves of the variables in the exception's frames, the innermost first, and the tensors that objects hold."""
+    frames = [frame for each in _chain(error) for frame, _ in _frames(each)]
+    for frame in dict.fromkeys(reversed(frames)):
+        for name, value in variables_of(frame).items():
             if not name.startswith("__") and len(value if isinstance(value, list | dict) else ()) <= _MOST_LEAVES:
                 try:
-                    yield from (leaf for leaf in tree.leaves(value) if not isinstance(leaf, nn.Parameter))
+                    leaves = tree.leaves(value) + [v for v in attributes(value).values() if isinstance(v, Tensor)]
                 except (ValueError, TypeError):  # a container that holds itself, say
                     continue
+                yield from (leaf for leaf in leaves if not isinstance(leaf, nn.Parameter))
 
 
 def _place(error: BaseException) -> tuple[str, int] | None:
@@ -189,16 +249,9 @@ def _place(error: BaseException) -> tuple[str, int] | None:
     return places[-1] if places else None
 
 
-def _refused_by_distribution(error: BaseException) -> Refused | None:
+def _refused_in_python(error: BaseException) -> Refused | None:
     """What `torch.distributions` found outside a constraint, from the variables of its check."""
-    entry = innermost(error)
+    entry = _innermost([*_chain(error)][-1])
     if entry is None or not is_torchs(entry.tb_frame.f_code):
         return None
-    local = entry.tb_frame.f_locals
-    value, valid, owner = local.get("value"), local.get("valid"), local.get("self")
-    if not (isinstance(owner, torch.distributions.Distribution) and torch.is_tensor(valid) and torch.is_tensor(value)):
-        return None
-    noun = f"{type(owner).__name__}'s {local.get('param', 'sample')}"
-    shown = value.detach() if value.shape == valid.shape else value.detach().flatten(valid.dim()).sum(-1)
-    limit = f"it must be {local.get('constraint', local.get('support'))}"
-    return Refused(noun if value.shape == valid.shape else f"sum of {noun}", shown.clone(), ~valid, limit)
+    return refused_by_distribution(variables_of(entry.tb_frame))

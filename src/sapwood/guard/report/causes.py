@@ -60,10 +60,25 @@ class Facts:
         self.op = self.site.op
         self.operator = plain(self.call.operator.__name__.partition(".")[0])
         self.backward = self.site.phase == "backward" and not self.site.recomputed
-        self.index = first_indices(self.call.born)[0] if exact.anywhere(self.call.born) else ()
-        self.where = positions(self.call.born)
+        shown = self.call.born
+        self.is_far_outside = (far := self._far_outside()) is not None and exact.anywhere(far)
+        if self.is_far_outside and far is not None:
+            shown = far
+        self.index = first_indices(shown)[0] if exact.anywhere(shown) else ()
+        self.where = positions(shown)
         self.made = self.value(self.call.output)
         self.tensors = [t for t in tensors_in(list(self.call.named.values())) if floating_values(t) is not None]
+
+    def _far_outside(self) -> Tensor | None:
+        """The bad elements whose input lies further outside the operator's domain than rounding could put it."""
+        operand = self.call.named.get("self")
+        if self.backward or self.op not in _DOMAINS or not isinstance(operand, Tensor) or operand.is_complex():
+            return None
+        (low, high), slack = _DOMAINS[self.op], max(1e-3, 8 * torch.finfo(self.call.output.dtype).eps)
+        far = operand < (low or 0) - slack
+        if high is not None:
+            far |= operand > high + slack
+        return (far & self.call.born).contiguous()
 
     def value(self, argument: Any) -> Any:
         """What an argument holds at the first bad element; None if it has no such element."""
@@ -161,7 +176,9 @@ def _mask(f: Facts) -> Explanation | None:
         return None
     mask = f"the mask from {f.mask_at}"
     finite = Change(_FINITE_MASK, f.mask_site and rewrites.with_finite_mask, site=f.mask_site)
-    if "softmax" in f.op and not f.backward and isinstance(dim := f.call.named.get("dim"), int):
+    dim = f.call.named.get("dim") if "softmax" in f.op else -1 if f.operator == "sub" else None
+    is_whole_row = isinstance(dim, int) and f.call.born.dim() > 0 and f.call.born.all(dim).any()
+    if is_whole_row and not f.backward and ("softmax" in f.op or _is_one_a_row(f.call.named["other"])):
         return Explanation(
             f"a row was fully masked: every value along dim {dim} was -Inf{positions(f.call.born.all(dim))} ({mask})",
             "leave one position of each row unmasked",
@@ -191,6 +208,9 @@ def _empty_mean(f: Facts) -> Explanation | None:
             "find out why this batch has no target, such as a text cut off before its answer",
             [Change(f"if that is expected, use {fix}", rewrites.as_sum_over_count)],
         )
+    if f.op.startswith("weight_norm") and not f.backward and f.made != f.made and not f.argument("v"):
+        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
+        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
     first = f.call.named.get("self")
     if f.backward or not isinstance(first, Tensor):
         return None
@@ -202,9 +222,6 @@ def _empty_mean(f: Facts) -> Explanation | None:
         because = f"it took the spread of fewer than two values (shape {list(first.shape)}), which is 0/0"
         fix = "if a last batch or minibatch has one sample, drop it (drop_last=True); if not, look for the mistake"
         return Explanation(because, f"{fix} {f.where_input_is_made()}")
-    if f.op.startswith("weight_norm") and f.made != f.made and not f.tensors[0][f.index[:1]].any():
-        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
-        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
     return None
 
 
@@ -238,9 +255,7 @@ def _outside_domain(f: Facts) -> str | None:
 def _domain(f: Facts) -> Explanation | None:
     if (because := _outside_domain(f)) is None:
         return None
-    (low, high), at = _DOMAINS[f.op], f.argument("self")
-    beyond = 0 if isinstance(at, complex) else max((low or 0) - at, 0 if high is None else at - high)
-    if beyond <= max(1e-3, 8 * torch.finfo(f.call.output.dtype).eps):
+    if not f.is_far_outside:
         return f.clamped(because)
     because += "; that is too far outside for a rounding error"
     return Explanation(because, f"look for the mistake {f.where_input_is_made()}")
@@ -288,6 +303,11 @@ def _inputs(f: Facts) -> Explanation:
             [Change("pass zero_infinity=True", rewrites.with_zero_infinity)],
         )
     return Explanation(f"it gave {made}{f.where}{inputs}")
+
+
+def _is_one_a_row(value: Any) -> bool:
+    """Whether this could be the maximum or the logsumexp of each row."""
+    return isinstance(value, Tensor) and value.shape[-1:] in ((), (1,))
 
 
 def _largest(tensor: Tensor) -> float:

@@ -1,6 +1,7 @@
 """Puts an exception about a value into words."""
 
 import dataclasses
+import re
 import textwrap
 import traceback
 from typing import Any
@@ -14,6 +15,8 @@ from sapwood.guard.replay.limits import Refused
 from sapwood.guard.report import wording
 from sapwood.guard.report.places import first_indices, number, positions, quote
 
+_LONGEST = 120
+
 
 def name_of(error: BaseException) -> str:
     return type(error).__name__.lstrip("_")
@@ -26,7 +29,9 @@ def summary(error: BaseException) -> str:
     ('ValueError: It is NaN', 'SystemExit')
     """
     sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")
-    text = textwrap.shorten(printable(sentence, 400), 120, placeholder=" [...]")
+    while len(sentence) > _LONGEST and (shorter := re.sub(r" ?\([^()]*\):?", "", sentence)) != sentence:
+        sentence = shorter
+    text = textwrap.shorten(printable(sentence, 400), _LONGEST, placeholder=" [...]")
     return f"{name_of(error)}: {text}" if text else name_of(error)
 
 
@@ -38,14 +43,24 @@ def with_refusal(finding: Finding, refusal: Refusal, error: BaseException) -> Fi
     elif value.noun == "matrix":
         because, fix = f"the matrix{positions(value.bad)} is finite, but {value.limit}", value.fix
     else:
-        held = value.values[first_indices(value.bad)[0]].item()
-        because, fix = f"{value.noun} {held if isinstance(held, int) else number(held)}", value.fix
-        because += f"{positions(value.bad)}; {value.limit}"
+        because, fix = f"{value.noun}{_shown(value)}{positions(value.bad)}; {value.limit}", value.fix
+    if refusal.call is not None and site.op == "linalg_check_errors":
+        site = site._replace(op=refusal.call.args[1].removeprefix("torch.").replace(".", "_"))
     phase: Any = "forward" if site.recomputed else site.phase
     place = wording.at_site(site)
-    if refusal.call is None and value is not None:
+    if refusal.is_check and value is not None:
         place["origin"] = place["origin"].replace(site.op, f"the check of {value.noun}", 1)
     return dataclasses.replace(finding, phase=phase, reproduced=True, because=because, fix=fix, **place)
+
+
+def _shown(value: Refused) -> str:
+    """The first refused value, with the digits that tell it from a round limit."""
+    held = value.values[first_indices(value.bad)[0]]
+    if held.dim():
+        return " is refused"
+    item = held.item()
+    text = str(item) if isinstance(item, int) else number(item, 8 if number(item) in ("1", "-1") else 5)
+    return f" is {text}" if "'s" in value.noun else f" {text}"
 
 
 def rows_of(refusal: Refusal) -> Rows | None:

@@ -157,6 +157,7 @@ def _outside(origin: Origin) -> dict[str, Any]:
 
 
 def _name(site: Site) -> str:
+    site = site._replace(op=site.op.removesuffix("_forward") if "loss" in site.op else site.op)
     if site.phase == "backward" and not site.recomputed:
         return f"{'second derivative' if site.second else 'backward'} of {site.op}"
     return f"{site.op} in the update" if site.phase == "optimizer" else site.op

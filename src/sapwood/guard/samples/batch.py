@@ -89,7 +89,7 @@ class Batch:
         """A line for each of the first rows, with the ids and text that the batch has for it."""
         details = {}
         for row in rows[:_SHOWN]:
-            names = {(text.partition(".")[2] if micro_batch else "") or text: None for text in self._names(row)}
+            names = {re.sub(r"^\d+\.", "", text): None for text in self._names(row)}
             known = [f"dataset index {indices[row]}"] if indices else []
             details[row] = [*known, *names, *filter(None, [caption and caption(self.arguments, row)])]
         arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in _columns(self.arguments) if _is_array(c)}

@@ -48,7 +48,7 @@ class Search:
             if suspects:
                 return self._among(suspects)
             if self.size < 2:
-                return GuiltyRows([0], "it is the only sample of this batch") if self.size else GuiltyRows()
+                return GuiltyRows([0]) if self.size else GuiltyRows()
             if 0 < len(hints) < self.size and (hinted := self._hinted(list(hints))):
                 return hinted
             found = self._within(list(range(self.size)))

@@ -22,6 +22,8 @@ class Samples(NamedTuple):
     rows: list[int] | None = None
     indices: list[int] | None = None
     lines: tuple[str, ...] = ()
+    stand_out: bool = False
+    """Whether the batch has other rows."""
 
 
 @dataclass
@@ -66,7 +68,9 @@ class SampleSearch:
         lines = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
         lines = [f"{where}, {line}" for line in lines[:1] if where] + lines[bool(where) :]
         known = known or batch.indices()
-        return Samples(rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])))
+        return Samples(
+            rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])), len(rows) < batch.size
+        )
 
     def _search(self, arguments: Arguments, leaf: str | None) -> tuple[Batch | None, GuiltyRows]:
         budget, first = BUDGET, None
@@ -88,10 +92,10 @@ class SampleSearch:
         pointed = self.pointed
         is_elsewhere = first.everywhere if first else leaf is None and self.fails is not None
         if is_elsewhere and pointed is not None and 0 < 2 * len(pointed.bad) <= pointed.size:
-            why = "the step fails on any part of them" if first else "they have no rows"
+            why = "every part of them fails" if first else "they have no rows"
             rows = f"{plural(len(pointed.bad), 'row')} {listed(pointed.bad, 8)} of {pointed.size}"
             return None, GuiltyRows(
-                note=f"not among the arguments, since {why}; the origin's result is bad in its {rows}"
+                note=f"not among the arguments, since {why}; at the origin, the bad values lie in {rows}"
             )
         return None, first or GuiltyRows()
 

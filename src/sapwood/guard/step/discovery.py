@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_torchs
 
 _MOST_ENTRIES = 1000
@@ -59,7 +60,7 @@ def scalars_on_stack(frame: FrameType | None, top: FrameType | None) -> list[Ten
     """The single numbers in the variables of the frames from `frame` up to `top`. The loss is among them."""
     found: dict[int, Tensor] = {}
     while top is not None and frame is not None and frame is not top:
-        for value in () if is_torchs(frame.f_code) else frame.f_locals.values():
+        for value in () if is_torchs(frame.f_code) else variables_of(frame).values():
             for item in itertools.islice(value.values(), _MOST_ENTRIES) if isinstance(value, dict) else (value,):
                 if is_scalar(item):
                     found[id(item)] = item
