@@ -20,14 +20,14 @@ def name_of(case):
 def run(case, **options):
     model, optimizer, step, batches = case()
     guard = sw.Guard(model, optimizer, snapshot=case.phase == "optimizer", **options)
-    guarded = guard(step)
+    guarded, raises = guard(step), case.raises or ()
     for batch in batches:
         before = [p.detach().clone() for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
         try:
             guarded(batch)
         except sw.NonFiniteError as error:
             return error.finding, model, before
-        except case.raises or () as error:
+        except raises as error:
             (finding,) = guard.findings
             assert str(finding) in error.__notes__[0] and finding.error == type(error).__name__
             return finding, model, before

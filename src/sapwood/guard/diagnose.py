@@ -249,7 +249,7 @@ class _Diagnosis:
             fixed = rerun.fixed_shapes or self.group is not None  # else this rank would have a batch like no other's
             search = SampleSearch(rerun, fails, pointed, origin, layouts, fixed)
             found = search.run_within(self.part.batch, self.part.rows) if self.part else search.run()
-            self.rows_stand_out = found.stand_out
+            self.rows_stand_out = search.has_innocent_rows
             return replace(finding, rows=found.rows, indices=found.indices, samples=found.lines)
         return finding
 

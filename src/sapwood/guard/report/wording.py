@@ -121,7 +121,7 @@ def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace
     mask_at = None
     if (mask := origin.mask) is not None:
         mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step"
-    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at, mask and mask.site))
+    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at, mask.site if mask else None))
 
 
 def _is_in_loss(trace: Trace) -> bool:

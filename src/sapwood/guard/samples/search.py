@@ -22,8 +22,6 @@ class Samples(NamedTuple):
     rows: list[int] | None = None
     indices: list[int] | None = None
     lines: tuple[str, ...] = ()
-    stand_out: bool = False
-    """Whether the batch has other rows."""
 
 
 @dataclass
@@ -36,6 +34,8 @@ class SampleSearch:
     origin: Origin | None
     layouts: Layouts
     fixed_shapes: bool
+    has_innocent_rows: bool = False
+    """Whether the search has named some rows, and not all."""
 
     def run(self) -> Samples:
         arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
@@ -64,13 +64,12 @@ class SampleSearch:
     def _described(
         self, batch: Batch, rows: list[int], indices: Sequence[list[int]], where: str, note: str | None
     ) -> Samples:
+        self.has_innocent_rows = len(rows) < batch.size
         known = indices[0] if len(indices) == 1 and len(indices[0]) == batch.size else None
         lines = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
         lines = [f"{where}, {line}" for line in lines[:1] if where] + lines[bool(where) :]
         known = known or batch.indices()
-        return Samples(
-            rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])), len(rows) < batch.size
-        )
+        return Samples(rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])))
 
     def _search(self, arguments: Arguments, leaf: str | None) -> tuple[Batch | None, GuiltyRows]:
         budget, first = BUDGET, None
