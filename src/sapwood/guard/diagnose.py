@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sapwood import _ranks
+from sapwood import _random, _ranks
 from sapwood._ranks import on_any
 from sapwood.guard import recovery
 from sapwood.guard.blame import raised
@@ -173,6 +173,9 @@ class _Diagnosis:
                 return unknown.in_weights(finding, self.damage, record.updates, by_update=by_update)
             if not (trace.failure or trace.damage) and outcome.compiled and self._fails_compiled():
                 return unknown.only_compiled(finding)
+            draws_unseen = any(map(_random.has_hidden_state, self.training.index().modules))
+            if draws_unseen and not (trace.failure or trace.damage):
+                return unknown.with_hidden_dropout(finding)
             return unknown.not_traced(finding, trace)
         return replace(finding, origin="unknown")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood import _random
+from sapwood import _random, _torch
 from sapwood._finite import exact
 from sapwood._observe.calls import Call, tensors_in
 from sapwood._tensors import computable, floating_values
@@ -40,6 +40,7 @@ class Causes(NamedTuple):
 def outputs_of(call: Call, result: Any) -> list[Tensor]:
     """The values that a call returned or wrote, each once, of those that can be non-finite."""
     tensors = {id(tensor): tensor for tensor in (*tensors_in(result), *call.written())}
+    tensors.pop(id(_torch.padded_with_inf(call.schema.name, {}, result)), None)
     return [values for tensor in tensors.values() if (values := floating_values(tensor)) is not None]
 
 

@@ -137,7 +137,9 @@ class Blame(Observer):
 
     def _tainted_inputs(self, call: Call) -> dict[int, Taint]:
         taints = {}
-        read = [value for name, value in call.named().items() if name not in call.schema.out]
+        named = call.named()
+        padded = _torch.padded_with_inf(call.schema.name, named)
+        read = [value for name, value in named.items() if name not in call.schema.out and value is not padded]
         for tensor in tensors_in(read if call.schema.name != "lift_fresh" else ()):
             if id(tensor) not in taints and (place := floating_values(tensor)) is not None:
                 values = floating_values(self._overwritten.get(id(tensor), tensor))

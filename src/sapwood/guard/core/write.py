@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from sapwood import _files, _torch, tree
-from sapwood._observe.calls import Call
+from sapwood._observe.calls import Call, tensors_in
 from sapwood._state import encoding
 from sapwood._state import file as stored
 from sapwood._state import objects as states
@@ -161,6 +161,7 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
     if call is not None:
         named = call.named() if isinstance(call, Call) else call.named
         origin = {"operator": str(call.operator), "args": call.args, "kwargs": call.kwargs, "named": named}
+        origin["devices"] = [str(tensor.device) for tensor in tensors_in((call.args, tuple(call.kwargs.values())))]
     forward_input = evidence.origin.forward_input if evidence.origin else None
     names = {id(parameter): name for name, parameter in training.named_parameters()}
     in_models = {id(parameter) for model in training.models for parameter in model.parameters()}

@@ -34,6 +34,11 @@ def only_compiled(finding: Finding) -> Finding:
     return replace(finding, origin=origin, fix="compile smaller parts, or try backend='aot_eager'")
 
 
+def with_hidden_dropout(finding: Finding) -> Finding:
+    origin = "unknown: not reproduced; cuDNN's dropout between recurrent layers draws other numbers in a replay"
+    return replace(finding, origin=origin, fix="pass every_op=True to the Guard, to trace the live step")
+
+
 def not_traced(finding: Finding, trace: Trace) -> Finding:
     if trace.damage and trace.link is None:
         origin = "not an operator of torch's: the value was made in Python, in NumPy or by an extension"
