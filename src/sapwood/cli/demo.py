@@ -1,6 +1,13 @@
-"""Train a small model until it meets a NaN, explain it, and check a fix."""
+"""Run an ordinary script into a NaN under `sapwood run`, and check a fix on its core."""
 
 import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+_SCRIPT = os.path.join(os.path.dirname(__file__), "demo_model.py")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -8,40 +15,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.progress import Progress
-
-    import sapwood as sw
-    from sapwood.cli import demo_model
-    from sapwood.guard import page
-
-    sw.set_seed(0)
-    model, optimizer, step = demo_model.training()
-    guard = sw.Guard(model, optimizer, core_dir=args.core_dir)
-    guarded = guard(step)
-    print("Training a model that tells whether two waveforms have the same pitch.")
-    try:
-        with Progress() as progress:
-            task = progress.add_task("training", total=demo_model.STEPS)
-            for batch in demo_model.batches():
-                progress.update(task, advance=1, description=f"loss {guarded(batch).item():.3f}")
-    except sw.NonFiniteError as error:
-        print(f"\nsapwood.NonFiniteError: {error}\n")
-        path = error.core_path
-    else:
-        print("This run met no NaN.")
+    words = ["sapwood", "run", "--core-dir", args.core_dir, _SCRIPT]
+    print("This script learns whether two waveforms have the same pitch. It has no line of Sapwood in it.")
+    print(f"\n$ {shlex.join(words)}", flush=True)
+    output = ""
+    with subprocess.Popen(
+        [sys.executable, "-m", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as script:
+        for line in script.stdout or ():
+            print(line, end="", flush=True)
+            output += line
+    if script.returncode == 0:
         return 0
-    if path is None:
-        raise OSError(f"no core could be written to {args.core_dir}; choose another folder with --core-dir")
+    if (shown := re.search(r"sapwood show (.+)", output)) is None:
+        raise OSError(f"no core was written to {args.core_dir}; choose another folder with --core-dir")
+    _check_a_fix(shlex.split(shown[1])[0])
+    return 0
 
-    core = sw.Core.load(path)
-    print("Replaying the core.")
+
+def _check_a_fix(core: str) -> None:
+    import torch
+
+    from sapwood import Guard
+    from sapwood.cli.demo_model import Siamese
+
+    model = Siamese()
+    guard = Guard(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
+    print("\nThe core holds the weights and the batch, so a fix can be tried on that one step.")
     for label, eps in (("as it was", 0.0), ("with squared.clamp_min(1e-12)", 1e-12)):
         model.head.distance.eps = eps
-        finding = guard.replay(core, step)
+        finding = guard.replay(core, lambda batch: model(batch).backward())
         print(f"  {label + ':':32}{'the fault is gone' if finding is None else f'fails again at the {finding.origin}'}")
-    try:
-        page.draw(core, f"{path}.html")
-        print(f"\nOpen {path}.html to see the fault on the step's graph.")
-    except ImportError as error:
-        print(f"\nNo page was drawn: {error}")
-    return 0

@@ -1,14 +1,13 @@
-"""The demo's model and data: a siamese network on pairs of notes, of which a few are rests."""
+"""An ordinary training script: a siamese network on pairs of notes, of which a few are rests."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-STEPS = 400
-
+_STEPS = 400
 _PITCHES = 6
 _SAMPLES = 64
 _BATCH = 32
@@ -47,22 +46,8 @@ class Siamese(nn.Module):
         return loss
 
 
-def training() -> tuple[Siamese, torch.optim.Optimizer, Callable[[dict[str, Any]], Tensor]]:
-    model = Siamese()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-
-    def step(batch: dict[str, Any]) -> Tensor:
-        optimizer.zero_grad()
-        loss: Tensor = model(batch)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    return model, optimizer, step
-
-
 def batches() -> Iterator[dict[str, Any]]:
-    for index in range(STEPS):
+    for index in range(_STEPS):
         left, other = torch.randint(_PITCHES, (2, _BATCH))
         right = torch.where(torch.rand(_BATCH) < 0.5, left, other)
         ids = [f"pair-{index * _BATCH + row}" for row in range(_BATCH)]
@@ -73,3 +58,16 @@ def _notes(pitches: Tensor) -> Tensor:
     time = torch.linspace(0, 2 * math.pi, _SAMPLES)
     waves = torch.sin((pitches[:, None] + 2) * time + 2 * math.pi * torch.rand(_BATCH, 1))
     return (waves + 0.1 * torch.randn_like(waves)) * (torch.rand(_BATCH, 1) >= _RESTS)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model = Siamese()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step, batch in enumerate(batches()):
+        optimizer.zero_grad()
+        loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        if step % 50 == 0:
+            print(f"step {step:3}  loss {loss.item():.3f}", flush=True)
