@@ -72,11 +72,11 @@ def _summary(watch: "Watch") -> str:
     own = f"the script's own guard watched {counted(watch.own_steps, 'step')}" * bool(watch.own_steps)
     if not (loop.updates or loop.backward_passes or guard.findings or loop.gave_up):
         return f"{own or 'saw no training: the main thread made no backward pass and no update'}."
+    steps = {"fault": [each.step for each in guard.findings], "spike": [each.step for each in guard.spikes]}
     found = [
-        counted(len(things), noun) for noun, things in (("fault", guard.findings), ("spike", guard.spikes)) if things
+        f"{counted(len(at), noun)} ({'the last ' * (len(at) > 1)}at step {at[-1]})" for noun, at in steps.items() if at
     ]
-    latest = f", the last fault at step {guard.findings[-1].step}" if guard.findings else ""
-    parts = [f"watched {counted(loop.updates, 'update')}", f"found {' and '.join(found) or 'no fault'}{latest}", own]
+    parts = [f"watched {counted(loop.updates, 'update')}", f"found {' and '.join(found) or 'no fault'}", own]
     return "; ".join(filter(None, [*parts, loop.gave_up and f"then stopped watching: {loop.gave_up}"])) + "."
 
 

@@ -18,8 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import handle_torch_function
 
 from sapwood import _torch
-from sapwood._observe.sites import is_sapwoods
+from sapwood._observe.sites import is_sapwoods, is_torchs
 from sapwood.guard.driver import Driver
+from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.guard import Guard
 from sapwood.guard.tape.places import is_stand_in
 from sapwood.integrations.watch.loop import Loop
@@ -198,5 +199,7 @@ def _drop_our_frames(error: BaseException | None) -> None:
         elif not kept or not (is_sapwoods(code) or is_stand_in(code)):
             kept.append(entry)
         entry = entry.tb_next
+    while isinstance(error, NonFiniteError) and len(kept) > 1 and is_torchs(kept[-1].tb_frame.f_code):
+        kept.pop()  # which only called our hook
     for entry, following in zip(kept, [*kept[1:], None], strict=False):
         entry.tb_next = following
