@@ -207,3 +207,16 @@ def returning_a_distribution(bad=False):
         model(x).log_prob(torch.ones(6)).mean().neg().backward()
         optimizer.step()
     return [model]
+
+
+def recurrent(bad=False):
+    """Truncated backpropagation: the state goes from step to step, and its graph does not."""
+    model, state = nn.GRU(4, 4, batch_first=True), torch.zeros(1, 6, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in lengths(bad):
+        state = state.detach()
+        optimizer.zero_grad()
+        output, state = model(x[:, None], state)
+        (output[:, 0] * x).square().sum(1).sqrt().mean().backward()
+        optimizer.step()
+    return [model]

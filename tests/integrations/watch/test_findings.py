@@ -24,6 +24,7 @@ ROOT_OF_ZERO = [
     loops.checkpointed,
     functools.partial(loops.checkpointed, reentrant=True),
     loops.returning_a_distribution,
+    loops.recurrent,
 ]
 
 
@@ -93,6 +94,36 @@ def test_a_batch_made_from_numpy():
     assert (finding.phase, finding.leaf, finding.rows) == ("input", "table", [3])
 
 
+def test_an_observation_that_a_distribution_refuses():
+    model = nn.Linear(3, 2)
+
+    def loop():
+        state = torch.from_numpy(np.array([0, np.nan, 0], np.float32))
+        torch.distributions.Categorical(model(state).softmax(-1))
+
+    finding = failure(loop, raises=ValueError)
+    assert (finding.phase, finding.leaf) == ("input", "state")
+
+
+def test_a_batch_from_a_replay_buffer_has_the_name_that_the_loop_gives_it():
+    model, optimizer, _ = training(model=nn.Linear(4, 1))
+    stored = {"states": np.ones((9, 4), np.float32), "rewards": np.ones((9, 1), np.float32)}
+    stored["rewards"][7] = np.nan
+
+    def loop():
+        data = {name: torch.tensor(values[[2, 7, 5]]) for name, values in stored.items()}
+        (model(data["states"]) - data["rewards"]).square().mean().backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.phase, finding.leaf, finding.rows) == ("input", "rewards", [1])
+
+
+def test_a_recurrent_state_is_an_input_and_not_made_again():
+    core = sw.Core.load(failure(loops.recurrent, True).core_path)
+    assert sorted(core.kwargs) == ["hx", "input", "x"] and core.kwargs["hx"].shape == (1, 6, 4)
+
+
 def test_a_micro_batch_from_a_loader():
     model, optimizer, _ = training()
     samples = [{"x": torch.randn(4) * (index != 13), "name": f"s{index}"} for index in range(32)]
@@ -105,6 +136,19 @@ def test_a_micro_batch_from_a_loader():
 
     finding = failure(loop)
     assert origin(finding) == ORIGIN and finding.indices == [13] and "name='s13'" in str(finding)
+
+
+def test_a_micro_batch_that_was_made_by_hand():
+    model, optimizer, _ = training()
+
+    def loop():
+        for bad in (), (), (5,):
+            model({"x": batch(*bad)["x"]}).backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert origin(finding) == ORIGIN and finding.rows == [5] and "micro-batch 2" in str(finding)
+    assert not sw.Core.load(finding.core_path).kwargs["batches"][2]["x"][5].any()
 
 
 def test_a_nan_that_no_scale_cures():

@@ -1,17 +1,20 @@
 """The tensors that a tape starts from, arranged and named as the loop has them."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
-from sapwood import tree
+from sapwood import _torch, tree
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
-from sapwood.guard.tape.entries import Rows, Slot
+from sapwood.guard.tape.entries import Entry, Rows, Slot
 from sapwood.guard.tape.places import is_stand_in
+from sapwood.program.inputs import parameter_names
 from sapwood.tree.paths import Path
 from sapwood.tree.walk import Spec, flatten
 
@@ -33,12 +36,20 @@ class _Variable(NamedTuple):
     spec: Spec
 
 
-def named(inputs: dict[Slot, Any], frames: Iterable[FrameType]) -> Named:
-    """Each input as part of the variable that holds it, such as the whole batch with its ids, where there is one."""
-    result, left = Named({}, {}, []), dict(inputs)
+def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[FrameType]) -> Named:
+    """Each input as part of the variable that holds it, such as the whole batch with its ids, where there is one.
+
+    Any other has the name of the parameter that it was passed as, or a number.
+    """
+    result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
     batches = list({id(slot.rows[0]): slot.rows[0] for slot in inputs if slot.rows}.values())
     if len(batches) > 1:  # the loop's variables have only the last of them
         result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
+    elif not batches and (parts := _micro_batches(entries, left)):
+        result.values["batches"] = [{} for _ in parts]
+        for position, part in enumerate(parts):
+            for slot in part:
+                _put(slot, left.pop(slot), passed_as.get(slot), ("batches", position), result)
     known = [_listed(rows.indices) for rows in batches]
     result.indices.extend(known if all(known) else [])
 
@@ -51,10 +62,39 @@ def named(inputs: dict[Slot, Any], frames: Iterable[FrameType]) -> Named:
         result.values[name] = spec.unflatten(
             [left.pop(s) if s else leaf for s, leaf in zip(slots, leaves, strict=True)]
         )
-    for position, (slot, value) in enumerate(left.items()):
-        result.paths[slot] = (f"tensor_{position}",)
-        result.values[f"tensor_{position}"] = value
+    for slot, value in left.items():
+        _put(slot, value, passed_as.get(slot), (), result)
     return result
+
+
+def _put(slot: Slot, value: Any, name: str | None, within: Path, result: Named) -> None:
+    siblings = tree.get(result.values, *within)
+    if name is None or name in siblings:
+        name = next(each for count in itertools.count() if (each := f"{name or 'tensor'}_{count}") not in siblings)
+    siblings[name], result.paths[slot] = value, (*within, name)
+
+
+def _parameter_names(entries: Sequence[Entry]) -> dict[Slot, str]:
+    names: dict[Slot, str] = {}
+    for entry in reversed(entries):
+        if entry.args and isinstance(module := entry.args[0], nn.Module):
+            passed = [*zip(parameter_names(_torch.unwrap(module)), entry.args[1:], strict=False), *entry.kwargs.items()]
+            passed += [(str(key), item) for _, value in passed if type(value) is dict for key, item in value.items()]
+            names.update({value: name for name, value in passed if isinstance(value, Slot)})
+    return names
+
+
+def _micro_batches(entries: Sequence[Entry], inputs: dict[Slot, Any]) -> list[list[Slot]]:
+    """For each of several backward passes, the inputs that only it needs, if those are alike for all of them."""
+    used: list[dict[Slot, None]] = [{}]
+    for entry in entries:
+        used[-1].update(dict.fromkeys(slot for slot in entry.inputs if slot in inputs))
+        if getattr(entry.function, "__name__", None) == "backward":
+            used.append({})
+    uses = Counter(slot for slots in used for slot in slots)
+    parts = [[slot for slot in slots if uses[slot] == 1] for slots in used[:-1]]
+    kinds = {tuple((inputs[slot].dtype, inputs[slot].ndim) for slot in slots) for slots in parts}
+    return parts if len(parts) > 1 and len(kinds) == 1 and parts[0] else []
 
 
 def _filled(rows: Rows, start: Path, left: dict[Slot, Any], result: Named) -> Any:

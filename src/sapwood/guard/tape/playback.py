@@ -1,9 +1,10 @@
 """A tape as a step that can be replayed."""
 
 import contextlib
+import functools
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -19,11 +20,12 @@ from sapwood.guard.tape import inputs as naming
 from sapwood.guard.tape.checks import Check, checks_behind, raising_place
 from sapwood.guard.tape.entries import Entry, Slot, decoded, tensors_of
 from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.slicing import sliced
+from sapwood.guard.tape.slicing import only_fetches, sliced
 from sapwood.guard.tape.tape import Tape
 from sapwood.tree.paths import Path
 
 _SHORT, _LONG = 256, 2000
+_MOST_PARTS = 8
 
 
 @dataclass
@@ -66,7 +68,7 @@ class TapeSource:
 
         def is_data(entry: Entry) -> bool:
             is_made_up = all(slot.base not in from_outside for slot in entry.inputs)
-            return entry.is_old or entry.kind == "selection" or is_made_up
+            return entry.is_old or entry.kind == "selection" or is_made_up or only_fetches(entry)
 
         kept, inputs = sliced(entries, wanted, is_root, is_data)
         if len(kept) > _SHORT:
@@ -74,16 +76,17 @@ class TapeSource:
         index = self.training.index()
         own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
         live = {slot: slot.ref() for slot in inputs if id(slot.ref()) in own}
-        values, paths, indices = naming.named({s: v for s, v in inputs.items() if s not in live}, _frames(error))
+        values, paths, indices = naming.named({s: v for s, v in inputs.items() if s not in live}, kept, _frames(error))
         ending = (error, raising_place(error), checks) if error is not None and (checks or last is not None) else None
         # A lone batch whose parts have names is passed by position, as it is to a step function.
         lone = next(iter(values)) if len(values) == 1 and isinstance(next(iter(values.values())), Mapping) else None
         arguments: Arguments = ((), values) if lone is None else ((values[lone],), {})
         step = _Playback(kept, paths, lone, live, tape.result, ending)
         is_whole = not any(_is_lost(slot, value) for slot, value in inputs.items() if slot not in live)
-        return Rerun(
-            step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, len(kept) > _LONG
-        )
+        # A batch that was taken from a buffer which the tape filled, piece by piece, is not among the inputs.
+        is_rollout = len(values) > _MOST_PARTS and any(entry.kind == "selection" for entry in kept)
+        is_long = is_rollout or len(kept) > _LONG
+        return Rerun(step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, is_long)
 
 
 @dataclass
@@ -111,7 +114,9 @@ class _Playback:
                 if last_uses.get(each) is entry:
                     values.pop(each, None)  # type: ignore[arg-type]
         if self.ending is not None and self.ending[1] is not None and (checks := self._checks()):
-            self.ending[1].call(None, _raise_if, (self.ending[0], checks, [values[c.slot] for c in checks]), {})
+            # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
+            raise_if = functools.partial(_raise_if, self.ending[0], [check.holds for check in checks])
+            self.ending[1].call(None, raise_if, [values[check.slot] for check in checks], {})
         found = {name: [values[slot] for slot in slots] for name, slots in self.result.items()}
         if "loss" in found:
             return found | {"loss": sum(loss.detach().reshape(()) for loss in found["loss"]) / len(found["loss"])}
@@ -125,7 +130,7 @@ class _Playback:
         if self.ending is not None and self.ending[1] is not None:
             live, place, _ = self.ending
             if type(error) is not type(live) and type(error) is type(live.__cause__ or live.__context__):
-                place.call(None, _raise_if, (live, [], []), {})  # type: ignore[union-attr]
+                place.call(None, _raise_if, (live, []), {})  # type: ignore[union-attr]
 
     @staticmethod
     def _play(entry: Entry, values: dict[Slot, Any]) -> None:
@@ -148,8 +153,8 @@ def _refuse(*batch: Any, **inputs: Any) -> None:
     raise LookupError("a tensor that the step began with has been overwritten")
 
 
-def _raise_if(error: BaseException, checks: list[Check], tensors: list[Tensor]) -> None:
-    if all(check.holds(tensor) for check, tensor in zip(checks, tensors, strict=True)):
+def _raise_if(error: BaseException, conditions: list[Callable[[Tensor], bool]], *tensors: Tensor) -> None:
+    if all(holds(tensor) for holds, tensor in zip(conditions, tensors, strict=True)):
         raise type(error).__new__(type(error), *error.args)
 
 

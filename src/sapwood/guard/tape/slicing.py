@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from sapwood import _torch
@@ -67,6 +68,14 @@ def _at_hand(slots: set[Slot], entry: Entry) -> dict[Slot, Tensor] | None:
         if not (tensor.dim() or entry.is_old or entry.kind == "selection"):  # a lone number is no batch
             return None
         values[slot] = tensor
-    # A bad value among the rows taken from a tensor that the tape did not make is an input, since nothing made it.
-    is_from_outside = entry.kind == "selection" and entry.inputs[0].initial is not None and not entry.inputs[0].parents
-    return values if is_from_outside or not any(exact.find(list(values.values()))) else None
+    return values if only_fetches(entry) or not any(exact.find(list(values.values()))) else None
+
+
+def only_fetches(entry: Entry) -> bool:
+    """Whether it takes rows of a tensor that the tape did not make, or converts an array that nothing holds any more.
+
+    A bad value in its result is then an input, since no entry made it.
+    """
+    if entry.kind == "selection":
+        return entry.inputs[0].initial is not None and not entry.inputs[0].parents
+    return bool(entry.inputs) and all(isinstance(s.initial, np.ndarray) and s.ref() is None for s in entry.inputs)

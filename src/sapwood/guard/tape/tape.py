@@ -201,6 +201,9 @@ class Tape:
     def _in_use(self) -> list[Slot]:
         """The floating tensors that the tape has made or written, that are alive, and that no past step has used up."""
         for entry in self.entries:
+            if len(entry.outputs) > 1 and any(slot.is_spent for slot in filter(None, entry.outputs)):
+                for slot in filter(None, entry.outputs):  # such as an RNN's state, which shares the freed graph
+                    slot.is_spent = True
             if spent := [slot for slot in entry.inputs if slot.is_spent]:
                 for slot in (*filter(None, entry.outputs), *entry.written):  # past a `detach`, a new graph begins
                     slot.is_spent |= not slot.has_graph or any(each.has_graph for each in spent)
