@@ -44,7 +44,7 @@ def test_the_module_that_grew_first_is_named():
         step(*sizes)
     assert fault(step, 1e39, 1.0).history[1:3] == (
         "the gradient norm has been growing since step 20, from 1.414 to 1e+12",
-        "the gradients grew first in early",
+        "the gradients grew first in module early",
     )
 
 
@@ -68,6 +68,8 @@ def test_a_bad_batch_is_not(earlier):
         ([2.0] * 50 + [90.0, 80.0, 2.0], None),
         ([2.0] * 50 + [90.0], None),
         ([2.0 * 0.8**step for step in range(100)] + [1e-6, 1e-5], None),
+        ([2.17, 1.4, 6.5, 6.0], None),
+        ([-1e-8, 0.02, 0.5, 0.3], None),
         ([0.0] * 9, None),
         ([], None),
     ],
@@ -75,3 +77,8 @@ def test_a_bad_batch_is_not(earlier):
 def test_since_when(losses, since):
     growth = growth_in([Step(number, loss) for number, loss in enumerate(losses)])
     assert (growth and growth.since) == since
+
+
+def test_a_level_that_has_long_been_higher_is_not_said_to_grow():
+    growth = growth_in([Step(number, 2.0 if number < 50 else 6.0) for number in range(300)])
+    assert growth.lines() == ["the loss has stayed high since step 50, from 2 to 6"]

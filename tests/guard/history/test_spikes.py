@@ -30,6 +30,7 @@ HEALTHY = {
     "a log-likelihood": lambda n: 2 - STEPS / 200 + 0.1 * n,
     "a slow rise": lambda n: (1 + STEPS / 100) * (1 + 0.02 * n),
     "two tasks": lambda n: np.where(STEPS % 2, 1.0, 5.0) * (1 + 0.02 * n),
+    "a hinge": lambda n: np.maximum(0, n - 0.6),
     "a constant": lambda n: 0 * n,
 }
 
@@ -50,6 +51,13 @@ def test_a_spike_on_any_of_them_is_found(name, added):
 
 def test_a_steep_fall_does_not_hide_a_spike():
     assert spikes_in(np.exp(-STEPS[:60] / 15) + 2.0 * (STEPS[:60] == 50)) == [50]
+
+
+@pytest.mark.parametrize("step", [25, 40, 60, 100])
+def test_nor_does_the_bend_at_the_start_of_a_run(step):
+    values = (6 + 5 / (1 + (STEPS / 30) ** 2)) * (1 + 0.005 * noise(0))
+    values[step] = 1.3 * np.median(values[max(0, step - 32) : step])
+    assert spikes_in(values) == [step]
 
 
 def test_a_norm_that_grows_through_warm_up_is_no_spike():
@@ -143,7 +151,7 @@ def test_the_module_is_the_one_whose_gradients_grew():
 
     for x in [0.1] * 20 + [100.0]:
         step(x)
-    assert str(guard.spikes[0]).endswith("The gradients grew most in wild.")
+    assert str(guard.spikes[0]).endswith("The gradients grew most in module wild.")
 
 
 def test_a_skipped_batch_leaves_no_trace_in_the_buffers():

@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from sapwood import _ranks
 from sapwood.guard.finding import Finding
-from sapwood.guard.history.series import NEGLIGIBLE, What, band_of
-from sapwood.guard.history.spikes import NOUNS, growth_by_module, module_name
-from sapwood.guard.history.steps import Step
+from sapwood.guard.history.series import FEWEST, NEGLIGIBLE, What, band_of
+from sapwood.guard.history.spikes import NOUNS, module_name, most_grown
+from sapwood.guard.history.steps import Step, by_optimizer
 
 _BEFORE = 32
 """How many steps before a rise show what was usual."""
-_GROWN: dict[What, float] = {"loss": 2.0, "gradient": 10.0}
-_DIVERGED: dict[What, float] = {"loss": 10.0, "gradient": 1000.0}
+_GROWN = 2.0
+_DIVERGED: dict[What, float] = {"loss": 10.0, "gradient": 100.0}
 _BEYOND_DOUBT = 1e4
 _SURGE = 3
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,9 +26,10 @@ _SHOWN = 24
 
 @dataclass(frozen=True)
 class Growth:
-    """A number that has stayed above its `usual` value through `steps`, and has reached `factor` times that."""
+    """A number that has stayed above its `usual` value through `steps`. `factor` is how far, with 1 for not at all."""
 
     what: What
+    whose: str
     usual: float
     value: float
     factor: float
@@ -38,24 +40,19 @@ class Growth:
     def since(self) -> int:
         return self.steps[0].step
 
-    @property
-    def usual_rate(self) -> float | None:
-        rates = [step.lr for step in self.before if step.lr is not None]
-        return median(rates) if rates else None
-
-    @property
-    def top_rate(self) -> float | None:
-        """The highest learning rate, from the update before the first high value on."""
-        return max((step.lr for step in (*self.before[-2:], *self.steps) if step.lr is not None), default=None)
-
     def lines(self) -> list[str]:
         """Since when, where first, and what the learning rate did."""
+        first = (self.steps[0].value(self.what) or 0.0) - self.usual
+        did = "been growing" if len(self.steps) < FEWEST or self.value - self.usual > 2 * first else "stayed high"
         since = f"since step {self.since}, from {self.usual:.4g} to {self.value:.4g}"
-        lines = [f"{NOUNS[self.what]} has been growing {since}"]
-        if (module := self._first_module()) is not None:
+        lines = [f"{NOUNS[self.what]}{self.whose} has {did} {since}"]
+        modules = (most_grown(self.before, step, 3) for step in self.steps[:_BEFORE])
+        if (module := next((module for module in modules if module is not None), None)) is not None:
             lines.append(f"the gradients grew first in {module_name(module)}")
-        if (usual := self.usual_rate) is not None and (top := self.top_rate) is not None:
-            last = next((step.lr for step in reversed(self.steps) if step.lr is not None), top)
+        if earlier := [step.lr for step in self.before if step.lr is not None]:
+            # It is the update before the first high value that made it high.
+            rates = earlier[-2:] + [step.lr for step in self.steps if step.lr is not None]
+            usual, top, last = median(earlier), max(rates), rates[-1]
             if top > 1.05 * usual:
                 did = f"rose from {usual:.3g} to {top:.3g}" + f", and is now {last:.3g}" * (last < 0.95 * top)
             else:
@@ -63,46 +60,35 @@ class Growth:
             lines.append(f"the learning rate {did}")
         return lines
 
-    def _first_module(self) -> str | None:
-        for step in self.steps[:_BEFORE]:
-            growth = growth_by_module(self.before, step)
-            if growth and max(growth.values()) > 3:
-                return max(growth, key=growth.__getitem__)
-        return None
 
-
-def growth_in(history: Sequence[Step], least: dict[What, float] = _GROWN) -> Growth | None:
+def growth_in(history: Sequence[Step], least: float = _GROWN) -> Growth | None:
     """The rise that the history ends in: of a loss if there is one, or else of a gradient norm."""
-    kept = [step for step in history if step.outcome != "undone" and step.optimizer >= 0]
-    optimizers = dict.fromkeys(step.optimizer for step in reversed(kept[-_BEFORE:]))
-    found = [_growth([s for s in kept if s.optimizer == o], what) for what in NOUNS for o in optimizers]
-    grown = [growth for growth in found if growth is not None and growth.factor >= least[growth.what]]
+    kept = by_optimizer([step for step in history if step.outcome != "undone"])
+    found = [_growth(steps, what, whose) for what in NOUNS for whose, steps in kept.items()]
+    grown = [growth for growth in found if growth is not None and growth.factor >= least]
     return max(grown, key=lambda growth: growth.factor >= _DIVERGED[growth.what], default=None)
 
 
-def _growth(steps: list[Step], what: What) -> Growth | None:
-    steps = [step for step in steps if (value := _value(step, what)) is not None and math.isfinite(value)]
-    values = [_value(step, what) or 0.0 for step in steps]
+def _growth(steps: list[Step], what: What, whose: str) -> Growth | None:
+    steps = [step for step in steps if (value := step.value(what)) is not None and math.isfinite(value)]
+    values = [step.value(what) or 0.0 for step in steps]
     lowest_from = list(itertools.accumulate(reversed(values), min))[::-1]
-    size = abs(median(values[:_BEFORE] or [0.0]))
+    size, value = abs(median(values[:_BEFORE] or [0.0])), max(values[-2:], default=0.0)
     for start in range(1, len(values)):
         if values[start - 1] >= lowest_from[start]:
             continue
-        usual, limit = band_of(values[max(0, start - _BEFORE) : start], what)
-        unit = max(abs(usual), NEGLIGIBLE * size * (start >= _BEFORE))
-        if lowest_from[start] > limit and unit:
-            value = max(values[start:][-2:])
-            factor = 1 + (value - usual) / unit
-            # One high value may be one bad batch, and so may any number of them that reached no update.
-            moved = any(step.outcome == "ok" for step in steps[start:])
-            if (len(values) - start > 1 and moved) or factor >= _BEYOND_DOUBT:
-                return Growth(what, usual, value, factor, steps[max(0, start - _BEFORE) : start], steps[start:])
-            return None
+        before = slice(max(0, start - _BEFORE), start)
+        usual, limit = band_of(values[before], what)
+        unit = max(abs(usual), limit - usual, NEGLIGIBLE * size * (start >= _BEFORE))
+        if start < FEWEST:  # a run's first values do not show how much they vary, and may be near 0 by chance
+            unit = 10 * max(unit, 1)
+        factor = 1 + (value - usual) / unit
+        # One high value may be one bad batch, and so may any number of them that reached no update.
+        has_lasted = len(values) - start > 1 and any(step.outcome == "ok" for step in steps[start:])
+        if lowest_from[start] > limit and (start >= FEWEST or factor >= _GROWN):
+            is_sure = has_lasted or factor >= _BEYOND_DOUBT
+            return Growth(what, whose, usual, value, factor, steps[before], steps[start:]) if is_sure else None
     return None
-
-
-def _value(step: Step, what: What) -> float | None:
-    return step.loss if what == "loss" else step.grad_norm
 
 
 def surge_in(history: Sequence[Step]) -> tuple[float, Step] | None:
@@ -119,6 +105,8 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
 
     `swollen` tells of weights that have grown beyond doubt. One update can do that, and leave no rise to be seen.
     """
+    if finding.phase == "input":  # which no weights can have caused
+        return dataclasses.replace(finding, history=tuple(filter(None, [in_a_line(history)])))
     growth, surge = growth_in(history), surge_in(history)
     lines = [in_a_line(history), *(growth.lines() if growth else ()), swollen]
     rate = next((step.lr for step in reversed(history) if step.lr is not None), None)
@@ -127,9 +115,23 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
     elif growth is None and swollen and rate is not None:
         lines.append(f"the learning rate was {rate:.3g}")
     finding = dataclasses.replace(finding, history=tuple(filter(None, lines)))
-    if finding.phase != "input" and (swollen or (growth is not None and _is_decisive(growth, finding))):
+    if swollen or (growth is not None and _is_decisive(growth, finding)):
         return as_diverged(finding, growth.since if growth else finding.step)
     return finding
+
+
+def finding_of(history: Sequence[Step], usual: float) -> Finding:
+    """For weights that have diverged with no NaN or Inf."""
+    number, growth = history[-1].step, growth_in(history, 1.0)
+    finding = Finding(
+        number,
+        _ranks.rank(),
+        weights="updated",
+        headline=f"step {number} has a loss far above the usual {usual:.4g}. The weights are finite but have diverged.",
+        because="the loss has stayed high, and on this very batch the earlier weights do far better",
+        history=tuple(filter(None, [in_a_line(history), *(growth.lines() if growth else ())])),
+    )
+    return as_diverged(finding, growth.since if growth else number)
 
 
 def _is_decisive(growth: Growth, finding: Finding) -> bool:
@@ -141,10 +143,8 @@ def _is_decisive(growth: Growth, finding: Finding) -> bool:
 def as_diverged(finding: Finding, since: int) -> Finding:
     """`finding`, with the blame on the run."""
     headline = re.sub(r"(?<=he weights are )(intact|updated, and finite)", "finite but have diverged", finding.headline)
-    fix = (
-        "skipping will not help, since the run is at fault and not this batch: go back to weights from well before "
-        f"step {since}, and lower the learning rate or warm it up for longer"
-    )
+    weights = "start again" if since < FEWEST else f"go back to weights from well before step {since}"
+    fix = f"skipping will not help: {weights}, with a lower learning rate or a longer warm-up"
     return dataclasses.replace(finding, headline=headline, fix=fix, diverged_since=since)
 
 
@@ -152,18 +152,17 @@ def in_a_line(history: Sequence[Step]) -> str | None:
     """The latest losses, or else gradient norms, as bars. A cross is one that is not finite.
 
     >>> in_a_line([Step(7, 4.0), Step(8, 3.9), Step(9, 40.0), Step(10, 4e3), Step(11, math.nan)])
-    'loss 4 ▁▁▃█x nan in steps 7 to 11'
+    'loss ▁▁▃█x from 4 to 4000 in steps 7 to 11'
     """
-    latest = [step for step in history if step.optimizer == history[-1].optimizer][-_SHOWN:]
+    whose, steps = next(iter(by_optimizer(history).items()), ("", []))
+    latest = steps[-_SHOWN:]
     for what, noun in NOUNS.items():
-        if sum(_value(step, what) is not None for step in latest) < 2:
-            continue
-        shown = [(s.step, v) for s in latest if (v := _value(s, what)) is not None or s.outcome == "failed"]
+        shown = [(s.step, v) for s in latest if (v := s.value(what)) is not None or s.outcome == "failed"]
         finite = [value for _, value in shown if value is not None and math.isfinite(value)]
-        if finite:
+        if len(finite) > 1:
             bars = "".join(_bar(value, min(finite), max(finite)) for _, value in shown)
-            first, last = ("" if value is None else f" {value:.4g}" for _, value in (shown[0], shown[-1]))
-            return f"{noun.removeprefix('the ')}{first} {bars}{last} in steps {shown[0][0]} to {shown[-1][0]}"
+            span = f"from {finite[0]:.4g} to {finite[-1]:.4g} in steps {shown[0][0]} to {shown[-1][0]}"
+            return f"{noun.removeprefix('the ')}{whose} {bars} {span}"
     return None
 
 

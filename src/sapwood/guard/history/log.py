@@ -21,45 +21,33 @@ class Log:
         self._names: dict[int, str] = {}
         self._modules: dict[int, tuple[list[int], tuple[str, ...]]] = {}
 
-    def write(self, record: StepRecord, outcome: Outcome) -> None:
-        self._raw.append((record.training, record.number, record.loss, record.scale, outcome, record.measures))
-        if len(self._raw) >= _AT_A_TIME or len(record.measures) > _AT_A_TIME or not self._names:
+    def write(self, record: StepRecord, outcome: Outcome, measures: Sequence[Measure]) -> None:
+        self._raw.append((record.training, record.number, record.loss, record.scale, outcome, measures))
+        if len(self._raw) >= _AT_A_TIME or len(measures) > _AT_A_TIME or not self._names:
             self.steps()
 
     def steps(self) -> deque[Step]:
         """The entries, oldest first. They hold no tensor."""
-        raw, self._raw = self._raw, []
-        for call in raw:
-            self._enter(*call)
-        return self._steps
+        raw, self._raw, steps = self._raw, [], self._steps
+        for training, number, loss, scale, outcome, measures in raw:
+            only = max(steps[-1].optimizer, 0) if steps else 0
+            last = measures[-1] if measures else Measure(only if len(training.optimizers) < 2 else -1)
+            parts = {
+                m.optimizer: Gradients(m.norm, self._modules_of(training, m), array.array("f", m.squares).tobytes())
+                for m in measures
+                if m.norm is not None
+            }
+            norm = math.hypot(*[part.norm for part in parts.values()]) if parts else None
+            if steps and steps[-1].step == number and steps[-1].grad_norm is None and steps[-1].outcome == "ok":
+                earlier = steps.pop().loss  # the micro-batches of a framework's step have its number, and are one entry
+                loss = loss if loss is None or earlier is None else loss + earlier
+            steps.append(Step(number, loss, norm, last.lr, scale, outcome, last.optimizer, (*parts.values(),)))
+        return steps
 
-    def _enter(
-        self,
-        training: Training,
-        number: int,
-        loss: float | None,
-        scale: float | None,
-        outcome: Outcome,
-        measures: Sequence[Measure],
-    ) -> None:
-        """The micro-batches of a framework's step have its number, and are one entry."""
-        steps, last = (
-            self._steps,
-            measures[-1] if measures else Measure(self._steps[-1].optimizer if self._steps else 0),
-        )
-        parts = {
-            measure.optimizer: Gradients(
-                measure.norm, self._modules_of(training, measure), array.array("f", measure.squares).tobytes()
-            )
-            for measure in measures
-            if measure.norm is not None
-        }
-        norm = math.hypot(*[part.norm for part in parts.values()]) if parts else None
-        if steps and steps[-1].step == number and steps[-1].grad_norm is None:
-            earlier = steps.pop()
-            if loss is not None and earlier.loss is not None and earlier.outcome == "ok":
-                loss += earlier.loss
-        steps.append(Step(number, loss, norm, last.lr, scale, outcome, last.optimizer, (*parts.values(),)))
+    def forget_models(self) -> None:
+        """Let go of their parameters, whose ids others may get."""
+        self.steps()
+        self._names, self._modules = {}, {}
 
     def _modules_of(self, training: Training, measure: Measure) -> tuple[str, ...]:
         """Which parameters have gradients may change at each step, as experts take turns, so all names are kept."""

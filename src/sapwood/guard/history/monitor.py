@@ -1,6 +1,8 @@
 """Follows a run from step to step: writes its history, and answers spikes and divergence."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import logging
 import math
@@ -10,6 +12,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from sapwood import _ranks
@@ -22,7 +25,7 @@ from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
 from sapwood.guard.history.log import LENGTH, Log
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
 from sapwood.guard.history.series import Band
-from sapwood.guard.history.spikes import Detector, Excess, Spike, growth_by_module
+from sapwood.guard.history.spikes import Detector, Excess, Spike, most_grown
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
 from sapwood.guard.step.call import StepRecord
@@ -42,11 +45,18 @@ class Monitor:
         self.spikes: list[Spike] = []
         self.early = EarlyWarnings()
         self.rollback = None if options.rollback is None else Rollback(options.rollback)
+        self.micro_batches = 1
+        """By how many the client divides the loss of its next calls. An epoch's last window may be a short one."""
+        self.resumed_at = 0
+        """The step that follows the history which was loaded, for a client that has no count of its own."""
         self._on_spike = options.on_spike
         self._detector = Detector()
         self._log = Log()
         self._first_size = math.inf
-        self._optimizers: list[weakref.ref[Optimizer]] = []
+        # Under a watch, optimizers come and go, so each gets a number that outlasts its position.
+        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._number_at: dict[int, int] = {}
+        self._numbered = 0
 
     @property
     def history(self) -> deque[Step]:
@@ -54,65 +64,67 @@ class Monitor:
 
     def screen(self, measure: Measure) -> bool:
         """Whether to leave out the update that has been measured."""
+        measure = self._comparable(measure)
         if self.rollback is not None and self.rollback.holds(measure):
             return True
         return self._on_spike == "skip" and self._detector.is_spike(measure)
 
     def begin(self, training: Training, number: int, is_damaged: bool) -> None:
         """The weights may be new: the run begins, or has been loaded."""
-        self.early.of_settings(training)
-        self._first_size = max(1.0, _largest_weight(training)[1])
+        self._meet(training)
         if self.rollback is not None and not self.rollback.states and training.optimizers and not is_damaged:
             self.rollback.keep(training, number, None, self._detector)
 
     def include(self, training: Training) -> None:
-        """Models and optimizers have come or gone. What is known of an optimizer moves with it."""
-        self.early.of_settings(training)
-        self._first_size = max(1.0, _largest_weight(training)[1])
-        if self.rollback is not None:
-            self.rollback.include(training)
-        now = {id(optimizer): position for position, optimizer in enumerate(training.optimizers)}
-        moved = {position: now.get(id(known()), -1) for position, known in enumerate(self._optimizers)}
-        self._optimizers = [weakref.ref(optimizer) for optimizer in training.optimizers]
-        if any(old != new for old, new in moved.items()):
-            series = self._detector.series.items()
-            self._detector.series = {moved.get(old, old): pair for old, pair in series if moved.get(old, old) >= 0}
-        self._log = Log(step._replace(optimizer=moved.get(step.optimizer, step.optimizer)) for step in self.history)
+        """Models and optimizers have come or gone."""
+        self._log.forget_models()
+        if new := [optimizer for optimizer in training.optimizers if optimizer not in self._numbers]:
+            self._meet(training)
+            self._numbers.update(zip(new, itertools.count(self._numbered)))
+            self._numbered += len(new)
+            for gone in self._detector.series.keys() - self._numbers.values():
+                if gone < self._numbered:  # else it was loaded, and its optimizer is still to come
+                    del self._detector.series[gone]
+        self._number_at = dict(enumerate(map(self._numbers.__getitem__, training.optimizers)))
+        if self.rollback is not None and self.rollback.lacks(training):
+            self.rollback = Rollback(self.rollback.every)
+            self.rollback.keep(training, self._next_step(), None, self._detector)
 
     def forget_weights(self) -> None:
         if self.rollback is not None:
             self.rollback = Rollback(self.rollback.every)
 
-    def write(self, record: StepRecord, outcome: Outcome) -> None:
-        self._log.write(record, outcome)
+    def write(self, record: StepRecord, outcome: Outcome) -> list[Measure]:
+        """Enter a call in the history, and give its numbers."""
+        measures = [*map(self._comparable, record.measures)]
+        self._log.write(record, outcome, measures)
         if record.scale is not None and (record.updates or outcome == "overflow"):
             self.early.of_scale(record.number, record.scale, outcome != "overflow")
+        return measures
 
     def note_finite(self, record: StepRecord) -> Finding | None:
         """Take in a call with no NaN or Inf. A finding says that the weights have diverged, and must go back."""
         if not record.measures:  # an evaluation
             return None
-        self.write(record, "skipped" if record.left_out else "ok")
+        measures = self.write(record, "skipped" if record.left_out else "ok")
+        training, detector, rollback = record.training, self._detector, self.rollback
         if record.largest >= NEAR_OVERFLOW:
-            self.early.of_sizes(record.number, record.largest, record.training)
-        detector, rollback = self._detector, self.rollback
+            self.early.of_sizes(record.number, record.largest, training)
         if self._on_spike is None and rollback is None:
             return None
-        found: list[Excess] = []
-        rise = None
-        for measure in record.measures:
-            found += detector.add(measure)
-            if rollback is not None:
-                rise = rollback.lasting_rise(measure, detector) or rise
+        was_calm = detector.is_calm
+        found = [excess for measure in measures for excess in detector.add(measure)]
         if found and self._on_spike is not None:
-            self._note_spike(record, found)
+            self._note_spike(record, found, was_calm)
         if rollback is None:
             return None
-        rollback.updates += bool(record.updates or not record.training.optimizers)
-        if rise is not None and rollback.states and self._is_in_the_weights(record, rise, rollback):
-            return self._finding_of(record, rise)
-        if record.updates or not record.training.optimizers:
-            rollback.keep(record.training, record.number + 1, record.scale, detector)
+        has_updated = bool(record.updates or not training.optimizers)
+        rollback.updates += has_updated
+        rise = [rollback.lasting_rise(measure, detector, len(training.optimizers) > 1) for measure in measures][-1]
+        if rise is not None and rollback.states and _is_in_the_weights(record, measures[-1], rise, rollback):
+            return divergence.finding_of(list(self.history), rise.usual)
+        if has_updated:
+            rollback.keep(training, record.number + 1, record.scale, detector)
         return None
 
     def with_history(self, training: Training, finding: Finding) -> Finding:
@@ -129,29 +141,15 @@ class Monitor:
         is_open = finding.diverged_since is None and finding.weights != "damaged" and finding.reproduced
         if rollback is None or not rollback.states or not is_open or finding.phase == "input":
             return finding
-        growth = divergence.growth_in(list(self.history))
-        if not on_any(record.group, bool(growth or divergence.surge_in(list(self.history))))[0]:
+        growth = divergence.growth_in(history := list(self.history))
+        if not on_any(record.group, bool(growth or divergence.surge_in(history)))[0]:
             return finding
-        with rollback.tried(record.training):
+        with rollback.tried():
             is_finite = trials.Trial(record, "gradient").on_each_rank() is not None
         if not is_finite:
             return finding
         finding = noted(finding, f"this step is finite on the weights from before step {rollback.states[0].step}")
         return divergence.as_diverged(finding, growth.since if growth else finding.step)
-
-    def _finding_of(self, record: StepRecord, rise: Band) -> Finding:
-        """For weights that have diverged with no NaN or Inf."""
-        history = list(self.history)
-        growth = divergence.growth_in(history, {"loss": 1.0, "gradient": math.inf})
-        finding = Finding(
-            record.number,
-            _ranks.rank(),
-            weights="updated",
-            headline=f"step {record.number} has a loss far above the usual {rise.usual:.4g}. The weights are intact.",
-            because="the loss has stayed high, and on this very batch the earlier weights do far better",
-            history=(*filter(None, [divergence.in_a_line(history)]), *(growth.lines() if growth else ())),
-        )
-        return divergence.as_diverged(finding, growth.since if growth else record.number)
 
     def roll_back(self, record: StepRecord, finding: Finding) -> tuple[Finding, bool]:
         """Go back to the good state. The finding says what was undone, and the flag whether the run is to go on."""
@@ -162,7 +160,7 @@ class Monitor:
         surge = divergence.surge_in(list(self.history))
         rates = {surge[1].optimizer: 2 * surge[0]} if surge else {}
         state, undone = rollback.go_back(record.training)
-        rollback.safe_rates, self._detector = rates, Detector(state.detector)
+        rollback.safe_rates, self._detector = rates, Detector(**state.detector)
         for position, step in enumerate(list(self.history)):
             if step.step >= state.step:
                 self.history[position] = step._replace(outcome="undone")
@@ -187,49 +185,66 @@ class Monitor:
         """Text, since thousands of leaves would slow each checkpoint down."""
         spikes = [dataclasses.asdict(spike) for spike in self.spikes[-LENGTH:]]
         early = {"said": sorted(self.early.said), "top_scale": self.early.top_scale}
-        learnt = {"series": self._detector.state(), "spikes": spikes, "early": early}
+        learnt = {"detector": self._detector.state_dict(), "spikes": spikes, "early": early}
         return {"history": self.stored_history(), "monitor": json.dumps(learnt)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         history, learnt = steps.from_text(state.get("history", "")), json.loads(state.get("monitor", "{}"))
         self._log = Log(history)
-        self._detector, self.early = Detector(learnt.get("series", ())), EarlyWarnings(**learnt.get("early", {}))
+        self.resumed_at = self._next_step()
+        self._detector, self.early = Detector(**learnt.get("detector", {})), EarlyWarnings(**learnt.get("early", {}))
         self.spikes[:] = [Spike(**spike | {"samples": tuple(spike["samples"])}) for spike in learnt.get("spikes", ())]
         self.forget_weights()
 
-    def _note_spike(self, record: StepRecord, found: list[Excess]) -> None:
+    def _next_step(self) -> int:
+        return self.history[-1].step + (self.history[-1].outcome != "overflow") if self.history else 0
+
+    def _meet(self, training: Training) -> None:
+        self.early.of_settings(training)
+        self._first_size = max(1.0, _largest_weight(training)[1])
+
+    def _comparable(self, measure: Measure) -> Measure:
+        """With the optimizer's number, and the loss as it was before it was divided among micro-batches."""
+        number = self._number_at.get(measure.optimizer, measure.optimizer)
+        if number == measure.optimizer and self.micro_batches == 1:
+            return measure
+        return measure._replace(optimizer=number, loss=measure.loss and measure.loss * self.micro_batches)
+
+    def _note_spike(self, record: StepRecord, found: list[Excess], was_calm: bool) -> None:
         accumulates = not record.updates and bool(record.training.optimizers)
         skips = self._on_spike == "skip" and (record.left_out or accumulates)
-        if not skips and not any(excess.new for excess in found):
+        if (excess := next((each for each in found if skips or each.new), None)) is None:
             return
-        excess = found[0] if skips else next(excess for excess in found if excess.new)
-        *before, step = [step for step in self.history if step.optimizer == self.history[-1].optimizer]
-        growth = growth_by_module(before[-_USUAL_FROM:], step)
-        module = max(growth, key=growth.__getitem__) if growth and max(growth.values()) > 1 else None
-        spike = Spike(record.number, excess.what, excess.value, excess.band.usual, module, rank=_ranks.rank())
+        history, group = self.history, record.group
+        *before, step = [step for step in history if step.optimizer == history[-1].optimizer]
+        module = most_grown(before[-_USUAL_FROM:], step, 2)
+        spike_of = functools.partial(Spike, record.number, excess.what, excess.value, excess.band.usual, module)
+        spike = spike_of(rank=_ranks.rank())
         if skips:
-            self.history[-1] = step._replace(outcome="skipped")
+            history[-1] = step._replace(outcome="skipped")
             record.training.index().drop_gradients()
             record.start.undo(flags=False, parameters=False)
-            rank, (rows, indices, lines) = trials.samples_of(record, excess)
-            spike = dataclasses.replace(spike, rows=rows, indices=indices, skipped=True, rank=rank, samples=lines)
-        if spike.rows or self._detector.begins_episode(found):
+            rank, named = trials.samples_of(record, excess)
+            lines = (f"on rank {rank}:", *named.lines) if named.rows and group is not None else named.lines
+            spike = spike_of(named.rows, named.indices, skipped=True, rank=rank, samples=lines)
+        if (spike.rows or (excess.new and was_calm)) and (group is None or dist.get_rank(group.process_group) == 0):
             log.warning("%s", spike)
         self.spikes.append(spike)
 
-    def _is_in_the_weights(self, record: StepRecord, rise: Band, rollback: Rollback) -> bool:
-        """A new phase of the data raises the loss too, but there the earlier weights do no better."""
-        loss = record.measures[-1].loss or 0.0
-        now = trials.Trial(record, "loss").on_each_rank()
-        with rollback.tried(record.training):
-            then = trials.Trial(record, "loss").on_each_rank()
-        if now is not None and then is not None and any(now):
-            is_better = loss * fmean(then) / (fmean(now) or math.inf) < (loss + rise.usual) / 2
-        else:  # the loss cannot be had again, or has overflowed since
-            is_better = then is not None and now is None
-        if not is_better:
-            rollback.accept_level()
-        return is_better
+
+def _is_in_the_weights(record: StepRecord, measure: Measure, rise: Band, rollback: Rollback) -> bool:
+    """A new phase of the data raises the loss too, but there the earlier weights do no better."""
+    loss = measure.loss or 0.0
+    now = trials.Trial(record, "loss").on_each_rank()
+    with rollback.tried():
+        then = trials.Trial(record, "loss").on_each_rank()
+    if now is not None and then is not None and any(now):
+        is_better = loss * fmean(then) / (fmean(now) or math.inf) < (loss + rise.usual) / 2
+    else:  # the loss cannot be had again, or has overflowed since
+        is_better = then is not None and now is None
+    if not is_better:
+        rollback.accept_level()
+    return is_better
 
 
 def _largest_weight(training: Training) -> tuple[str, float]:

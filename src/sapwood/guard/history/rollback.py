@@ -1,9 +1,10 @@
 """Copies of good weights in CPU memory, and the rules for going back to them."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,11 +35,10 @@ class Copy:
     def __init__(self, training: Training) -> None:
         others = [value for value in training.state.values() if isinstance(value, nn.Module)]
         index = ModelIndex([*training.models, *others], training.optimizers, training.loose)
-        self.optimizers = list(training.optimizers)
-        self.models = list(training.models)
-        self._outline = WeightSnapshot((), self.optimizers, values=False)
+        self.training = dataclasses.replace(training, models=[*training.models], optimizers=[*training.optimizers])
+        self._outline = WeightSnapshot((), self.training.optimizers, values=False)
         self._tables = [(table, dict(table.items())) for table in index.buffer_tables]
-        state = tree.leaves([list(optimizer.state.values()) for optimizer in self.optimizers])
+        state = tree.leaves([list(optimizer.state.values()) for optimizer in training.optimizers])
         tensors = {id(t): t for t in (*index.parameters, *index.buffers(), *state) if isinstance(t, Tensor)}.values()
         self._values = [
             (t, _torch.local(t.detach()).to("cpu", copy=True))
@@ -50,7 +50,7 @@ class Copy:
         """Schedules go on from where they are. Only an optimizer that is not torch's may keep state in its groups."""
         settings = [
             (group, {key: value for key, value in group.items() if key == "lr" or is_torchs_own(optimizer)})
-            for optimizer in self.optimizers
+            for optimizer in self.training.optimizers
             for group in optimizer.param_groups
         ]
         self._outline.restore()
@@ -64,12 +64,14 @@ class Copy:
         torch.clear_autocast_cache()
 
 
-class GoodState:
+class GoodState(NamedTuple):
     """The run as it was before `step`, after `updates` updates."""
 
-    def __init__(self, training: Training, step: int, updates: int, scale: float | None, detector: Detector) -> None:
-        self.copy, self.step, self.updates, self.scale = Copy(training), step, updates, scale
-        self.detector: list[Any] = detector.state()
+    copy: Copy
+    step: int
+    updates: int
+    scale: float | None
+    detector: dict[str, Any]
 
 
 class Rollback:
@@ -96,16 +98,16 @@ class Rollback:
             is_due = self.updates - self.states[-1].updates >= self.every
             if not (is_due and detector.is_calm and not any(self._above.values())):
                 return
+            training = self.states[-1].copy.training
         del self.states[:-1]  # before the next is taken, so that there are never three
-        self.states.append(GoodState(training, step, self.updates, scale, detector))
+        self.states.append(GoodState(Copy(training), step, self.updates, scale, detector.state_dict()))
 
-    def include(self, training: Training) -> None:
-        """Forget copies of other models or optimizers than the run has now."""
-        owners = training.models, training.optimizers
-        self.states = [state for state in self.states if (state.copy.models, state.copy.optimizers) == owners]
-        self._forget_bars()
+    def lacks(self, training: Training) -> bool:
+        """Whether the run now trains something of which there is no copy. A watch may lose sight of the rest."""
+        copied = [state.copy.training for state in self.states[:1]]
+        return any({*(training.optimizers or training.models)} - {*c.optimizers, *c.models} for c in copied)
 
-    def lasting_rise(self, measure: Measure, detector: Detector) -> Band | None:
+    def lasting_rise(self, measure: Measure, detector: Detector, has_rivals: bool) -> Band | None:
         """What the loss used to be, if it has now been far above that for some steps."""
         if measure.loss is None or not math.isfinite(measure.loss):
             return None
@@ -115,7 +117,7 @@ class Rollback:
         if not above and (bar is None or self._losses % _REFRESH < len(self._bars)):
             series = detector.series[key][0]
             # Where two optimizers compete, as in a GAN, one's loss rises whenever the other gains.
-            rise = 0.5 if len(detector.series) == 1 else 9.0
+            rise = 9.0 if has_rivals else 0.5
             band = series.band() if self._losses > self._settling else None
             usual, limit = band or (measure.loss, measure.loss + 9 * abs(measure.loss) or math.inf)
             limit = max(limit, usual + rise * abs(usual), usual + 10 * NEGLIGIBLE * series.size)
@@ -126,11 +128,7 @@ class Rollback:
     def accept_level(self) -> None:
         """The rise was not the weights' doing. Until the new level is the usual one, only ten times that is high."""
         self._settling = self._losses + _SETTLING
-        self._forget_bars()
-
-    def _forget_bars(self) -> None:
-        self._bars.clear()
-        self._above.clear()
+        self._bars, self._above = {}, {}
 
     def holds(self, measure: Measure) -> bool:
         """Whether to leave an update out, because its learning rate is still the one that led to a roll-back."""
@@ -143,9 +141,9 @@ class Rollback:
         return True
 
     @contextlib.contextmanager
-    def tried(self, training: Training) -> Iterator[None]:
+    def tried(self) -> Iterator[None]:
         """A block in which the weights are the good ones."""
-        now = Copy(training)
+        now = Copy(self.states[0].copy.training)
         try:
             self.states[0].copy.restore()
             yield
@@ -162,5 +160,5 @@ class Rollback:
             training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": state.scale})
         self.updates, self._reached = state.updates, self.updates
         self.in_a_row += 1
-        self._forget_bars()
+        self._bars, self._above = {}, {}
         return state, undone

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from sapwood._text import printable
-from sapwood.guard.history.series import Band, Series, What
+from sapwood.guard.history.series import NEGLIGIBLE, Band, Series, What
 from sapwood.guard.history.steps import Step
 from sapwood.guard.step.gate import Measure
 
@@ -22,7 +22,8 @@ class Spike:
     """A loss or a gradient norm far above the `usual` one. `str(spike)` is its warning.
 
     `module` is the one whose gradients grew the most, if any stand out. `rows` are searched for only if the update
-    was `skipped`; `indices` are their places in the dataset, and `samples` describes them.
+    was `skipped`; they are in the batch of `rank`, `indices` are their places in the dataset, and `samples` describes
+    them.
     """
 
     step: int
@@ -40,7 +41,7 @@ class Spike:
         text = f"step {self.step}: {NOUNS[self.what]} spiked to {self.value:.4g}, where {self.usual:.4g} is usual."
         if self.module is not None:
             text += f" The gradients grew most in {module_name(self.module)}."
-        text += " The update was skipped." * self.skipped
+        text += " The batch was skipped." * self.skipped
         return "\n".join([text, *(f"  {'' if i else 'samples':9}{printable(t)}" for i, t in enumerate(self.samples))])
 
 
@@ -56,18 +57,14 @@ class Excess(NamedTuple):
 class Detector:
     """A series of losses and one of gradient norms for each optimizer. It is shown only what all ranks agree on."""
 
-    def __init__(self, state: Sequence[Any] = ()) -> None:
-        self.series = {position: (Series(**loss), Series(**norm)) for position, loss, norm in state}
+    def __init__(self, series: Sequence[Any] = (), calm: int = _EPISODE) -> None:
+        self.series = {optimizer: (Series(**loss), Series(**norm)) for optimizer, loss, norm in series}
+        self._calm = calm
 
     @property
     def is_calm(self) -> bool:
         """Whether no episode is going on."""
-        return all(series.calm >= _EPISODE for pair in self.series.values() for series in pair)
-
-    def begins_episode(self, found: Sequence[Excess]) -> bool:
-        """Whether these values, the latest, are all that there is of an episode."""
-        troubled = sum(series.calm < _EPISODE for pair in self.series.values() for series in pair)
-        return all(excess.new for excess in found) and troubled <= len(found)
+        return self._calm >= _EPISODE
 
     def is_spike(self, measure: Measure) -> bool:
         pairs = zip(self.series.get(measure.optimizer, ()), (measure.loss, measure.norm), strict=False)
@@ -82,22 +79,23 @@ class Detector:
                 calm = series.calm
                 if band := series.add(value):
                     found.append(Excess(series.what, value, band, calm >= _EPISODE))
+        self._calm = 0 if found else self._calm + 1
         return found
 
-    def state(self) -> list[Any]:
-        return [[position, loss.state_dict(), norm.state_dict()] for position, (loss, norm) in self.series.items()]
+    def state_dict(self) -> dict[str, Any]:
+        series = [[optimizer, loss.state_dict(), norm.state_dict()] for optimizer, (loss, norm) in self.series.items()]
+        return {"series": series, "calm": self._calm}
 
 
-def growth_by_module(before: Sequence[Step], step: Step) -> dict[str, float]:
-    """Each module's gradient norm in `step`, over its usual one. Those with next to no share of it are left out."""
-    earlier = [each.module_norms for each in before]
-    growth = {}
+def most_grown(before: Sequence[Step], step: Step, least: float) -> str | None:
+    """The module whose gradient norm in `step` is furthest above its usual one, if that is over `least` times."""
+    earlier, growth = [each.module_norms for each in before], {}
     for module, norm in step.module_norms.items():
         usual = median([norms[module] for norms in earlier if module in norms] or [0.0])
-        if usual > 0 and norm > 0.01 * (step.grad_norm or 0):
+        if 0 < least * usual < norm and norm > NEGLIGIBLE * (step.grad_norm or 0):
             growth[module] = norm / usual
-    return growth
+    return max(growth, key=growth.__getitem__, default=None)
 
 
 def module_name(module: str) -> str:
-    return printable(module) or "the model's own parameters"
+    return f"module {printable(module)}" if module else "the model's own parameters"

@@ -3,12 +3,17 @@
 import base64
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sapwood._text import listed, printable
+from sapwood.guard.history.series import What
+
 Outcome = Literal["ok", "overflow", "skipped", "failed", "undone"]
+
+_LATELY = 32
 
 
 class Gradients(NamedTuple):
@@ -38,7 +43,7 @@ class Step(NamedTuple):
     scale: float | None = None
     outcome: Outcome = "ok"
     optimizer: int = 0
-    """The position of the optimizer that updated last, or -1 if that is not known."""
+    """The number of the optimizer that updated last, or -1 if that is not known."""
     gradients: tuple[Gradients, ...] = ()
 
     @property
@@ -46,9 +51,30 @@ class Step(NamedTuple):
         """The norm of the gradients of each module's own parameters."""
         return {module: norm for part in self.gradients for module, norm in part.by_module().items()}
 
+    def value(self, what: What) -> float | None:
+        return self.loss if what == "loss" else self.grad_norm
+
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in zip(self._fields[:6], self, strict=False))
         return f"Step({shown})"
+
+
+def by_optimizer(history: Sequence[Step]) -> dict[str, list[Step]]:
+    """The steps of each optimizer that has updated lately, the latest first. Several are told apart by their models.
+
+    >>> step = Step(0, gradients=(Gradients(1.0, ("critic.0", "critic.2"), b""),))
+    >>> list(by_optimizer([step])), list(by_optimizer([step, Step(1, optimizer=1)]))
+    ([''], [' of optimizer 1', ' of critic'])
+    """
+    numbers = dict.fromkeys(step.optimizer for step in reversed(history[-_LATELY:]) if step.optimizer >= 0)
+    found: dict[str, list[Step]] = {}
+    for number in numbers:
+        steps = [step for step in history if step.optimizer == number]
+        models = dict.fromkeys(m.partition(".")[0] for s in steps[-2:] for part in s.gradients for m in part.modules)
+        name = f" of {listed(models, 2, printable)}" if models and all(map(str.isidentifier, models)) else ""
+        name = name if name and name not in found else f" of optimizer {number}"
+        found[name * (len(numbers) > 1)] = steps
+    return found
 
 
 def to_text(steps: Iterable[Step]) -> str:
