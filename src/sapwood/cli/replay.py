@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     core = Core.load(args.core)
     try:
         outputs = core.rerun_op()
-    except (RuntimeError, IndexError) as error:  # a kernel that only an accelerator has, say
+    except (RuntimeError, IndexError) as error:
         if type(error).__name__ == core.finding.error:
             show(core.origin_inputs, f"the inputs of {core.operator}")
             print(f"\nReproduced: it raised {core.finding.error} again: {printable(str(error), 200)}")
@@ -30,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
     if any(found):
         print(f"\nReproduced: it made {'NaN' if any(f.nan for f in found) else 'Inf'} again.")
     else:
-        print("\nNot reproduced: on this machine's CPU its outputs are finite.")
+        print("\nNot reproduced: on this machine its outputs are finite.")
     return 0

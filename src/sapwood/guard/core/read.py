@@ -14,14 +14,12 @@ from torch.optim import Optimizer
 
 from sapwood import _random, _torch, tree
 from sapwood._files import PathLike
-from sapwood._observe.calls import Call
-from sapwood._observe.sites import Site
 from sapwood._state import encoding, shards
 from sapwood._state import file as stored
 from sapwood._state import objects as states
 from sapwood._text import listed, printable
-from sapwood.guard.blame.attribution import same_random_state, substituted
-from sapwood.guard.core import contents
+from sapwood.guard.core import contents, devices
+from sapwood.guard.core.rerun import NoKernel, rerun
 from sapwood.guard.finding import Finding
 from sapwood.guard.history import steps
 from sapwood.guard.step.index import parameters_of
@@ -106,6 +104,7 @@ class Core:
     def rerun_op(self) -> Any:
         """Run the origin alone, on copies of its recorded inputs, and return its outputs.
 
+        It runs on the device that it ran on, if this machine has one, and otherwise on the CPU.
         What it writes in place and does not return, such as BatchNorm's statistics, comes after them.
         """
         if self.operator is None:
@@ -114,21 +113,19 @@ class Core:
                 "replay the whole step with guard.replay(core, step)"
             )
         operator = _pure_operator(self.operator, self.path)
-        origin = self.contents["origin"]
-        args, kwargs = substituted((origin["args"], origin["kwargs"]), lambda tensor: tensor.detach().clone())
-        kwargs = {name: "cpu" if isinstance(value, torch.device) else value for name, value in kwargs.items()}
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), same_random_state(operator, kwargs):
-            result = operator(*args, **kwargs)
-        returned = tree.leaves(result)
-        written = Call(0, operator, _torch.schema(operator), args, kwargs, Site("", "")).written()
-        unreturned = [tensor for tensor in written if not any(tensor is other for other in returned)]
-        return (*returned, *unreturned) if unreturned else result
+        try:
+            return rerun(operator, self.contents["origin"])
+        except NoKernel as error:
+            raise ValueError(
+                f"{printable(self.path)} names {self.operator}, which ran on {printable(str(error))} and has no kernel "
+                "for the CPU; open the core on such a machine, or replay the whole step with guard.replay(core, step)"
+            ) from error
 
 
 def restore_into(core: Core, training: Training) -> None:
     """Load the core's state into as much as `training` has of it."""
     content = core.contents
-    objects = contents.stateful_objects(training)
+    objects, index = contents.stateful_objects(training), training.index()
     for noun, given in (("model", training.models), ("optimizer", training.optimizers)):
         count = sum(name.startswith(f"{noun} ") for name in content["states"])
         if given and len(given) != count:
@@ -140,22 +137,23 @@ def restore_into(core: Core, training: Training) -> None:
         module.training = content["training"].get(prefix, module.training)
         for name, saved in content["carried"].get(prefix, {}).items():
             device = next(iter(tree.leaves(getattr(module, name, None))), None)
-            device = getattr(device, "device", None) or next(module.parameters(), torch.empty(0)).device
+            device = getattr(device, "device", None) or next((p.device for p in module.parameters()), index.device)
             setattr(module, name, tree.map_tensors(lambda t, to=device: t.detach().to(to, copy=True), saved))
     for optimizer, loose in zip(training.optimizers, content["loose"], strict=False):
-        for index, saved in loose.items():
-            put_back(parameters_of(optimizer)[index], saved)
-    _random.restore(content["random"])
+        for position, saved in loose.items():
+            put_back(parameters_of(optimizer)[position], saved)
+    _random.restore(devices.moved_random_state(content["random"], devices.moves(content, index)))
 
 
 def arguments_for(core: Core, training: Training) -> Arguments:
-    """The step's arguments on their own devices, with the objects of `training` where such were passed."""
+    """The step's arguments where the model now is, with the objects of `training` where such were passed."""
     live = {contents.stand_in(name): value for name, value in contents.stateful_objects(training).items()}
     leaves, spec = flatten((core.args, core.kwargs), sort=False)
+    moves = devices.moves(core.contents, training.index())
     for index, path in enumerate(spec.paths()):
         leaf = leaves[index]
-        if isinstance(leaf, Tensor) and torch.accelerator.is_available():
-            leaves[index] = leaf.to(core.contents["devices"].get(dotted(path), "cpu"))
+        if isinstance(leaf, Tensor):
+            leaves[index] = leaf.to(moves.get(core.contents["devices"].get(dotted(path)), leaf.device))
         elif isinstance(leaf, str) and leaf in core.contents["stand_ins"]:
             if leaf not in live:
                 raise ValueError(

@@ -1,6 +1,7 @@
 """Runs a step on what a core holds, to tell whether a fix works."""
 
 import contextlib
+import logging
 from typing import Any
 
 from torch import nn
@@ -8,7 +9,9 @@ from torch.optim import Optimizer
 
 from sapwood import _ranks
 from sapwood._state import objects as states
+from sapwood._text import printable
 from sapwood.guard.blame.trace import find_origin, origin_call
+from sapwood.guard.core import devices
 from sapwood.guard.core.read import Core, arguments_for, restore_into
 from sapwood.guard.finding import Finding
 from sapwood.guard.replay.replayer import Replayer, assist
@@ -18,6 +21,8 @@ from sapwood.guard.step.inputs import Inputs, Rerun, Step
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
 from sapwood.guard.step.training import Training
+
+log = logging.getLogger("sapwood")
 
 _SCHEDULED = ("lr", "momentum", "betas")
 
@@ -51,6 +56,10 @@ def verify(training: Training, results: Results, core: Core, step: Step) -> Find
     # Beside a finite loss, a NaN in the result counts only if it was the fault.
     was_result = "a result" in core.finding.headline
     if not any(d.kind != "result" or was_result or not d.name or "loss" in d.name for d in trace.damage):
+        for old, new in devices.moves(core.contents, index).items():
+            if devices.kind(old) != devices.kind(new):
+                doubt = "the step is finite on %s, but it failed on %s, whose kernels and random numbers differ"
+                log.warning(doubt, new, printable(old))
         return None
     number = core.finding.step
     title, then = wording.headline(number, wording.made(trace.damage), "intact"), wording.reached(trace.damage)
