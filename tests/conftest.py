@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,26 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["simulated", "cuda"], help="run tests/device, on this device")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The simulated device cannot be unloaded, so its tests run only when asked for, as test_device.py does."""
+    return (collection_path.parent == Path(__file__).with_name("device") and not config.getoption("device")) or None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if torch.__version__ < "2.7" and "fsdp" in item.name:
+            item.add_marker(pytest.mark.skip(reason="in torch 2.6, FSDP2 does not run on a CPU"))
+
+
+def pytest_collection_finish():
+    """What has been imported by now stays to the end, so the collector need not walk it again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

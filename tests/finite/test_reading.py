@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import sapwood as sw
 from sapwood._finite import exact, reading
-from tests.guard.steps import ORIGIN, Model, batch, fault, origin, training
+from tests.guard.steps import training
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(in beta state|in prototype stage)")
 
@@ -85,26 +85,3 @@ def test_a_healthy_step_copies_only_inputs_and_buffers():
 
     guarded(torch.ones(1000))
     assert allocated(guarded) - allocated(step) < model[0].weight.nbytes / 50
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-class TestCuda:
-    @pytest.mark.parametrize("form", FORMS)
-    def test_reads_every_form(self, form):
-        good, bad = (FORMS[form](torch.tensor([[1, value]], device="cuda")) for value in (2.0, math.nan))
-        assert not reading.may_hold_non_finite([good, torch.ones(1)]) and reading.may_hold_non_finite([good, bad])
-
-    @pytest.mark.parametrize("fused", [False, True])
-    def test_names_a_backward_fault_and_leaves_a_core_for_the_cpu(self, fused):
-        model, optimizer, step = training(model=Model().cuda(), fused=fused)
-        guard = sw.Guard(model, optimizer)
-        finding = fault(guard(step), sw.to_device(batch(3), "cuda"))
-        assert origin(finding) == ORIGIN and finding.rows == [3]
-        assert sw.Core.load(finding.core_path).rerun_op().device.type == "cpu"
-        assert origin(guard.replay(finding.core_path, step)) == ORIGIN
-
-    def test_replays_the_devices_random_state(self):
-        torch.cuda.manual_seed(1)
-        first = torch.rand(1, device="cuda")
-        torch.cuda.manual_seed(1)
-        assert fault(sw.Guard([])(lambda: (torch.rand(1, device="cuda") - first).log())).op == "log"

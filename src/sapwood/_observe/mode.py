@@ -74,9 +74,9 @@ class Watcher(_torch.DispatchMode):
         schema = _torch.schema(operator)
         call = Call(self._calls, operator, schema, args, kwargs, self.locator.locate(sys._getframe(1), schema))
         self._calls += 1
-        for observer in self.observers:
-            observer.before(call)
         try:
+            for observer in self.observers:  # one may refuse the call, as the operator would
+                observer.before(call)
             result = operator(*args, **kwargs)
         except Exception as error:
             for observer in self.observers:

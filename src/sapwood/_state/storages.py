@@ -47,12 +47,20 @@ def settle(tensors: list[torch.Tensor], staging: Staging | None) -> None:
             for tied in views.values():
                 own = _compact(tied[0], torch.device("cpu") if staging else tied[0].device)
                 for tensor in tied:
-                    tensor.data = own
+                    _point(tensor, own)
         elif staging:
             own_storage = staging.copy(storage)
             for tensor in group:
                 blank = torch.empty(0, dtype=dtype, device="cpu")
-                tensor.data = blank.set_(own_storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+                _point(tensor, blank.set_(own_storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
+
+
+def _point(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if tensor.device == values.device:
+        tensor.data = values
+    else:  # only torch's built-in devices can take the `data` of another
+        moved = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values.detach()
+        torch.utils.swap_tensors(tensor, moved.requires_grad_(tensor.requires_grad))
 
 
 def _span(tensor: torch.Tensor) -> int:

@@ -1,0 +1,93 @@
+"""How often Sapwood makes the host wait for the device."""
+
+import pytest
+import torch
+from torch import nn
+
+import sapwood as sw
+from sapwood import _torch
+
+
+def run_of(device, layers=1, fused=False, scaled=False, updates=True, clips=False, dtype=torch.float32):
+    model = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(8, 8), nn.BatchNorm1d(8)))).to(device, dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused or None)
+    scaler = torch.amp.GradScaler(device.type, init_scale=4.0, enabled=scaled)
+    x = torch.randn(4, 8).to(device, dtype)
+
+    def step():
+        loss = model(x).square().mean()
+        scaler.scale(loss).backward()
+        if clips:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        if updates:
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    return model, optimizer, scaler, step
+
+
+def settled(waits, step):
+    """The waits of a step, once the first steps have shown what it does."""
+    for _ in range(5):
+        step()
+    return waits(step)
+
+
+KINDS = [
+    ({}, 1),
+    ({"layers": 3}, 1),
+    ({"fused": True}, 1),
+    ({"scaled": True}, 1),
+    ({"fused": True, "scaled": True}, 1),
+    ({"clips": True}, 1),
+    ({"clips": True, "scaled": True}, 1),
+    ({"updates": False}, 1),
+    ({"dtype": torch.bfloat16}, 2),  # an update of 16-bit weights can fail, so they are read after it
+]
+
+
+@pytest.mark.parametrize(("kind", "added"), KINDS, ids=str)
+def test_a_healthy_step(device, waits, kind, added):
+    model, optimizer, scaler, step = run_of(device, **kind)
+    assert settled(waits, sw.Guard(model, optimizer, scaler=scaler)(step)) - settled(waits, step) == added
+
+
+@pytest.mark.parametrize(("kind", "added"), KINDS, ids=str)
+def test_a_watched_step(device, waits, kind, added):
+    *_, step = run_of(device, **kind)
+    with sw.watch():
+        watched = settled(waits, step)
+    assert watched - settled(waits, step) == (added if kind.get("updates", True) else 0)
+
+
+class Launches(_torch.DispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not (operator.is_view or "empty" in operator.name())
+        return operator(*args, **kwargs or {})
+
+
+def test_the_operators_that_a_healthy_step_adds_do_not_grow_with_the_model(device):
+    def launches(step):
+        with Launches() as seen:
+            step()
+        return seen.count
+
+    def added(layers):
+        model, optimizer, _, step = run_of(device, layers)
+        return settled(launches, sw.Guard(model, optimizer)(step)) - settled(launches, step)
+
+    assert 0 < added(1) == added(3) < 20
+
+
+def test_a_trace_does_not_read_each_parameter(device, waits):
+    def added(layers):
+        model, optimizer, _, step = run_of(device, layers=1)
+        unused = nn.ModuleList(nn.Linear(8, 8) for _ in range(layers)).to(device)
+        return settled(waits, sw.Guard([model, unused], optimizer, every_op=True)(step))
+
+    assert added(1) == added(10)
