@@ -1,5 +1,6 @@
-"""100,000 guarded steps with a fault in every 1,000 and a checkpoint in every 500. Nothing may grow."""
+"""100,000 steps, under the decorator and under the watch, with a fault in every 1,000 and a checkpoint in every 500. Nothing may grow."""
 
+import contextlib
 import logging
 import os
 import tempfile
@@ -30,18 +31,20 @@ def usage(folder, model, optimizer):
     }
 
 
-def rows():
-    torch.set_num_threads(1)
-    logging.getLogger("sapwood").setLevel(logging.ERROR)
+def soak(how):
     layers = nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(), nn.Linear(64, 10))
     model, optimizer, step, batch = workloads.classifier(layers, lambda logits: logits, 16, 32)
     bad = batch | {"count": batch["count"].index_fill(0, torch.tensor(5), 0)}
-    with tempfile.TemporaryDirectory() as folder:
-        guard, meters = sw.Guard(model, optimizer, on_fault="skip", core_dir=f"{folder}/cores"), sw.AverageMeterGroup()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        options, meters = {"on_fault": "skip", "core_dir": f"{folder}/cores"}, sw.AverageMeterGroup()
+        if how == "watched":
+            guard, guarded = stack.enter_context(sw.watch(**options)), step
+        else:
+            guarded = (guard := sw.Guard(model, optimizer, **options))(step)
         objects = {"model": model, "optimizer": optimizer, "guard": guard, "meters": meters}
-        checkpoints, guarded, seen = sw.Checkpoints(f"{folder}/checkpoints", objects), guard(step), {}
+        checkpoints, seen = sw.Checkpoints(f"{folder}/checkpoints", objects), {}
         for done in range(1, STEPS + 1):
-            if (loss := guarded(bad if done % 1000 == 0 else batch)) is not None:
+            if (loss := guarded(bad if done % 1000 == 0 else batch)) is not None and loss.isfinite():
                 meters.update({"loss": loss})
             if done % 500 == 0:
                 checkpoints.save(done, wait=False)
@@ -52,4 +55,12 @@ def rows():
     for name, early in seen[WARM].items():
         late = seen[STEPS][name]
         ratio = (late + 1) / (early + 1)  # there may be none of either
-        yield Row(f"Soak: {name} at step {STEPS:,}", f"at step {WARM:,}", ratio, None, 1.01, f"{early:,} to {late:,}")
+        work = f"Soak, {how}: {name} at step {STEPS:,}"
+        yield Row(work, f"at step {WARM:,}", ratio, None, 1.01, f"{early:,} to {late:,}")
+
+
+def rows():
+    torch.set_num_threads(1)
+    logging.getLogger("sapwood").setLevel(logging.ERROR)
+    yield from soak("guarded")
+    yield from soak("watched")

@@ -103,6 +103,8 @@ def encoded(value: Any, slot_of: Callable[[Any], Slot], depth: int = 0) -> Any:
         return kind([encoded(item, slot_of, depth) for item in value])
     if kind is dict:
         return {key: encoded(item, slot_of, depth) for key, item in value.items()}
+    if isinstance(value, nn.Module | torch.optim.Optimizer):
+        return value
     if kind is np.ndarray:
         return slot_of(value) if value.size > 1 and value.dtype.kind in "biufc" else value.copy()
     if kind is torch.Generator:

@@ -173,6 +173,8 @@ class Tape:
     def shorten(self, *, effects: bool = True) -> None:
         """Keep the step's `effects`, and the making of what is still in use and may turn out bad."""
         wanted = self._in_use()
+        if not (wanted or effects or self.result):  # as between most steps
+            return self.clear()
         reads = self.is_full or len(self.entries) > _UNREAD_ENTRIES
         if reads:  # which waits for the device
             found = exact.find([slot.ref() for slot in wanted])
