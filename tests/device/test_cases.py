@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-import sapwood as sw
 from tests.guard import cases, more_cases, test_cases
 
 
@@ -48,13 +47,8 @@ def case(request, device, simulated):
 
 
 def test_names_the_origin_and_the_core_fails_again(case):
-    test_cases.test_names_the_origin_and_keeps_the_weights(case, every_op=False)
-    if case.phase:
-        core = sw.Core.load(f"cores/step-{case.bad_step}")
-        model, optimizer, step, _ = case()
-        again, first = sw.Guard(model, optimizer).replay(core, step), core.finding
-        assert (again.phase, again.op, again.line, again.leaf) == (first.phase, first.op, first.line, first.leaf)
+    test_cases.test_names_the_origin_keeps_the_weights_and_leaves_a_core_that_fails_again(case)
 
 
-def test_every_op_names_the_origin(case):
-    test_cases.test_names_the_origin_and_keeps_the_weights(case, every_op=True)
+def test_every_op_names_the_same_origin(case):
+    test_cases.test_every_op_names_the_same_origin(case)

@@ -56,7 +56,6 @@ def test_another_ranks_core_brings_its_random_state_along(device):
     assert sw.Guard(model).replay(core, step).op == "log"
 
 
-@pytest.mark.xfail
 def test_the_origin_runs_again_on_its_own_device(device):
     output = core_from(device).rerun_op()
     assert output.device == device and output.isinf().any()

@@ -95,7 +95,6 @@ def test_a_device_side_assert_names_the_option_that_finds_it(device, simulated):
     simulated.poisoned.clear()
 
 
-@pytest.mark.xfail
 def test_every_op_finds_a_bad_label_before_the_launch(device):
     with pytest.raises(IndexError, match="label 7 is out of range; there are 2 classes"):
         guarded(device, classified, every_op=True)(torch.tensor([0, 1, 7, 0]).to(device))
@@ -103,7 +102,6 @@ def test_every_op_finds_a_bad_label_before_the_launch(device):
         sw.Core.load("cores/step-0").rerun_op()
 
 
-@pytest.mark.xfail
 def test_the_padding_of_efficient_attention_is_no_origin(device, monkeypatch):
     def attended(model, x):
         h = model(x).repeat(1, 4)[None, None]

@@ -13,7 +13,9 @@ from tests.integrations.watch.loops import line_of
 
 
 @pytest.mark.parametrize("loop", test_findings.ROOT_OF_ZERO)
-def test_any_way_to_update(device, loop):
+def test_any_way_to_update(device, simulated, loop):
+    if simulated and loop is loops.recurrent:
+        pytest.skip("the simulated device has no fused recurrent cells")
     with device:
         test_findings.test_any_way_to_update(loop)
 
