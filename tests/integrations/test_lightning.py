@@ -5,8 +5,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 import sapwood as sw
-from sapwood.integrations.lightning import GuardCallback
-from tests.guard.steps import ORIGIN, Model, assert_same, origin
+from sapwood.integrations.lightning import GuardCallback, replay
+from tests.guard.steps import ORIGIN, Model, assert_same, origin, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -81,6 +81,28 @@ def test_raises_with_the_weights_of_the_step_before(cls, options):
         fit([callback], [14], lambda: modules.append(cls()) or modules[0])
     assert origin(caught.value.finding) == ORIGIN
     assert_same(modules[0].state_dict(), fit([], [14], cls, max_steps=3)[0].state_dict())
+
+
+@pytest.mark.parametrize(("cls", "settings"), [(Module, {}), (Manual, {}), (Module, {"precision": "bf16-mixed"})])
+def test_a_core_is_replayed_on_a_new_module(tmp_path, cls, settings):
+    fit([callback := GuardCallback(on_fault="skip", core_dir=tmp_path)], [14], cls, **settings)
+    module, core = cls(), callback.findings[0].core_path
+    before = state_of(module)
+    assert origin(replay(module, core, accelerator="cpu", **settings)) == ORIGIN
+    module.length.eps = 1e-6
+    assert replay(module, core, accelerator="cpu", **settings) is None
+    assert_same(state_of(module), before)
+
+
+def test_a_nan_that_raises_is_explained():
+    class Policy(Module):
+        def training_step(self, batch):
+            h = self.encoder(batch["x"])
+            return torch.distributions.Normal(h / h.norm(dim=1, keepdim=True), 1).log_prob(h).sum()
+
+    with pytest.raises(ValueError, match="row 2 of 4: id='s14'"):
+        fit([callback := GuardCallback(core_dir=None)], [14], Policy)
+    assert [(finding.op, finding.error) for finding in callback.findings] == [("div", "ValueError")]
 
 
 def test_a_fault_in_the_optimizer():

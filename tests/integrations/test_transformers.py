@@ -4,8 +4,8 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments
 
 import sapwood as sw
-from sapwood.integrations.transformers import guard_trainer
-from tests.guard.steps import ORIGIN, Model, assert_same, origin
+from sapwood.integrations.transformers import guard_trainer, replay
+from tests.guard.steps import ORIGIN, Model, assert_same, origin, state_of
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:Detected call of `lr_scheduler.step")
@@ -78,12 +78,41 @@ def test_raises_with_the_weights_of_the_step_before(tmp_path, options):
     assert_same(trainer.model.state_dict(), before.model.state_dict())
 
 
+@pytest.mark.parametrize("changes", [{}, {"bf16": True, "gradient_accumulation_steps": 2}, {"scale": 64.0}])
+def test_a_core_is_replayed_by_the_same_trainer_or_a_new_one(tmp_path, changes):
+    trained, new = trainer_for(tmp_path, [14], **changes), trainer_for(tmp_path, **changes)
+    guard = guard_trainer(trained, on_fault="skip", core_dir=tmp_path)
+    trained.train()
+    for trainer in trained, new:
+        core, before = guard.findings[0].core_path, state_of(trainer.model)
+        assert origin(replay(trainer, core)) == ORIGIN
+        trainer.model.length.eps = 1e-3
+        assert replay(trainer, core) is None
+        assert_same(state_of(trainer.model), before)
+    assert new.optimizer is None and len(guard.findings) == 1
+
+
+def test_replays_do_not_move_what_a_subclass_counts(tmp_path):
+    class Counting(InOrder):
+        def compute_loss(self, model, inputs, **options):
+            self.tokens += len(inputs["x"])
+            self.tallies["train"].append(self.tokens)
+            return super().compute_loss(model, inputs, **options)
+
+    trainer = Counting(Wrapped(), arguments(tmp_path), train_dataset=trainer_for(tmp_path, [14]).train_dataset)
+    trainer.tokens, trainer.tallies = 0, {"train": []}
+    guard = guard_trainer(trainer, on_fault="skip", core_dir=None)
+    trainer.train()
+    assert len(guard.findings) == 1 and trainer.tallies == {"train": list(range(4, 33, 4))}
+
+
 def test_a_fault_in_the_optimizer(tmp_path):
     trainer = trainer_for(tmp_path, weight_decay=1e45, optim="adamw_torch")
     guard_trainer(trainer, snapshot=True, core_dir=None)
     with pytest.raises(sw.NonFiniteError) as caught:
         trainer.train()
     assert (caught.value.finding.phase, caught.value.finding.op) == ("optimizer", "mul")
+    assert "accelerate" not in caught.value.finding.file
     assert all(p.isfinite().all() for p in trainer.model.parameters())
 
 

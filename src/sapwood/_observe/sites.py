@@ -150,11 +150,13 @@ class Locator:
         self.roots: dict[str, nn.Module] = {}
         self.compiled = False
         """Whether an operator ran inside something given to `torch.compile`."""
+        self.has_unseen_forward = False
+        """Whether a backward pass went through a call that was made before the run, or in another thread."""
         self._discover = model is None
         self._modules: dict[int, tuple[str, str]] = {}
         self._kinds: dict[CodeType, FrameKind] = {}
         self._nodes: dict[int, tuple[Site, Site]] = {}
-        self._next_node = _torch.next_node_number()
+        self._first_node = self._next_node = _torch.next_node_number()
         self._last_write: Site | None = None
         if not isinstance(model, Mapping):
             models = [] if model is None else [model] if isinstance(model, nn.Module) else list(model)
@@ -227,10 +229,12 @@ class Locator:
     def _in_backward(
         self, own: Site, node: Node, kinds: set[FrameKind], in_module: bool, engine: FrameType | None
     ) -> Site:
-        call, write = self._nodes.get(_torch.node_number(node), (None, None))
+        number = _torch.node_number(node)
+        call, write = self._nodes.get(number, (None, None))
         forward = write if node.name().endswith("CopySlices") else call  # an in-place write to a view
         if forward is None:  # made before the watch began, or by no call at all (AccumulateGrad)
             name = node.name().rpartition("::")[2].partition("Backward")[0].lower()
+            self.has_unseen_forward |= name != "accumulategrad" and not self._first_node <= number < self._next_node
             forward = self._site("backward", own.op if name == "accumulategrad" else name, users_frame(engine), [])
         if FrameKind.CHECKPOINT in kinds and torch.is_grad_enabled():
             place = own if own.file else forward

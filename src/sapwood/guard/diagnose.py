@@ -132,7 +132,7 @@ class _Diagnosis:
     def _traced(self, replayer: Replayer) -> Trace:
         record = self.case.cores is not None
         trace = find_origin(replayer, self.damage or None, record=record)
-        if trace.is_out_of_memory and (part := narrowed(replayer, self.damage, record=record)):
+        if trace.is_out_of_memory and (part := narrowed(replayer, self.damage, trace.outcome.layouts, record=record)):
             self.part, self.replayer, trace = part, part.replayer, part.trace
             rows = f"rows {part.rows[0]} to {part.rows[-1]} of {part.batch.size}"
             self.notes.append(f"memory was short, so only {rows} were replayed; positions in tensors are within these")
@@ -153,6 +153,8 @@ class _Diagnosis:
         then = wording.reached(self.damage) or None
         error = None if fault.error is None else type(fault.error).__name__
         finding = Finding(record.number, rank, weights=weights, headline=title, then=then, error=error)
+        if self.group is None and fault.error is None and self.training.index().replicated and _ranks.world_size() > 1:
+            finding = noted(finding, unknown.JOINING)
         if fault.in_weights and weights == "updated":
             return noted(finding, "what the step itself had written to the damaged weights was undone")
         return finding
@@ -260,7 +262,7 @@ class _Diagnosis:
         """The sharded tensors of a core, made whole by all ranks."""
         with self._stage("gathering the shards"):
             if self.case.cores is not None and self.group is not None:
-                return self.case.cores.gather(self.training, mine=mine)
+                return self.case.cores.gather(self.training, self.group, mine=mine)
         return {}
 
     def _with_early_core(self, finding: Finding, whole: dict[str, Any]) -> Finding:

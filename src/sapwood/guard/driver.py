@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sapwood import _torch
 from sapwood._observe.mode import Watcher
-from sapwood._ranks import on_any
+from sapwood._ranks import on_any, world_size
 from sapwood._text import listed
 from sapwood.guard import diagnose
 from sapwood.guard.blame import raised
@@ -156,7 +156,10 @@ class Driver:
             return False
         self.updates += len(record.updates)
         if isinstance(verdict, Healthy):
-            opened.call.gate.plan.learn(record.start, bool(record.updates) or not self.training.optimizers)
+            plan = opened.call.gate.plan
+            plan.learn(record.start, bool(record.updates) or not self.training.optimizers)
+            if opened.call.written:  # a codebook that is trained too
+                plan.kept = list({id(p): p for p in (*plan.kept, *opened.call.written)}.values())
             if self.training.scaler is not None:
                 self._overflows.note_healthy(record)
             if verdict.metrics:
@@ -201,7 +204,8 @@ class Driver:
             log.error("%s", finding)
             return False
         # Other ranks are in the middle of the step, so this one cannot leave it out.
-        can_skip &= is_non_finite and opened.call.gate.group is None and not isinstance(error, SystemExit)
+        is_alone = opened.call.gate.group is None and not (opened.call.gate.plan.index.replicated and world_size() > 1)
+        can_skip &= is_non_finite and is_alone and not isinstance(error, SystemExit)
         finding = self.monitor.with_trial(record, finding) if can_skip else finding
         if can_skip and (self.options.on_fault == "skip" or self._needs_rollback(finding)):
             if self._goes_on(record, finding):

@@ -1,13 +1,18 @@
 """The guard for Lightning."""
 
 import functools
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import DataLoader
 
-from sapwood.guard import Finding, Guard
+from sapwood import _torch
+from sapwood._files import PathLike
+from sapwood.guard import Core, Finding, Guard
 from sapwood.guard.step.inputs import Arguments
 
 _TOTALS = ("value", "cumulated_batch_size")
@@ -29,23 +34,28 @@ class GuardCallback(Callback):
     def findings(self) -> list[Finding]:
         return self.guard.findings
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.guard.load_state_dict(state_dict)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._driver.attach(
-            trainer.strategy.model, trainer.optimizers, getattr(trainer.precision_plugin, "scaler", None)
-        )
+        self._driver.attach(trainer.strategy.model, trainer.optimizers, _scaler(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._updates = False
+        self._updates, self._driver.monitor.micro_batches = False, trainer.accumulate_grad_batches
         self._totals = {
             key: {name: vars(m)[name] for name in _TOTALS if name in vars(m)} for key, m in _logged(trainer).items()
         }
-        step = functools.partial(self._step, trainer, pl_module, batch_idx)
+        step = functools.partial(_step, trainer, pl_module, batch_idx, lambda: self._updates)
         arguments: Arguments = (batch,), {}
         self._driver.begin(self._driver.rerun_of(step, arguments), trainer.global_step, live=(step, arguments))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        if getattr(trainer.precision_plugin, "scaler", None) is None and loss.numel() == 1:  # else it is scaled
-            self._driver.note_loss(loss.reshape(()))
+        if loss.numel() == 1 and self._driver.call is not None:
+            scaler, loss = _scaler(trainer), loss.detach().reshape(())
+            self._driver.note_loss(loss if scaler is None else loss / _torch.scale_in(vars(scaler)))
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._updates = True
@@ -63,31 +73,64 @@ class GuardCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._driver.abort(exception)
 
-    def _step(self, trainer: Trainer, module: LightningModule, index: int, batch: Any) -> Any:
-        """A batch as the strategy runs it, without the loop's counters and with nothing logged."""
-        strategy = trainer.strategy
-        takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
-        outputs: dict[str, Any] = {}
 
-        def closure() -> Any:
-            output = strategy.training_step(batch, *[index] * takes_index)
-            if output is not None:
-                outputs.update(output if isinstance(output, Mapping) else {"loss": output})
-            if not module.automatic_optimization or outputs.get("loss") is None:
-                return None
-            loss = outputs["loss"] / trainer.accumulate_grad_batches
-            strategy.backward(loss, trainer.optimizers[0])
-            return loss
+def replay(module: LightningModule, core: Core | PathLike, **settings: Any) -> Finding | None:
+    """`Guard.replay` for a core of `GuardCallback`, with one batch of `module` as the step.
 
-        vars(module)["log"] = lambda *args, **kwargs: None
-        try:
-            if module.automatic_optimization and self._updates:
-                strategy.optimizer_step(trainer.optimizers[0], closure, module)
-            else:
-                closure()
-        finally:
-            del vars(module)["log"]
-        return outputs
+    It runs in a Trainer of its own, which trains nothing. `settings` are that one's, such as `precision`.
+    """
+    replaying, had = _Replaying(core), vars(module).get("_trainer")
+    own = {"barebones": True, "devices": 1, "max_epochs": 1, "limit_val_batches": 0, "callbacks": [replaying]}
+    device = module.device
+    try:
+        with warnings.catch_warnings(action="ignore", category=PossibleUserWarning):
+            Trainer(**own | settings).fit(module, DataLoader(range(1000)))  # type: ignore[arg-type]
+    finally:
+        module.trainer = had
+        module.to(device)
+    return replaying.finding
+
+
+class _Replaying(Callback):
+    def __init__(self, core: Core | PathLike) -> None:
+        self.core = core
+        self.finding: Finding | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        guard = Guard(pl_module, trainer.optimizers, scaler=_scaler(trainer), core_dir=None)
+        self.finding = guard.replay(self.core, functools.partial(_step, trainer, pl_module, 0, lambda: True))
+        trainer.should_stop = True
+
+
+def _step(trainer: Trainer, module: LightningModule, index: int, updates: Callable[[], bool], batch: Any) -> Any:
+    """A batch as the strategy runs it, without the loop's counters and with nothing logged."""
+    strategy = trainer.strategy
+    takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
+    outputs: dict[str, Any] = {}
+
+    def closure() -> Any:
+        output = strategy.training_step(batch, *[index] * takes_index)
+        if output is not None:
+            outputs.update(output if isinstance(output, Mapping) else {"loss": output})
+        if not module.automatic_optimization or outputs.get("loss") is None:
+            return None
+        loss = outputs["loss"] / trainer.accumulate_grad_batches
+        strategy.backward(loss, trainer.optimizers[0])
+        return loss
+
+    vars(module)["log"] = lambda *args, **kwargs: None
+    try:
+        if module.automatic_optimization and updates():
+            strategy.optimizer_step(trainer.optimizers[0], closure, module)
+        else:
+            closure()
+    finally:
+        del vars(module)["log"]
+    return outputs
+
+
+def _scaler(trainer: Trainer) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _logged(trainer: Trainer) -> dict[str, Any]:

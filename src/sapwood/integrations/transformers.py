@@ -3,19 +3,25 @@
 import contextlib
 import copy
 import functools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 from packaging.version import Version
 from transformers import Trainer, TrainerCallback
 
-from sapwood import tree
-from sapwood.guard import Guard
+from sapwood import _files, tree
+from sapwood._files import PathLike
+from sapwood.guard import Core, Finding, Guard
 from sapwood.guard.driver import Driver
+from sapwood.guard.replay.replayer import is_replaying
 from sapwood.guard.step.inputs import Arguments
+from sapwood.guard.step.training import innermost
 
 _OLDEST = "4.46"
+_STATE_FILE = "sapwood.json"
 
 
 def guard_trainer(trainer: Trainer, **options: Any) -> Guard:
@@ -41,6 +47,23 @@ def guard_trainer(trainer: Trainer, **options: Any) -> Guard:
     return guard
 
 
+def replay(trainer: Trainer, core: Core | PathLike) -> Finding | None:
+    """`Guard.replay` for a core of `guard_trainer`, with one batch of `trainer` as the step."""
+    had_optimizer = trainer.optimizer is not None
+    vars(trainer).setdefault("current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    model, accelerator = trainer.model_wrapped, trainer.accelerator
+
+    def backward(batch: Any) -> Any:
+        with accelerator.autocast():  # the Trainer puts this around the model only when it begins to train
+            return trainer.training_step(model, batch)
+
+    try:
+        guard = Guard(model, trainer.optimizer or trainer.create_optimizer(), scaler=accelerator.scaler, core_dir=None)
+        return guard.replay(core, functools.partial(_replayed, trainer, backward, True))
+    finally:
+        trainer.optimizer = trainer.optimizer if had_optimizer else None
+
+
 class _Guarding(TrainerCallback):
     """One guarded call is one batch. For the last of an accumulation window, it lasts until after the update."""
 
@@ -48,8 +71,10 @@ class _Guarding(TrainerCallback):
         self.trainer, self.driver = trainer, driver
         self._training_step, self._train = trainer.training_step, trainer.train
         self._loss: Any = None
+        self._resumed_from: Any = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_from = kwargs.get("resume_from_checkpoint", args[0] if args else None)
         try:
             return self._train(*args, **kwargs)
         except BaseException as error:
@@ -58,14 +83,27 @@ class _Guarding(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.driver.attach(self.trainer.model_wrapped, self.trainer.optimizer, self.trainer.accelerator.scaler)
+        is_named = isinstance(self._resumed_from, str | Path)
+        file = Path(self._resumed_from, _STATE_FILE) if is_named else self._checkpoint() / _STATE_FILE
+        if self._resumed_from and file.exists():
+            self.driver.load_state_dict(json.loads(file.read_text()))
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        if self.trainer.args.should_save and self._checkpoint().is_dir():
+            with _files.atomic_write(self._checkpoint() / _STATE_FILE) as file:
+                file.write(json.dumps(self.driver.state_dict()).encode())
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_replaying():
+            return self._training_step(model, inputs, *args, **kwargs)
+        window = getattr(self.trainer, "current_gradient_accumulation_steps", None)
+        self.driver.monitor.micro_batches = window or self.trainer.args.gradient_accumulation_steps
         updates = self.trainer.accelerator.sync_gradients
 
         def backward(batch: Any) -> Any:
             return self._training_step(model, batch, *args, **kwargs)
 
-        step = functools.partial(self._replayed, backward, updates)
+        step = functools.partial(_replayed, self.trainer, backward, updates)
         arguments: Arguments = (inputs,), {}
         source = self.driver.rerun_of(step, arguments, self._text)
         self.driver.begin(source, self.trainer.state.global_step, live=(step, arguments))
@@ -78,15 +116,8 @@ class _Guarding(TrainerCallback):
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.driver.end(self._loss)
 
-    def _replayed(self, backward: Any, updates: bool, batch: Any) -> Any:
-        trainer: Any = self.trainer
-        with _tallies_kept(trainer):
-            loss = backward(batch)
-        if updates and trainer.args.max_grad_norm:
-            trainer.accelerator.clip_grad_norm_(trainer.model_wrapped.parameters(), trainer.args.max_grad_norm)
-        if updates:
-            trainer.optimizer.step()
-        return loss
+    def _checkpoint(self) -> Path:
+        return Path(str(self.trainer.args.output_dir), f"checkpoint-{self.trainer.state.global_step}")
 
     def _text(self, arguments: Arguments, row: int) -> str | None:
         """The collator leaves only tokens of a sample, so its text is decoded from those."""
@@ -95,6 +126,20 @@ class _Guarding(TrainerCallback):
         if decode is None or "input_ids" not in batch:
             return None
         return repr(decode(batch["input_ids"][row], skip_special_tokens=True))
+
+
+def _replayed(trainer: Any, backward: Any, updates: bool, batch: Any) -> Any:
+    """A batch as the Trainer's loop runs it."""
+    with _tallies_kept(trainer):
+        loss = backward(batch)
+    if updates:
+        is_prepared = trainer.optimizer is not innermost(trainer.optimizer)
+        if trainer.accelerator.scaler is not None and not is_prepared:
+            trainer.accelerator.scaler.unscale_(trainer.optimizer)
+        if trainer.args.max_grad_norm:
+            trainer.accelerator.clip_grad_norm_(trainer.model_wrapped.parameters(), trainer.args.max_grad_norm)
+        trainer.optimizer.step()
+    return loss
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -126,3 +127,77 @@ def test_a_bad_input_in_a_list_of_samples_and_one_that_is_minus_inf():
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_a_row_that_alone_fails_earlier_for_another_reason():
     assert fault(sw.Guard([])(lambda x: x.std() + x.log().sum()), with_a_zero(8, at=(5,))).rows == [5]
+
+
+def training_on(model, loss, *arguments):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return fault(sw.Guard(model, optimizer)(lambda *args: (loss(*args).backward(), optimizer.step())), *arguments)
+
+
+def test_a_batch_of_one_names_its_sample():
+    model = nn.Linear(2, 1)
+    finding = training_on(model, lambda b: model(b["x"].log()).mean(), {"id": ["elm"], "x": -torch.ones(1, 2)})
+    assert finding.samples == ("row 0 of 1: id='elm'",)
+
+
+@pytest.mark.parametrize("labels", [0, 5, 35])
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.GRUCell])
+def test_a_time_step_is_no_sample(kind, labels):
+    rnn = kind(1, 3)
+
+    def loss(x, *_):
+        x = x.log()[..., None]
+        return sum(map(rnn, x)).sum() if kind is nn.GRUCell else rnn(x)[0].sum()
+
+    assert training_on(rnn, loss, with_a_zero(7, 5, at=(4, 1)), *[torch.zeros(labels)][:labels]).rows == [1]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [(nn.Linear(4, 2), (4,)), (nn.Conv2d(3, 2, 1), (3, 2, 2)), (nn.GRU(2, 2), (5, 2))], ids=str
+)
+@pytest.mark.parametrize("adds_a_dimension", [False, True])
+def test_a_part_of_a_lone_sample_is_no_sample(model, shape, adds_a_dimension):
+    x, axis = torch.ones(shape), int(isinstance(model, nn.GRU))
+    x[1] = torch.nan
+    finding = training_on(model, lambda x: model(x.unsqueeze(axis) if adds_a_dimension else x)[0].sum(), x)
+    assert finding.phase == "input" and finding.samples == ()
+
+
+def test_a_bad_row_that_is_not_among_the_arguments():
+    model, other = nn.Linear(2, 1), with_a_zero(4, 2, at=(2, 0))
+    finding = training_on(model, lambda x: model(x.log()).mean() + model(other.log()).mean(), torch.ones(4, 2))
+    assert finding.rows is None and finding.samples == (
+        "not among the arguments, since every part of them fails; at the origin, the bad values lie in row 2 of 4",
+    )
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+def test_a_batch_of_indices_is_printed(form):
+    model, data = nn.Linear(2, 1), with_a_zero(900, 2, at=(817, 0))
+    finding = training_on(model, lambda indices: model(data[indices].log()).sum(), form([5, 817, 44, 3]))
+    assert (finding.rows, finding.indices, finding.samples) == ([1], [817], ("row 1 of 4: index=817",))
+
+
+@pytest.mark.parametrize("flattens", [False, True])
+def test_four_bad_rows_in_640(flattens):
+    model, x, bad = nn.Linear(2, 1), torch.ones(640, 3, 2), [7, 200, 411, 639]
+    x[bad, 1] = 0
+    assert training_on(model, lambda x: model((x.flatten(0, 1) if flattens else x).log()).sum(), x).rows == bad
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 8])
+@pytest.mark.parametrize(
+    "form", [lambda x: x, lambda x: {"x": x}, lambda x: (x, x.sum(1))], ids=["tensor", "dict", "pair"]
+)
+def test_the_micro_batch_is_named(form, count):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @sw.Guard(model, optimizer)
+    def step(parts):
+        for part in parts:
+            model(sw.tree.leaves(part)[0].log()).sum().backward()
+        optimizer.step()
+
+    finding = fault(step, [form(with_a_zero(6, 2, at=(4, 0)) + (index != 1)) for index in range(count)])
+    assert finding.samples == (f"micro-batch 1 of {count}, row 4 of 6",)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sapwood import _files, _torch, tree
 from sapwood._observe.calls import Call, tensors_in
+from sapwood._ranks import Group, on_any
 from sapwood._state import encoding
 from sapwood._state import file as stored
 from sapwood._state import objects as states
@@ -86,13 +87,28 @@ class CoreDirectory:
             self._prune(posixpath.basename(path))
         return dataclasses.replace(finding, core_path=contents.location(path))
 
-    def gather(self, training: Training, *, mine: bool) -> dict[str, Any]:
-        """The sharded tensors of the states, whole, by their paths. Every rank calls this; one gets them."""
+    def gather(self, training: Training, group: Group, *, mine: bool) -> dict[str, Any]:
+        """The sharded tensors of the states, whole, by their paths. Every rank calls this; one gets them.
+
+        A rank that fails says so before the next collective. The core then lacks the rest.
+        """
         whole: dict[str, Any] = {}
-        for path, leaf in tree.items(_states(training)):
-            if _torch.is_sharded(leaf):
-                full = leaf.detach().full_tensor()
-                whole |= {dotted(path): full.cpu()} if mine else {}
+        shards, failed = [], True
+        with contextlib.suppress(Exception):
+            shards = [(dotted(path), leaf) for path, leaf in tree.items(_states(training)) if _torch.is_sharded(leaf)]
+            failed = False
+        if len(set(group.gather(None if failed else len(shards)))) > 1:
+            return whole
+        for path, leaf in shards:
+            try:
+                torch.empty((2, *leaf.shape), dtype=leaf.dtype, device=leaf.device)  # what gathering will take
+                room = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu") if mine else None
+            except (RuntimeError, MemoryError):
+                failed = True
+            if on_any(group, failed)[0]:
+                break
+            full = leaf.detach().full_tensor()
+            whole |= {} if room is None else {path: room.copy_(full)}
         return whole
 
     def _write(self, content: dict[str, Any], name: str) -> str:

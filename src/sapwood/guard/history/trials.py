@@ -11,9 +11,9 @@ from sapwood import _ranks, _torch
 from sapwood._finite.reading import Reading
 from sapwood.guard.history.series import What
 from sapwood.guard.history.spikes import Excess
+from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.report import errors
-from sapwood.guard.samples.batch import Layouts
 from sapwood.guard.samples.outliers import OutlierSearch
 from sapwood.guard.samples.search import Samples
 from sapwood.guard.step.call import StepRecord
@@ -26,7 +26,7 @@ class Trial:
 
     def __init__(self, record: StepRecord, what: What) -> None:
         self.record, self.what = record, what
-        self.layouts: Layouts = ()
+        self.layouts = Layouts()
         self.replayer: Replayer | None = None
         self._result: Any = None
 

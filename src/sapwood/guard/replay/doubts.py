@@ -5,11 +5,18 @@ import contextlib
 from sapwood._ranks import on_any
 from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.results import is_named_loss
+from sapwood.guard.step.verdict import Unclear
 
 
 def is_really_fault(record: StepRecord) -> bool:
-    """Whether a replay, at a low scale if need be, shows a bad loss or gradient."""
-    replayer, found = None, False
+    """Whether a replay, at a low scale if need be, shows a bad loss or gradient.
+
+    A bad result that is named as a loss counts as one, unless the replay gives it again beside finite losses.
+    """
+    is_unclear = isinstance(record.verdict, Unclear) and not record.verdict.overflowed
+    suspects = [d for d in record.damaged if is_unclear and d.kind == "result" and is_named_loss(d.name)]
+    replayer, found = None, bool(suspects)
     with contextlib.suppress(Exception):
         replayer = Replayer.of(record)
         replayer.hold = True
@@ -17,5 +24,6 @@ def is_really_fault(record: StepRecord) -> bool:
             replayer.stop_at = 0
         with replayer.run() as outcome:
             found = any(d.kind in ("gradient", "loss") for d in outcome.damaged)
+            found |= bool(suspects) and not (outcome.layouts.backward_passes and outcome.like(suspects))
     assist(record.group, replayer)
     return on_any(record.group, found)[0]

@@ -12,9 +12,6 @@ COLLECTIVES = ("c10d", "_c10d_functional")
 class Abandoned(BaseException):
     """Ends a replay at a collective that the other ranks will not make."""
 
-    def __str__(self) -> str:
-        return "it needs the other ranks, which did not come as far"
-
 
 class Lockstep(Observer):
     """Before each collective of one replay, the ranks ask each other whether all are about to make it.
@@ -33,13 +30,15 @@ class Lockstep(Observer):
         if call.schema.namespace not in COLLECTIVES or "wait" in name or "wrap" in name or _ranks.world_size() == 1:
             return
         self.saw_collective = True
+        if name.startswith(("send", "recv", "isend", "irecv", "batch_p2p")):
+            raise Abandoned("messages from rank to rank, as in a pipeline, are not replayed; the guard only detects")
         if self.group is not None and not self._over:
             size = 0 if "all_to_all" in name or "alltoall" in name else next(tensors_in(call.args)).numel()
             mark = zlib.crc32(f"{name} {size}".encode()) % 65536
             ended, marks, squares = self.group.total(0, mark, mark * mark)
             self._over = ended > 0 or self.group.size * squares != marks * marks
         if self._over:
-            raise Abandoned
+            raise Abandoned("it needs the other ranks, which did not come as far")
 
     def end(self) -> None:
         if self.group is not None and not self._over:

@@ -18,6 +18,7 @@ from sapwood._observe.calls import Observer
 from sapwood._observe.mode import Watcher
 from sapwood._ranks import Group, on_any
 from sapwood._tensors import dense_values
+from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.replay.lockstep import Abandoned, Lockstep
 from sapwood.guard.replay.undo import CopyOnWrite, Counters, signals_held
@@ -55,9 +56,8 @@ class Outcome:
     compiled: bool = False
     """Whether a part of the step was given to `torch.compile`."""
     threaded: bool = False
-    """Whether a module ran in another thread, where no observer sees."""
-    layouts: set[tuple[int | None, int]] = field(default_factory=set)
-    """The lengths of time and of the batch, as recurrent and attention modules were given them."""
+    """Whether a part of the forward pass ran where no observer sees, as it does in another thread."""
+    layouts: Layouts = field(default_factory=Layouts)
     written: set[int] = field(default_factory=set)
     """The ids of the parameters that the step changed by itself. It is known once the replay has been undone."""
 
@@ -195,6 +195,8 @@ class Replayer:
             lockstep.end()
             self.needs_others &= lockstep.saw_collective or outcome.error is not None or compiled
             outcome.compiled = watcher.locator.compiled
+            outcome.threaded |= watcher.locator.has_unseen_forward
+            outcome.layouts.backward_passes = len(gate.losses)
             outcome.damaged = self._damage(gate, result, arguments)
             del result, gate.losses
             try:
@@ -238,11 +240,7 @@ def _isolated(index: ModelIndex, outcome: Outcome, compiled: bool) -> Iterator[N
 
     def see(module: nn.Module, args: tuple[Any, ...]) -> None:
         outcome.threaded |= threading.get_ident() != thread and (id(module) in known or hasattr(module, "_is_replica"))
-        shape = args[0].shape if args and isinstance(args[0], Tensor) else ()
-        if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and len(shape) == 3:
-            outcome.layouts.add((shape[1], shape[0]) if module.batch_first else (shape[0], shape[1]))
-        elif isinstance(module, nn.RNNCellBase) and len(shape) == 2:
-            outcome.layouts.add((None, shape[0]))
+        outcome.layouts.note(module, args)
 
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, _replaying, "now", is_replaying())

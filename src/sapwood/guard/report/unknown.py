@@ -5,17 +5,19 @@ from dataclasses import replace
 
 from sapwood.guard.blame.trace import Trace
 from sapwood.guard.finding import Finding
+from sapwood.guard.replay.lockstep import Abandoned
 from sapwood.guard.report import wording
 from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.gate import Update
 
 SNAPSHOT = "pass snapshot=True to the Guard: it then undoes such a step and names the operator"
+JOINING = "under DDP.join the ranks cannot ask each other, so this one only detects what another has made"
 _EVERY_OP = "pass every_op=True to the Guard, to trace the live step; give any other state that it reads as state="
 
 
 def in_other_threads(finding: Finding) -> Finding:
-    origin = "unknown: a part of the forward pass ran in other threads, where operators cannot be seen"
-    return replace(finding, reproduced=True, origin=origin, fix="run it once in one thread, on one device")
+    origin = "unknown: a part of the forward pass ran in other threads or before the step, where it cannot be seen"
+    return replace(finding, reproduced=True, origin=origin, fix="run all of it once inside the step, in one thread")
 
 
 def in_weights(finding: Finding, damage: Sequence[Damage], updates: Sequence[Update], *, by_update: bool) -> Finding:
@@ -46,6 +48,8 @@ def not_traced(finding: Finding, trace: Trace) -> Finding:
     if trace.is_out_of_memory:
         origin = f"unknown: there is too little memory to replay the step ({trace.failure})"
         return replace(finding, origin=origin, fix="replay the core where there is more, with guard.replay")
+    if isinstance(trace.outcome.error, Abandoned):
+        return replace(finding, origin=f"unknown: the replay was ended, since {trace.outcome.error}")
     how = f"raised {trace.failure}" if trace.failure else "did not fail the same way"
     is_late = finding.weights == "updated"
     fix = f"{SNAPSHOT}, since this replay ran on the updated weights" if is_late else _EVERY_OP

@@ -13,14 +13,12 @@ from sapwood import tree
 from sapwood._finite import exact
 from sapwood._tensors import computable
 from sapwood._text import counted, listed, plural, printable
-from sapwood.guard.step.inputs import Arguments, Caption
+from sapwood.guard.replay.layouts import Layouts
+from sapwood.guard.step.inputs import Arguments, Caption, Rerun
 from sapwood.program.inputs import leaf_name
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path
 from sapwood.tree.walk import flatten
-
-Layouts = Collection[tuple[int | None, int]]
-"""Lengths of time and of the batch, as the model's modules are known to have seen them."""
 
 _SHOWN = 8
 _INDEX = re.compile(r"(.*[._])?(idx|index|indices|indexes)", re.IGNORECASE)
@@ -34,16 +32,17 @@ class Batch:
         self.arguments, self.size, self._time = arguments, size, time
 
     @classmethod
-    def readings(cls, arguments: Arguments, layouts: Layouts = ()) -> list["Batch"]:
+    def readings(cls, arguments: Arguments, layouts: Layouts) -> list["Batch"]:
         """The ways to read `arguments` as rows, first the size that the most of its parts agree on."""
-        columns = [column for _, column in _columns(arguments)]
-        time, sizes = {length for length, _ in layouts}, {size for _, size in layouts}
+        columns = [column for _, column in _columns(arguments) if not _is_one_sample(column, layouts)]
+        sequences = layouts.sequences
+        time, sizes = {length for length, _ in sequences}, {size for _, size in sequences}
         votes: Counter[int] = Counter()
         for column in columns:  # a list of plain values may be a setting, such as an image's size
             votes[len(column)] += 1 if _is_plain_list(column) else 4
         for column in columns:
             if getattr(column, "ndim", 0) > 1 and column.shape[1] != len(column):
-                if (len(column), column.shape[1]) in layouts or (column.shape[1] in sizes and len(column) not in sizes):
+                if column.shape[:2] in sequences or (column.shape[1] in sizes and len(column) not in sizes):
                     time.add(len(column))
                     votes[column.shape[1]] += 4 * len(columns)
                 elif _may_be_time_first(column) and column.shape[1] in votes:
@@ -136,19 +135,27 @@ class Batch:
         return 0 if is_list and not any(len(a) == self.size for a in tree.leaves(value) if _is_array(a)) else None
 
 
-def micro_batches(arguments: Arguments) -> list[Arguments]:
+class _MicroBatches(list[Any]):
+    """A list whose entries are known to be no samples."""
+
+
+def micro_batches(rerun: Rerun, layouts: Layouts) -> list[Arguments]:
     """If an argument is a list of batches: for each of them, the arguments with that one in the place of all."""
-    args, kwargs = arguments
+    args, kwargs = rerun.inputs.kept()
     named: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
     for key, value in named:
-        if type(value) not in (list, tuple) or len(value) < 2 or _is_column(value):
+        if type(value) not in (list, tuple) or len(value) < 2:
             continue
+        arrays = [leaf for leaf in tree.leaves(value) if _is_array(leaf)]
+        has_rows = bool(arrays) and all(array.ndim > 1 and not _is_one_sample(array, layouts) for array in arrays)
+        is_sure = key == rerun.micro_batches or (has_rows and len(value) == layouts.backward_passes)
         forms = {
             tuple((path, getattr(leaf, "ndim", None)) for path, leaf in tree.items(entry) if _is_array(leaf))
             for entry in value
         }
-        if len(forms) == 1 and forms != {()} and (len(value) > 2 or not _is_array(value[0])):
-            lists = [type(value)([entry] * len(value)) for entry in value]
+        is_likely = len(forms) == 1 and forms != {()} and (len(value) > 2 or not _is_array(value[0]))
+        if is_sure or (is_likely and not _is_column(value)):
+            lists = [(_MicroBatches if is_sure else type(value))([entry] * len(value)) for entry in value]
             if isinstance(key, str):
                 return [(args, kwargs | {key: each}) for each in lists]
             return [((*args[:key], each, *args[key + 1 :]), kwargs) for each in lists]
@@ -169,6 +176,11 @@ def _is_array(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.dim() > 0 and not value.is_nested and not isinstance(value, nn.Parameter)
     return isinstance(value, np.ndarray) and value.ndim > 0
+
+
+def _is_one_sample(value: Any, layouts: Layouts) -> bool:
+    is_real = value.is_floating_point() if isinstance(value, Tensor) else _is_array(value) and value.dtype.kind == "f"
+    return is_real and _is_array(value) and tuple(value.shape) in layouts.samples
 
 
 def _may_be_time_first(value: Any) -> bool:

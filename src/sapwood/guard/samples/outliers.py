@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sapwood.guard.samples.batch import Batch, Layouts, micro_batches
+from sapwood.guard.replay.layouts import Layouts
+from sapwood.guard.samples.batch import Batch, micro_batches
 from sapwood.guard.samples.bisect import BUDGET
 from sapwood.guard.samples.search import Samples
 from sapwood.guard.step.inputs import Arguments, Rerun
@@ -34,7 +35,7 @@ class OutlierSearch:
     def run(self) -> Samples:
         arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
         try:
-            if 1 < len(parts := micro_batches(arguments)) <= BUDGET:
+            if 1 < len(parts := micro_batches(self.rerun, self.layouts)) <= BUDGET:
                 values = [self._value(part) for part in parts]
                 worst = values.index(max(values))
                 where, arguments = f"micro-batch {worst} of {len(parts)}", parts[worst]

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from sapwood._text import listed, plural
 from sapwood.guard.blame.taint import Origin, Rows
-from sapwood.guard.samples.batch import Batch, Layouts, micro_batches
+from sapwood.guard.replay.layouts import Layouts
+from sapwood.guard.samples.batch import Batch, micro_batches
 from sapwood.guard.samples.bisect import BUDGET, GuiltyRows, Search
 from sapwood.guard.step.inputs import Arguments, Rerun
 
@@ -40,7 +41,7 @@ class SampleSearch:
     def run(self) -> Samples:
         arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
         leaf = self.origin.leaf if self.origin is not None and self.origin.phase == "input" else None
-        parts = micro_batches(arguments)
+        parts = micro_batches(self.rerun, self.layouts)
         if len(indices) > 1:
             indices = indices if len(indices) == len(parts) else []
         if self.fails is not None and 1 < len(parts) <= BUDGET:
@@ -90,6 +91,7 @@ class SampleSearch:
                 break
         pointed = self.pointed
         is_elsewhere = first.everywhere if first else leaf is None and self.fails is not None
+        is_elsewhere &= first is not None or not self.layouts.samples
         if is_elsewhere and pointed is not None and 0 < 2 * len(pointed.bad) <= pointed.size:
             why = "every part of them fails" if first else "they have no rows"
             rows = f"{plural(len(pointed.bad), 'row')} {listed(pointed.bad, 8)} of {pointed.size}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sapwood.guard.blame import raised
 from sapwood.guard.blame.taint import Origin
 from sapwood.guard.blame.trace import Trace, find_origin
+from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.replayer import Replayer
 from sapwood.guard.samples.batch import Batch
 from sapwood.guard.step.damage import Damage
@@ -50,11 +51,11 @@ class Narrowed(NamedTuple):
     rows: range
 
 
-def narrowed(replayer: Replayer, damage: Sequence[Damage], *, record: bool) -> Narrowed | None:
+def narrowed(replayer: Replayer, damage: Sequence[Damage], layouts: Layouts, *, record: bool) -> Narrowed | None:
     """The first part of the batch that fits in memory and fails as the whole did."""
     if replayer.rerun.fixed_shapes or replayer.group is not None:
         return None
-    for batch in Batch.readings(replayer.rerun.inputs.kept())[:1]:
+    for batch in Batch.readings(replayer.rerun.inputs.kept(), layouts)[:1]:
         for length in dict.fromkeys(max(2, -(-batch.size // count)) for count in _PARTS):
             for start in range(0, batch.size if length < batch.size else 0, length):
                 rows = range(min(start, batch.size - length), min(start + length, batch.size))

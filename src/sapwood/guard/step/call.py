@@ -79,6 +79,8 @@ class GuardedCall:
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._hooks = contextlib.ExitStack()
         self._sizes_after_update: list[float] | None = None
+        self.written: list[Tensor] | None = None
+        """In the first calls: the parameters that the step itself had changed by the time of its first update."""
         self._largest = 0.0
         self._look_at(plan)
 
@@ -88,6 +90,7 @@ class GuardedCall:
         if plan.is_learning:
             for optimizer in training.optimizers:
                 self._hooks.enter_context(optimizer.register_step_post_hook(self._after_early_update))
+                self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_early_update))
 
     def watch_backward(self) -> None:
         """Have the gradients read after each backward pass, for a step that has no optimizer to stop."""
@@ -274,6 +277,13 @@ class GuardedCall:
                 if scalar.data_ptr() == leaf.data_ptr() and version == _torch.version(leaf):
                     return value
         return None
+
+    @_torch.uncompiled
+    def _before_early_update(self, *_: object) -> None:
+        _torch.leave_graph()
+        if self.written is None:
+            with _torch.unwatched():
+                self.written = [p for p, saved in self.start.parameters if not p.equal(saved)]
 
     @_torch.uncompiled
     def _after_early_update(self, *_: object) -> None:

@@ -33,6 +33,8 @@ class Rerun:
     """For the batch, or for each micro-batch, the dataset's index of each row."""
     is_long: bool = False
     """Whether one replay takes so long that only the origin is worth it."""
+    micro_batches: str | None = None
+    """The keyword argument that is known to be a list of micro-batches."""
 
     def rerun(self) -> "Rerun":
         return self

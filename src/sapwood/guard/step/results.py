@@ -29,15 +29,14 @@ class Results:
 
     def role(self, bad: Damage, items: Items, overflowed: bool) -> Literal["loss", "metric", "unclear"]:
         """What a bad value is, in the result of a step that ran a backward pass."""
-        leaves = dict(items)
+        name, loss = loss_among(items) or (None, None)
         if bad.name in self.metrics:
             return "metric"
-        if _is_named_loss(bad.name) and _is_number(leaves[bad.name]):
-            return "loss"
-        name, loss = loss_among(items) or (None, None)
         if name == bad.name:  # during an overflow, a number outside the graph may be the gradients' norm
-            return "loss" if _in_graph(loss) or (len(items) == 1 and not overflowed) else "unclear"
-        is_sure = name is not None and (_is_named_loss(name) or _in_graph(loss) or overflowed)
+            return "loss" if _in_graph(loss) or name == "loss" or (name == "" and not overflowed) else "unclear"
+        if name != "loss" and is_named_loss(bad.name) and _is_number(dict(items)[bad.name]):
+            return "unclear"
+        is_sure = name is not None and (is_named_loss(name) or _in_graph(loss) or overflowed)
         return "metric" if is_sure else "unclear"
 
     def _is_ignored(self, parts: list[str]) -> bool:
@@ -49,10 +48,10 @@ def loss_among(items: Items) -> tuple[str, Any] | None:
     numbers = [item for item in items if _is_number(item[1])]
     if len(numbers) < 2:
         return numbers[0] if numbers else None
-    return min(numbers, key=lambda item: (item[0] != "loss", not _is_named_loss(item[0]), not _in_graph(item[1])))
+    return min(numbers, key=lambda item: (item[0] != "loss", not is_named_loss(item[0]), not _in_graph(item[1])))
 
 
-def _is_named_loss(name: str) -> bool:
+def is_named_loss(name: str) -> bool:
     return "loss" in name.lower()
 
 

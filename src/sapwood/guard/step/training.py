@@ -49,9 +49,9 @@ class Training:
     ) -> "Training":
         """From a user's arguments, checked."""
         models = _listed("model", model, nn.Module)
-        optimizers = [] if optimizer is None else [*map(innermost, _listed("optimizer", optimizer, Optimizer))]
         if reason := next(filter(None, map(why_unsupported, models)), None):
             raise TypeError(f"model: {reason}")
+        optimizers = [] if optimizer is None else [*map(innermost, _listed("optimizer", optimizer, Optimizer))]
         if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
             raise TypeError(f"scaler: expected a torch.amp.GradScaler, found {type(scaler).__name__}")
         if not (state is None or isinstance(state, Mapping)):
@@ -128,7 +128,8 @@ class Training:
 
 
 def why_unsupported(model: nn.Module) -> str | None:
-    return next(filter(None, (_UNSUPPORTED.get(type(module).__name__) for module in model.modules())), None)
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    return next((reason for name, reason in _UNSUPPORTED.items() if name in kinds), None)
 
 
 def holds_tensors(value: Any) -> bool:

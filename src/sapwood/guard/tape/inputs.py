@@ -42,7 +42,8 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
     Any other has the name of the parameter that it was passed as, or a number.
     """
     result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
-    batches = list({id(slot.rows[0]): slot.rows[0] for slot in inputs if slot.rows}.values())
+    in_order = [*(slot for entry in entries for slot in entry.inputs if slot in inputs), *inputs]
+    batches = list({id(slot.rows[0]): slot.rows[0] for slot in in_order if slot.rows}.values())
     if len(batches) > 1:  # the loop's variables have only the last of them
         result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
     elif not batches and (parts := _micro_batches(entries, left)):

@@ -86,7 +86,8 @@ class TapeSource:
         # A batch that was taken from a buffer which the tape filled, piece by piece, is not among the inputs.
         is_rollout = len(values) > _MOST_PARTS and any(entry.kind == "selection" for entry in kept)
         is_long = is_rollout or len(kept) > _LONG
-        return Rerun(step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, is_long)
+        parts = "batches" if "batches" in values else None
+        return Rerun(step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, is_long, parts)
 
 
 @dataclass
