@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,16 +19,20 @@ def blocks(page, language):
 @pytest.mark.filterwarnings(
     "ignore::UserWarning:(?!sapwood)", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    if page.name != "README.md":
-        runpy.run_path("train.py", run_name="__main__")
-        return
-    with pytest.raises(FloatingPointError) as caught:
-        runpy.run_path("train.py", run_name="__main__")
-    assert f"sapwood.NonFiniteError: {caught.value}\n" in blocks(page, "text")
+    runpy.run_path("train.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_the_readme_shows_real_output(command, tmp_path):
+    (tmp_path / "train.py").write_text(*blocks(PAGES[0], "python"), encoding="utf-8")
+    prompt = f"$ sapwood {command} train.py\n"
+    (shown,) = [block.removeprefix(prompt) for block in blocks(PAGES[0], "text") if block.startswith(prompt)]
+    done = subprocess.run([sys.executable, "-m", *prompt.split()[1:]], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and shown in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -326,7 +326,8 @@ class Loop:
             # A traced step cannot end from inside its gate, where the tracer is set aside.
             raises = self.driver.options.on_fault == "raise" and not self.driver.options.every_op
             on_stop = self._stop if raises else None
-            self.driver.begin(self._source, self.updates, on_stop=on_stop, live=(_nothing, ((), {})))
+            number = self.updates + self.driver.monitor.resumed_at
+            self.driver.begin(self._source, number, on_stop=on_stop, live=(_nothing, ((), {})))
 
     def _stop(self) -> None:
         """Raise from inside the update, which then has no hook after it."""
