@@ -10,6 +10,7 @@ from torch import nn
 import sapwood as sw
 from sapwood.cli.main import main
 from sapwood.guard import page
+from tests.guard.history.runs import Run, spoiled
 from tests.program.browser import WIDTHS, chromium, in_sight, opened, overflowing, screen
 from tests.program.helpers import layers
 
@@ -231,3 +232,31 @@ def test_a_backward_fault_shows_the_forward_input_first_and_says_what_the_operan
             "sqrt.grad, the gradient that came in",
             "mul_1, made by mul in the backward pass",
         ]
+
+
+@pytest.fixture(scope="module")
+def diverged(tmp_path_factory):
+    run = Run(core_dir=tmp_path_factory.mktemp("cores"), on_spike="skip")
+    with pytest.raises(sw.NonFiniteError) as caught:
+        run.train(range(41), spoiled({20: [1]}), rates={39: 1e30})
+    return sw.Core.load(caught.value.core_path)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_history_is_plotted(diverged, browser, tmp_path, width):
+    page.draw(diverged, tmp_path / "a.html")
+    with opened(browser, tmp_path / "a.html", **screen(width)) as shown:
+        titles = shown.locator("#history b").all_inner_texts()
+        assert titles == ["loss", "gradient norm", "learning rate", "the modules with the largest gradients"]
+        losses = shown.locator("#history svg").first
+        points = losses.locator(".line-1").get_attribute("d").split()
+        assert len(points) == 40 and points[20] == "50,0"
+        marks = [losses.locator(f".{kind}").get_attribute("d") for kind in ("skipped", "failed", "diverged")]
+        assert marks == ["M50.0,0v100", "M100.0,0v100", "M100.0,0v100"]
+        assert "▁" not in shown.inner_text("#finding") and shown.locator(".outcome.diverged").count() == 1
+        assert not overflowing(shown, "#finding, #history")
+
+
+def test_a_first_step_has_no_plot(core, tmp_path):
+    page.draw(core, tmp_path / "a.html")
+    assert 'id="history"' not in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -13,6 +13,8 @@ from torch import Tensor
 from sapwood._files import PathLike
 from sapwood._text import printable
 from sapwood.guard.core.read import Core
+from sapwood.guard.history.charts import plot_of
+from sapwood.guard.history.divergence import in_a_line
 from sapwood.program.graph.routes import Route, route_through
 from sapwood.program.inputs import Input, named_inputs
 from sapwood.program.record import Record
@@ -92,7 +94,9 @@ def _variable_of_leaf(core: Core) -> str:
 def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
     title, _, outcome = printable(core.finding.headline).partition(". ")
     links = _Links(core, picture)
-    sections = [(label, lines) for label, lines in core.finding.sections() if label != "core"]
+    history, diverged_since = core.history, core.finding.diverged_since
+    bars = in_a_line(history)  # the plot takes their place
+    shown = replace(core.finding, core_path=None, history=tuple(line for line in core.finding.history if line != bars))
     return page(
         program,
         picture,
@@ -100,10 +104,11 @@ def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
         templates("sapwood.guard").get_template("core.html"),
         title=title,
         outcome=outcome,
-        weights=core.finding.weights,
-        sections=[(label, [links.in_text(line) for line in lines]) for label, lines in sections],
+        weights="diverged" if diverged_since is not None and shown.weights != "damaged" else shown.weights,
+        sections=[(label, [links.in_text(line) for line in lines]) for label, lines in shown.sections()],
         sources=[(printable(file), _excerpt(core, file, links)) for file, lines in core.sources.items() if lines],
         tables=[*_origin_tables(core), _table("batch", "The batch", named_inputs((core.args, core.kwargs)))],
+        plot=plot_of(history, diverged_since),
         way=_stops(core, links),
         versions=printable(" · ".join(f"{name} {version}" for name, version in core.versions.items())),
     )

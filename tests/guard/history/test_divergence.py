@@ -15,7 +15,7 @@ def test_a_divergence_is_blamed_on_the_run(since):
     finding = fault(run.train, range(100), rates=dict.fromkeys(range(since, 100), 30.0))
     assert finding.diverged_since == since + 1
     assert "the weights are finite but have diverged" in finding.headline and "intact" not in str(finding)
-    assert finding.fix.startswith("skipping will not help")
+    assert finding.fix.startswith("skipping will not help") and finding.rows is None
     line, grown, module, rate, _ = finding.history
     assert line.startswith("loss ") and "█x" in line
     assert grown.startswith(f"the loss has been growing since step {since + 1}, from ")

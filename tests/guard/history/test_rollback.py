@@ -45,8 +45,9 @@ def test_a_surge_of_the_learning_rate_is_survived(on_spike, rate, length):
     assert 1 <= len(run.guard.findings) <= 2 and 40 <= run.guard.findings[0].rolled_back_to <= 60
 
 
-def test_weights_that_diverge_and_stay_finite_go_back():
-    run = Run(optimizer=torch.optim.Adam, rollback=10)
+@pytest.mark.parametrize("on_spike", ["warn", "skip"])
+def test_weights_that_diverge_and_stay_finite_go_back(on_spike):
+    run = Run(optimizer=torch.optim.Adam, rollback=10, on_spike=on_spike)
     assert None not in run.train(range(80), rates={60: 5.0})
     [finding] = run.guard.findings
     assert (finding.step, finding.diverged_since, finding.rolled_back_to) == (64, 61, 50)

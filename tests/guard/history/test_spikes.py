@@ -122,6 +122,12 @@ def test_a_skip_leaves_the_update_out_and_names_the_rows(rows, scaled, caplog):
     assert caplog.messages == [str(spike)] and f"samples  row {rows[0]} of 16: index={640 + rows[0]}" in str(spike)
 
 
+def test_a_crowd_of_bad_batches_is_not_a_crowd_of_warnings(caplog):
+    run = Run(on_spike="skip")
+    run.train(range(50), spoiled({number: [number - 40] for number in range(40, 45)}))
+    assert [spike.rows for spike in run.guard.spikes] == [[0], [1], [2], [3], [4]] and len(caplog.messages) == 2
+
+
 def test_rows_of_a_large_batch():
     run = Run(on_spike="skip")
     run.train(range(41), lambda number: batch(number, *[7, 300] * (number == 40), rows=512))

@@ -61,15 +61,15 @@ class Growth:
         return lines
 
 
-def growth_in(history: Sequence[Step], least: float = _GROWN) -> Growth | None:
-    """The rise that the history ends in: of a loss if there is one, or else of a gradient norm."""
+def growth_in(history: Sequence[Step], is_proven: bool = False) -> Growth | None:
+    """The rise that the history ends in: of a loss, or else of a gradient norm. Any counts if a replay has proven it."""
     kept = by_optimizer([step for step in history if step.outcome != "undone"])
-    found = [_growth(steps, what, whose) for what in NOUNS for whose, steps in kept.items()]
-    grown = [growth for growth in found if growth is not None and growth.factor >= least]
+    found = [_growth(steps, what, whose, is_proven) for what in NOUNS for whose, steps in kept.items()]
+    grown = [growth for growth in found if growth is not None and (is_proven or growth.factor >= _GROWN)]
     return max(grown, key=lambda growth: growth.factor >= _DIVERGED[growth.what], default=None)
 
 
-def _growth(steps: list[Step], what: What, whose: str) -> Growth | None:
+def _growth(steps: list[Step], what: What, whose: str, is_proven: bool) -> Growth | None:
     steps = [step for step in steps if (value := step.value(what)) is not None and math.isfinite(value)]
     values = [step.value(what) or 0.0 for step in steps]
     lowest_from = list(itertools.accumulate(reversed(values), min))[::-1]
@@ -86,7 +86,7 @@ def _growth(steps: list[Step], what: What, whose: str) -> Growth | None:
         # One high value may be one bad batch, and so may any number of them that reached no update.
         has_lasted = len(values) - start > 1 and any(step.outcome == "ok" for step in steps[start:])
         if lowest_from[start] > limit and (start >= FEWEST or factor >= _GROWN):
-            is_sure = has_lasted or factor >= _BEYOND_DOUBT
+            is_sure = is_proven or has_lasted or factor >= _BEYOND_DOUBT
             return Growth(what, whose, usual, value, factor, steps[before], steps[start:]) if is_sure else None
     return None
 
@@ -122,7 +122,7 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
 
 def finding_of(history: Sequence[Step], usual: float) -> Finding:
     """For weights that have diverged with no NaN or Inf."""
-    number, growth = history[-1].step, growth_in(history, 1.0)
+    number, growth = history[-1].step, growth_in(history, is_proven=True)
     finding = Finding(
         number,
         _ranks.rank(),
@@ -145,6 +145,8 @@ def as_diverged(finding: Finding, since: int) -> Finding:
     headline = re.sub(r"(?<=he weights are )(intact|updated, and finite)", "finite but have diverged", finding.headline)
     weights = "start again" if since < FEWEST else f"go back to weights from well before step {since}"
     fix = f"skipping will not help: {weights}, with a lower learning rate or a longer warm-up"
+    if finding.rows:  # they are only the first on which these weights overflow
+        finding = dataclasses.replace(finding, rows=None, indices=None, samples=())
     return dataclasses.replace(finding, headline=headline, fix=fix, diverged_since=since)
 
 

@@ -227,7 +227,9 @@ class Monitor:
             rank, named = trials.samples_of(record, excess)
             lines = (f"on rank {rank}:", *named.lines) if named.rows and group is not None else named.lines
             spike = spike_of(named.rows, named.indices, skipped=True, rank=rank, samples=lines)
-        if (spike.rows or (excess.new and was_calm)) and (group is None or dist.get_rank(group.process_group) == 0):
+        is_isolated = sum(each.outcome == "skipped" for each in before[-8:]) < 2
+        is_news = (excess.new and was_calm) or (spike.rows and is_isolated)
+        if is_news and (group is None or dist.get_rank(group.process_group) == 0):
             log.warning("%s", spike)
         self.spikes.append(spike)
 
