@@ -8,7 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.guard import cases, more_cases, test_cases
+import sapwood as sw
+from tests.guard import cases, more_cases, more_raising_cases, raising_cases, reported_cases, test_cases
+
+pytestmark = test_cases.pytestmark
 
 
 @contextlib.contextmanager
@@ -17,16 +20,18 @@ def placed(device):
     moved = types.SimpleNamespace(**vars(torch))
     moved.autocast = lambda _, *args, **kwargs: torch.autocast(device.type, *args, **kwargs)
     moved.amp = types.SimpleNamespace(GradScaler=lambda _, **kwargs: torch.amp.GradScaler(device.type, **kwargs))
-    with device, mock.patch.object(cases, "torch", moved), mock.patch.object(more_cases, "torch", moved):
+    with device, contextlib.ExitStack() as stack:
+        for module in cases, more_cases, reported_cases, raising_cases, more_raising_cases:
+            stack.enter_context(mock.patch.object(module, "torch", moved))
         yield
 
 
-@pytest.fixture(params=cases.CASES, ids=lambda case: case.name)
+@pytest.fixture
 def case(request, device, simulated):
     original = request.param
-    if simulated and ("sparse" in original.name or "no_memory" in original.name):
-        pytest.skip("the simulated device has only dense tensors")
-    if "numpy" in original.name:
+    if simulated and any(word in original.name for word in ("sparse", "no_memory", "is_packed")):
+        pytest.skip("the simulated device has only dense tensors, and no recurrent cells")
+    if "numpy" in original.name or "matcher" in original.name:
         pytest.skip("its step shares memory with NumPy, so it runs on a CPU alone")
 
     @functools.wraps(original)
@@ -39,16 +44,20 @@ def case(request, device, simulated):
             with placed(device):
                 return step(batch)
 
-        return model, optimizer, on_device, batches
+        return model, optimizer, on_device, sw.to_device(batches, device)
 
     build.__wrapped__ = original.__wrapped__
     build.ops = original.ops | {f"foreach_{op}" for op in original.ops}  # an optimizer's default on an accelerator
+    build.raises = original.raises and (original.raises, IndexError)  # which is how a bad index is refused there
     return build
 
 
+@pytest.mark.parametrize("case", cases.CASES, ids=test_cases.name_of, indirect=True)
 def test_names_the_origin_and_the_core_fails_again(case):
     test_cases.test_names_the_origin_keeps_the_weights_and_leaves_a_core_that_fails_again(case)
 
 
-def test_every_op_names_the_same_origin(case):
-    test_cases.test_every_op_names_the_same_origin(case)
+@pytest.mark.parametrize("case", reported_cases.CASES + test_cases.RAISING, ids=test_cases.name_of, indirect=True)
+def test_every_op_names_the_origin(case):
+    """Without that option, many of these steps would trip a device-side assert."""
+    test_cases.assert_right(case, every_op=True)
