@@ -125,6 +125,10 @@ def test_an_uncompiled_function_is_left_alone():
     assert not torch.compile(_torch.uncompiled(compiling), backend="eager")(torch.ones(1))[1]
 
 
+def test_an_uncompiled_function_knows_its_caller():
+    assert _torch.uncompiled(lambda: _torch.caller())() is sys._getframe()
+
+
 def test_a_scaler_can_unscale_again_from_an_earlier_state():
     model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=4)
     optimizer = torch.optim.SGD(model.parameters())

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -428,7 +428,8 @@ def uncompiled(function: F, *, callees: bool = True) -> F:
 
     @functools.wraps(function)
     def with_compiler_off(*args: Any, **kwargs: Any) -> Any:  # torch 2.6 can skip a frame, but not its callees
-        leave_graph()
+        if torch.compiler.is_compiling():  # not `leave_graph`, whose own frame would be compiled
+            torch._dynamo.graph_break()
         callback = frames.set_eval_frame(None)
         try:
             return function(*args, **kwargs)
@@ -438,6 +439,12 @@ def uncompiled(function: F, *, callees: bool = True) -> F:
     chosen: Any = with_compiler_off if callees else function
     frames.skip_code(chosen.__code__)  # type: ignore[attr-defined]
     return cast(F, chosen)
+
+
+def caller() -> FrameType:
+    """In an `uncompiled` function, the frame that has called it."""
+    frame = sys._getframe(2)
+    return sys._getframe(3) if frame.f_code.co_filename == __file__ else frame
 
 
 def passing_through(function: F) -> F:
