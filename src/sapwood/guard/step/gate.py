@@ -154,8 +154,11 @@ class UpdateGate:
         self._thread = threading.get_ident()
 
     def install(self) -> None:
+        """The hook comes last, since only the last may take itself out while torch goes through them."""
         for optimizer in self.training.optimizers:
-            _torch.step_pre_hooks(optimizer)[self] = self._hook
+            hooks = _torch.step_pre_hooks(optimizer)
+            hooks.pop(self, None)
+            hooks[self] = self._hook
             self._probe(optimizer)
 
     def remove(self) -> None:
