@@ -62,6 +62,7 @@ def test_a_nan_that_raises_is_undone_and_the_exception_goes_on():
     assert (finding.phase, finding.leaf, finding.rows, finding.error) == ("input", "x", [2], "ValueError")
     assert caught.value.__notes__ == [f"\nSapwood: {finding}"] and sw.Core.load(finding.core_path).finding == finding
     assert_same(state_of(model), before)
+    assert caught.traceback[-1].locals["value"].isnan().any()  # a debugger still finds the variables
 
 
 def test_it_is_skipped_like_any_fault_until_there_are_too_many():

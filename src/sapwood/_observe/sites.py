@@ -164,6 +164,10 @@ class Locator:
         for label, root in model.items():
             self._adopt(label, root)
 
+    def close(self) -> None:
+        """Let go of the `top` frame, whose variables may hold this."""
+        self._top = None
+
     def locate(self, frame: FrameType | None, schema: _torch.Schema) -> Site:
         """The site of the operator that `frame` is dispatching."""
         node = _torch.running_node()

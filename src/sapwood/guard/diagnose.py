@@ -113,6 +113,8 @@ class _Diagnosis:
                 if is_understood or self.rows_stand_out:  # else it may be about a shape or a type
                     return self._with_core(explained, self._gathered(True)), False
             self.trace, self.refusal = Trace(), None
+            if self.notes:
+                error.add_note(f"Sapwood could not look into this: {self.notes[0]}")
             if dump:
                 return self._with_core(errors.unexplained(finding, error), self._gathered(True)), False
         return None

@@ -76,4 +76,6 @@ def test_a_dropped_step_runs_to_its_end_and_returns_its_own_result():
 def test_what_is_named_as_a_loss_is_one_if_no_replay_can_tell():
     model, optimizer, inner = training()
     values = [NAN]
-    assert not fault(sw.Guard(model, optimizer)(lambda b: {"g_loss": inner(b).item() + values.pop()}), batch()).reproduced
+    assert not fault(
+        sw.Guard(model, optimizer)(lambda b: {"g_loss": inner(b).item() + values.pop()}), batch()
+    ).reproduced

@@ -22,10 +22,11 @@ BORN = 0
 """The label of an element that no input explains."""
 
 HARMLESS = 0.5
-_PIECE = 1 << 19
+_PIECE = 1 << 18
 _MOST_ORIGINS = 32
 """Of more origins than this in one call, the later ones count as the first."""
 
+_SOFTMAX = ("softmax", "log_softmax", "safe_softmax")
 _CHOOSING = ("where", "masked_fill", "masked_fill_", "threshold_backward")
 """Pointwise operators that may ignore an input's element."""
 
@@ -78,26 +79,63 @@ class Attribution:
             return Causes(BORN, exact.non_finite(self.outputs[position]))
         if self.follows:
             with contextlib.suppress(RuntimeError, ValueError, IndexError):  # it cannot be run again, or not alike
-                return Causes(self.faults[0]) if self._only_passes_on(position) else self._compare(position, found)
+                axis = self._axis_to_cut()
+                return self._compare(position, found) if axis is None else self._piece_by_piece(axis)
         if self.faults or not found.nan:
             return Causes((self.faults or self.masks)[0])
         return Causes(BORN, computable(self.outputs[position]).isnan())
 
-    def _only_passes_on(self, position: int) -> bool:
-        """For a large elementwise call with one origin: whether each bad element was bad in an input. It needs no
-        second run, and so little memory."""
-        output = self.outputs[position]
-        if len(self.links) > 1 or not self.faults or output.numel() < _PIECE or not self._is_elementwise():
-            return False
-        tainted = [self.overwritten.get(id(t), t) for t in tensors_in(self.call.args) if id(t) in self.taints]
-        rows = max(1, _PIECE * len(output) // output.numel())
-        for piece, *inputs in zip(*(t.expand(output.shape).split(rows) for t in (output, *tainted)), strict=True):
-            new = exact.non_finite(piece)
-            for values in inputs:
-                new &= ~exact.non_finite(values)
-            if exact.anywhere(new.contiguous()):
-                return False
-        return True
+    def _axis_to_cut(self) -> int | None:
+        """For a large call that treats the slices along some dimension alone: that one, counted from the end."""
+        output, is_softmax = (
+            self.outputs[0],
+            self.call.schema.name.strip("_").removesuffix("_backward_data") in _SOFTMAX,
+        )
+        if len(self.outputs) > 1 or output.numel() <= _PIECE or not (is_softmax or self._is_pointwise()):
+            return None
+        whole = self.call.named()["dim"] % output.dim() - output.dim() if is_softmax else None
+        axes = [axis for axis in range(-output.dim(), 0) if output.shape[axis] > 1 and axis != whole]
+        return next((axis for axis in axes if output.numel() <= _PIECE * output.shape[axis]), axes[0] if axes else None)
+
+    def _piece_by_piece(self, axis: int) -> Causes:
+        """Running a whole call again would take as much memory as several of its tensors."""
+        output = self.outputs[0]
+        length = max(1, _PIECE * output.shape[axis] // output.numel())
+        labels: Tensor | int | None = None
+        born = None
+        for start in range(0, output.shape[axis], length):
+            part: tuple[Any, ...] = (..., slice(start, start + length), *[slice(None)] * (-axis - 1))
+            if not (found := exact.find_in(output[part])):
+                continue
+            cause = self._piece(part, axis).causes(0, found)
+            own = cause.labels
+            if isinstance(own, Tensor) and len(present := own[exact.non_finite(output[part])].unique()) == 1:
+                own = int(present)
+            if isinstance(own, int) and not isinstance(labels, Tensor) and labels in (None, own):
+                labels = own
+            else:
+                if not isinstance(labels, Tensor):
+                    labels = torch.full_like(output, labels or BORN, dtype=torch.int32)
+                labels[part] = own
+            if cause.born is not None:
+                born = torch.zeros(output.shape, dtype=torch.bool, device=output.device) if born is None else born
+                born[part] = cause.born
+        assert labels is not None
+        return Causes(labels, born)
+
+    def _piece(self, part: tuple[Any, ...], axis: int) -> "Attribution":
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor[part] if tensor.dim() >= -axis and tensor.shape[axis] > 1 else tensor
+
+        call = self.call
+        pieces = {id(tensor): cut(tensor) for tensor in tensors_in((call.args, tuple(call.kwargs.values())))}
+        args, kwargs = substituted((call.args, call.kwargs), lambda tensor: pieces[id(tensor)])
+        return Attribution(
+            Call(call.index, call.operator, call.schema, args, kwargs, call.site),
+            {id(pieces[key]): cut(values) for key, values in self.overwritten.items()},
+            {id(pieces[k]): t if t.labels is None else Taint(t.links, cut(t.labels)) for k, t in self.taints.items()},
+            [self.outputs[0][part]],
+        )
 
     def _compare(self, position: int, found: exact.NonFiniteKinds) -> Causes:
         def with_only(labels: Collection[int]) -> Tensor:
@@ -158,8 +196,11 @@ class Attribution:
             self._outcomes[kept] = outputs_of(again, result)
         return self._outcomes[kept]
 
+    def _is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in getattr(self.call.operator, "tags", ()) or self.call.schema.name in _CHOOSING
+
     def _is_elementwise(self) -> bool:
-        return torch.Tag.pointwise in self.call.operator.tags and self.call.schema.name not in _CHOOSING
+        return self._is_pointwise() and self.call.schema.name not in _CHOOSING
 
     def _touched(self, like: Tensor) -> Tensor:
         """The elements at which an input holds a value that is no mask."""

@@ -22,7 +22,7 @@ class Lines:
     def note(self, call: Call, outputs: list[Tensor]) -> None:
         entry = _Made(call.index, call.site), self._before(call) if call.site.phase == "forward" else None
         for values in outputs:
-            self._made[values.untyped_storage()] = (*entry, not call.schema.written)
+            self._made[values.untyped_storage()] = (*entry, not call.schema.written or self.has_made(values))
 
     def has_made(self, values: Tensor) -> bool:
         """Whether the run has allocated this tensor's memory."""

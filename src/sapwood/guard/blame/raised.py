@@ -108,9 +108,24 @@ def find_cause(replayer: Replayer, live: BaseException, *, record: bool) -> tupl
 
     That is shown by another replay, in which the value is healed where it is born, and the exception stays away.
     """
-    blame = Blame()
+    try:
+        return _find_cause(replayer, live, Blame(), record)
+    except Exception as error:
+        if not _torch.is_out_of_memory(error):
+            raise
+    found = _find_cause(replayer, live, Blame(follows=False), False)
+    if found is not None:
+        found[0].is_rough = True
+    return found
+
+
+def _find_cause(
+    replayer: Replayer, live: BaseException, blame: Blame, record: bool
+) -> tuple[Trace, Refusal | None] | None:
     last = _LastCalls(blame)
     with traced(replayer, blame, [last], record=record) as (tracing, outcome):
+        if outcome.error is not None and _torch.is_out_of_memory(outcome.error):
+            raise MemoryError(str(outcome.error))
         if not is_alike(outcome.error, live) or outcome.error is None or last.refusal is None:
             return None
         held = [link for value in _variables(outcome.error) for link in _links_of(value, blame, last.refusal.site)]
@@ -128,6 +143,8 @@ def find_cause(replayer: Replayer, live: BaseException, *, record: bool) -> tupl
     def cures(origins: list[Origin]) -> bool:
         healer = Healer(origins, limit=2 * last.count + 50)
         with replayer.run([healer], healed_arguments(replayer.arguments(), origins)) as healed:
+            if healed.error is not None and _torch.is_out_of_memory(healed.error):  # which is no cure
+                raise MemoryError(str(healed.error))
             return not is_alike(healed.error, live)
 
     # What was refused for its NaN may be refused when healed too: as a matrix of equal rows is, or a sum that is not 1.

@@ -134,7 +134,7 @@ class Marks:
             return None
         if mark.labels is None or not _fits(mark, tensor):
             return Taint.of(min(mark.links.values(), key=precedence))
-        return Taint.among(mark.links, _view(mark.labels, tensor).clone(), exact.non_finite(values))
+        return Taint.among(mark.links, _view(mark.labels, tensor), exact.non_finite(values))
 
     def links(self, tensor: Tensor) -> list[Link]:
         """The origins that `tensor` may hold, without a look at its values."""

@@ -1,7 +1,6 @@
 """One run under blame, and what it showed."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -77,13 +76,11 @@ def traced(
     record: bool = False,
 ) -> Iterator[tuple[Tracing, Outcome]]:
     arguments = replayer.arguments(arguments)
-    with contextlib.closing(
-        Tracing(replayer.training, replayer.rerun.step, arguments, blame, record=record)
-    ) as tracing:
-        with replayer.run([*others, *tracing.observers], arguments) as outcome:
-            yield tracing, outcome
-        if outcome.error is not None:  # its frames hold the step's tensors
-            traceback.clear_frames(outcome.error.__traceback__)
+    with (
+        contextlib.closing(Tracing(replayer.training, replayer.rerun.step, arguments, blame, record=record)) as tracing,
+        replayer.run([*others, *tracing.observers], arguments) as outcome,
+    ):
+        yield tracing, outcome
 
 
 def find_origin(

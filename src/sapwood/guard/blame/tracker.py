@@ -180,7 +180,8 @@ class Blame(Observer):
 
     def _birth(self, attribution: Attribution, position: int, born: Tensor, leaked: bool = False) -> Link:
         call, output = attribution.call, attribution.outputs[position]
-        made = exact.find_in(computable(output)[born]) if attribution.links else exact.find_in(output)
+        is_mixed = attribution.links and born.count_nonzero() < exact.non_finite(output).count_nonzero()
+        made = exact.find_in(computable(output).where(born, 0)) if is_mixed else exact.find_in(output)
         numbers = [value for value in call.named().values() if is_non_finite_number(value)]
         if numbers or call.schema.name == "lift_fresh":  # the value came from Python
             nan = any(value != value for value in numbers) if numbers else made.nan
@@ -220,7 +221,8 @@ class Blame(Observer):
         args, kwargs, named = substituted((call.args, call.kwargs, call.named()), keep)
         kept = OriginCall(call.operator, args, kwargs, named, keep(output), born, position)
         if call.schema.written:
-            kept.output = output.detach().clone()
+            is_safe = call.index == self._until and self._lines.has_made(output)
+            kept.output = output.detach() if is_safe else output.detach().clone()
         if (node := _torch.running_node()) is not None and (saved := _torch.saved_input(node)) is not None:
             kept.forward_input = keep(_torch.untransformed(_torch.local(saved)))
         if call.index - self._lost_eps[0] <= _EPS_REACH:

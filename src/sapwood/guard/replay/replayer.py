@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -21,7 +22,7 @@ from sapwood._tensors import dense_values
 from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.replay.lockstep import Abandoned, Lockstep
-from sapwood.guard.replay.undo import CopyOnWrite, Counters, signals_held
+from sapwood.guard.replay.undo import CopyOnWrite, Others, signals_held
 from sapwood.guard.replay.updates import ReplayGate
 from sapwood.guard.step import damage
 from sapwood.guard.step.call import StepRecord
@@ -95,6 +96,8 @@ class Replayer:
     group: Group | None = None
     needs_others: bool = True
     """Until a replay is seen to make no collective."""
+    live_error: BaseException | None = None
+    """Its frames hold the live step's activations. They are kept for a debugger unless a replay lacks their memory."""
 
     @classmethod
     def of(cls, record: StepRecord) -> "Replayer":
@@ -104,7 +107,9 @@ class Replayer:
             stop_at = record.reached + (not verdict.stopped) or None
         overflowed = isinstance(verdict, Overflow) or getattr(verdict, "overflowed", False)
         begun = record.training, record.source.rerun(), record.results, record.start, record.gradients
-        return cls(*begun, record.snapshot is None, stop_at, overflowed, record.group)
+        return cls(
+            *begun, record.snapshot is None, stop_at, overflowed, record.group, True, getattr(verdict, "error", None)
+        )
 
     def arguments(self, other: Arguments | None = None) -> Arguments:
         """Copies of the step's arguments, or of `other` ones, for one run."""
@@ -148,8 +153,8 @@ class Replayer:
             pass
 
     @functools.cached_property
-    def _counters(self) -> Counters:
-        return Counters()
+    def _others(self) -> Others:
+        return Others()
 
     @contextlib.contextmanager
     def _run(
@@ -164,11 +169,12 @@ class Replayer:
             undoing.callback(lockstep.end)
             args, kwargs = arguments = arguments or self.arguments()
             index = undoing.enter_context(self.rewound())
-            writes = CopyOnWrite(t for record in index.sharded for t in _torch.gathered_tensors(record))
+            scratch = [tensor for record in index.sharded for tensor in _torch.gathered_tensors(record)]
+            writes = CopyOnWrite(scratch, self._others.gradients())
             writes.leave_gradients_of(index.parameters)
             weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
             gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed)
-            undoing.enter_context(self._counters.kept(gate.optimizers))
+            undoing.enter_context(self._others.kept(gate.optimizers))
             undoing.callback(_undo, index, writes, weights, outcome)
             if self.overflowed and training.scaler is not None:
                 training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": _LOW_SCALE})
@@ -176,6 +182,7 @@ class Replayer:
             watcher = Watcher(
                 [lockstep, CheckBeforeLaunch(), gate, writes, *observers], training.roots, sys._getframe()
             )
+            undoing.callback(watcher.locator.close)
             result = None
             try:
                 with contextlib.ExitStack() as running:
@@ -192,6 +199,7 @@ class Replayer:
             except (Exception, SystemExit, Abandoned) as error:
                 _torch.recover_fsdp(index.modules)
                 outcome.error = error
+                _release_frames(self.live_error if _torch.is_out_of_memory(error) else None)
             lockstep.end()
             self.needs_others &= lockstep.saw_collective or outcome.error is not None or compiled
             outcome.compiled = watcher.locator.compiled
@@ -203,6 +211,7 @@ class Replayer:
                 yield outcome
             finally:
                 outcome.damaged = dict.fromkeys(outcome.damaged)
+                _release_frames(outcome.error)
 
     def _damage(self, gate: ReplayGate, result: Any, arguments: Arguments) -> DamagedTensors:
         training, index = self.training, gate.index
@@ -223,6 +232,15 @@ def assist(group: Group | None, replayer: Replayer | None) -> None:
             replayer.run_along()
         else:
             Lockstep(group).end()
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Free the tensors that the finished frames of an exception, and of those behind it, keep alive."""
+    seen = set()
+    while error is not None and error not in seen:
+        seen.add(error)
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__
 
 
 def _undo(index: ModelIndex, writes: CopyOnWrite, weights: WeightSnapshot, outcome: Outcome) -> None:

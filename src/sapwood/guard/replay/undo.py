@@ -22,9 +22,11 @@ class CopyOnWrite(Observer):
     """Copies any tensor from before the run when the run is about to write to it, and sets older gradients aside.
 
     So a replay that ends before the update copies no weights. The memory of the `scratch` tensors is not looked after.
+    `earlier` has gradients by their tensor's id, since a step may drop one before any operator shows that tensor.
     """
 
-    def __init__(self, scratch: Iterable[Tensor] = ()) -> None:
+    def __init__(self, scratch: Iterable[Tensor] = (), earlier: dict[int, Tensor | None] | None = None) -> None:
+        self._earlier = earlier or {}
         self._new: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in scratch)
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
@@ -66,23 +68,28 @@ class CopyOnWrite(Observer):
 
     def _set_gradient_aside(self, leaf: Tensor) -> None:
         if (values := dense_values(leaf)) is not None and values.untyped_storage() not in self._new:
-            self._gradients[id(leaf)] = leaf, leaf.grad
+            self._gradients[id(leaf)] = leaf, self._earlier.get(id(leaf), leaf.grad)
             leaf.grad = None
 
 
-class Counters:
-    """The schedulers and accelerate's `Accelerator`s in this process, which a step may reach through any helper."""
+class Others:
+    """The optimizers, schedulers and accelerate's `Accelerator`s in this process, which a step may reach by any way."""
 
     def __init__(self) -> None:
         accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", LRScheduler)
-        found = [thing for thing in gc.get_objects() if issubclass(type(thing), (LRScheduler, accelerator))]
+        found = [thing for thing in gc.get_objects() if issubclass(type(thing), (Optimizer, LRScheduler, accelerator))]
+        self._groups = [g for o in found if isinstance(o, Optimizer) for g in vars(o).get("param_groups", ())]
         self._schedulers = [thing for thing in found if isinstance(thing, LRScheduler)]
-        self._accelerators = [thing for thing in found if hasattr(thing, "gradient_state") and hasattr(thing, "step")]
+        self._accelerators = [t for t in found if "step" in vars(t) and not isinstance(t, Optimizer | LRScheduler)]
+
+    def gradients(self) -> dict[int, Tensor | None]:
+        return {id(p): p.grad for group in self._groups for p in group["params"] if p.is_leaf}
 
     @contextlib.contextmanager
     def kept(self, optimizers: Collection[Optimizer]) -> Iterator[None]:
         """Undo the block's steps of the schedulers of `optimizers`, which may be more by the time that it ends."""
         schedulers = [(scheduler, dict(vars(scheduler))) for scheduler in self._schedulers]
+        settings = {id(group): dict(group) for group in self._groups}
         windows = [(a, a.step, getattr(a.gradient_state, "sync_gradients", None)) for a in self._accelerators]
         try:
             yield
@@ -91,6 +98,8 @@ class Counters:
                 optimizer = attributes.get("optimizer")
                 if getattr(optimizer, "optimizer", optimizer) in optimizers:
                     vars(scheduler).update(attributes)
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                group.update(settings.get(id(group), {}))
             for accelerator, step, syncs in windows:
                 accelerator.step, accelerator.gradient_state.sync_gradients = step, syncs
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood._finite import exact
 from sapwood.guard.blame.attribution import substituted
 
 Function = Callable[..., Any]
@@ -32,7 +33,7 @@ def masking(op: str, harmless: float) -> Rewrite:
     """Give `op` a harmless value wherever its result would not be finite."""
 
     def masked(x: Tensor, result: Callable[[], Tensor]) -> Tensor:
-        return torch.where(result().isfinite(), x, harmless)
+        return x.masked_fill(exact.non_finite(result()), harmless)
 
     return _of_operand(op, masked)
 
@@ -106,7 +107,8 @@ def _of_operand(op: str, change: Callable[[Tensor, Callable[[], Tensor]], Tensor
         at = {"div": 1, "rdiv": 0, "reciprocal": 0}.get(name) if divides else 0 if name in (op, f"i{op}") else None
         if at is None or at >= len(args) or not isinstance(args[at], Tensor):
             return NotImplemented
-        changed = change(args[at], lambda: function(*substituted(args, lambda t: t.detach().clone()), **kwargs))
+        apart = (lambda t: t.detach().clone()) if _is_in_place(function) else Tensor.detach
+        changed = change(args[at], lambda: function(*substituted(args, apart), **kwargs))
         if at == 0 and _is_in_place(function):
             return function(args[0].copy_(changed), *args[1:], **kwargs)
         return function(*args[:at], changed, *args[at + 1 :], **kwargs)
