@@ -147,11 +147,6 @@ def test_the_cpu_allocators_failure_is_known_by_its_words():
     assert _torch.is_out_of_memory(caught.value) and not _torch.is_out_of_memory(RuntimeError("shapes differ"))
 
 
-def test_a_removed_global_hook_leaves_nothing():
-    _torch.remove_hook(nn.modules.module.register_module_forward_hook(print, with_kwargs=True))
-    assert not nn.modules.module._has_any_global_hook()
-
-
 def test_the_clipping_functions_are_known_by_their_frames():
     for name in _torch.CLIP_FUNCTIONS:
         code = getattr(nn.utils.clip_grad, name).__wrapped__.__code__

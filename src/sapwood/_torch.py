@@ -123,12 +123,6 @@ def with_versions(items: Mapping[str, Any], versions: Mapping[str, Any]) -> Any:
     return state
 
 
-def remove_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
-    """Remove a global hook. Its own `remove` leaves a forward hook's entry in the table of those that take kwargs."""
-    handle.remove()
-    nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
-
-
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The names of a module's own buffers that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set

@@ -1,6 +1,6 @@
 """Gradients that are cleared too early, or never."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from sapwood._observe.calls import Call
-from sapwood.checks.marks import Marks, inputs, is_all_zero
+from sapwood.checks.marks import ZEROING, Marks, inputs, is_all_zero
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, Backward, Check, Run, Update
 from sapwood.checks.stack import Place
@@ -16,106 +16,115 @@ from sapwood.checks.stack import Place
 
 @dataclass(eq=False)
 class _Pass:
-    """A backward pass, and whether any operator went on to read a gradient that it added to."""
+    """A backward pass, and what became of its gradients. `reached` has the ids of the tensors that got one."""
 
     place: Place
     update: int
-    leaves: list[Tensor] = field(default_factory=list)
-    used: bool = False
+    reached: set[int] = field(default_factory=set)
+    stepped_by: set[object] = field(default_factory=set)
+    read: bool = False
+    dropped: bool = False
+    """No parameter held its gradient when the next pass began."""
+    missed: bool = False
+    """An optimizer of its parameters stepped next, and found no gradient."""
     cleared_at: Place | None = None
 
-
-@dataclass
-class _Sum:
-    """What one `.grad` has gathered since it was cleared."""
-
-    unread: list[_Pass] = field(default_factory=list)
-    stepped_by: set[object] = field(default_factory=set)
-    grown: bool = False
+    def is_lost(self) -> bool:
+        return self.missed or (self.dropped and not self.read)
 
 
 class ZeroGrad(Check):
+    """Marks each gradient with the passes that it is the sum of."""
+
     kind = "zero-grad"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._sums = Marks[_Sum]()
-        self._carried: list[list[_Sum | None]] = []
+        self._sums = Marks[list[_Pass]]()
         self._passes: list[_Pass] = []
-        self._waiting: list[_Pass] = []  # those since the last update
-        self._steps, self._stale = Counter[int](), Counter[int]()
-        self._stale_at: dict[int, tuple[Tensor, Place]] = {}
+        self._carried: list[list[list[_Pass] | None]] = []  # for each running pass, what its leaves held before it
+        self._waiting: dict[_Pass, list[Tensor]] = {}  # the passes since the last update, with their leaves
+        self._leftovers = defaultdict[int, list[str | None]](list)  # at each update of a parameter
+        self._stepped: dict[int, tuple[Tensor, Place]] = {}
 
     def after(self, call: Call, result: Any) -> None:
-        site = call.site
-        if site.phase == "backward" or call.schema.is_view:
+        if call.schema.is_view:
             return
-        zeroing = site.op.endswith(("zero", "fill"))
-        if not zeroing and (site.phase == "forward" or self.run.stepping or "unscale" in site.op):  # clipping is no use
-            for gathered in self._sums.on(inputs(call)):
-                while gathered.unread:
-                    gathered.unread.pop().used = True
-        if zeroing or (site.phase == "forward" and call.schema.written):  # the script manages this gradient itself
+        if call.site.phase == "backward":
+            if self._carried and not call.schema.written:  # a hook may keep any of these, as Grad-CAM does
+                self._sums.set(result, self._passes[-1:])
+        elif call.site.op in ZEROING:
             self._sums.set(call.written(), None)
+        else:
+            for passes in self._sums.on(inputs(call)):
+                for each in passes:
+                    each.read = True
+            for gradient in call.written() if call.site.phase == "forward" else ():
+                if (held := self._sums.get(gradient)) and (held[-1].stepped_by or call.site.op == "copy"):
+                    self._sums.set(gradient, None)  # the script looks after this gradient itself
 
     def before_backward(self, backward: Backward) -> None:
         if len(self._passes) < self.run.backwards:
+            for each in self._waiting:
+                each.dropped = not any(self._holders(each))
             self._passes.append(_Pass(backward.place, self.run.updates))
-            self._waiting.append(self._passes[-1])
+            self._carried = []
         self._carried.append([self._sums.get(leaf.grad) for leaf in backward.leaves])
 
     def after_backward(self, backward: Backward) -> None:
-        for leaf, gathered in zip(backward.leaves, self._carried.pop(), strict=True):
+        latest = self._passes[-1]
+        for leaf, earlier in zip(backward.leaves, self._carried.pop(), strict=True):
             if leaf.grad is not None:
-                gathered = gathered or _Sum()
-                gathered.unread.append(self._passes[-1])
-                gathered.grown = True
-                self._sums.set(leaf.grad, gathered)
-                if id(leaf) in self.run.optimized or self.run.updates < ENOUGH:  # and not each step's inputs
-                    self._passes[-1].leaves.append(leaf)
+                self._sums.set(leaf.grad, [*(earlier or ())[-64:], latest])
+                self._waiting.setdefault(latest, []).append(leaf)
+                latest.reached.add(id(leaf))
+
+    def _holders(self, each: _Pass) -> Iterator[bool]:
+        return (each in (self._sums.get(leaf.grad) or ()) for leaf in self._waiting[each])
 
     def cleared(self, place: Place) -> None:
-        for each in self._waiting:
-            if each.cleared_at is None and any(self._sums.get(leaf.grad) is None for leaf in each.leaves):
+        for each in self._passes[-1:]:
+            if each.cleared_at is None and not (each in self._waiting and all(self._holders(each))):
                 each.cleared_at = place
 
     def update(self, update: Update) -> None:
-        for parameter in update.parameters:
-            self._steps[id(parameter)] += 1
-            if (gathered := self._sums.get(parameter.grad)) is not None:
-                if gathered.grown and update.optimizer in gathered.stepped_by and not is_all_zero(parameter.grad):
-                    self._stale[id(parameter)] += 1
-                    self._stale_at[id(parameter)] = parameter, update.place
-                gathered.stepped_by.add(update.optimizer)
-                gathered.grown = False
-        held = set(map(id, update.parameters))
-        empty = update.optimizer is not None and all(is_all_zero(p.grad) for p in update.parameters)
-        for each in self._waiting:
-            if empty and each.cleared_at and not held.isdisjoint(map(id, each.leaves)):
-                each.used = False  # whatever read them, it was not the optimizer
-        self._waiting = []
+        sums = [self._sums.get(parameter.grad) or [] for parameter in update.parameters]
+        for parameter, passes in zip(update.parameters, sums, strict=True):
+            if passes and update.optimizer not in passes[-1].stepped_by:
+                leftover = _leftover(passes, update.optimizer)
+                self._leftovers[id(parameter)].append(None if leftover and is_all_zero(parameter.grad) else leftover)
+                self._stepped[id(parameter)] = parameter, update.place
+        for passes in sums:
+            for each in passes:
+                each.stepped_by.add(update.optimizer)
+        for latest in self._passes[-1:] if update.optimizer is not None and not any(sums) else ():
+            if update.optimizer not in latest.stepped_by and not latest.reached.isdisjoint(map(id, update.parameters)):
+                latest.missed = all(is_all_zero(parameter.grad) for parameter in update.parameters)
+        self._waiting = {}
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates()
-        for key, count in self._stale.items():
-            if count >= max(ENOUGH - 1, (self._steps[key] - 1) / 2):
-                parameter, place = self._stale_at[key]
-                message = (
-                    f"In {count} of {self._steps[key]} updates, its gradient still held that of the update before."
-                )
-                yield self.problem(
-                    parameter, place, message, "Call zero_grad() once between an update and the next backward()."
-                )
-        settled = [each for each in self._passes if each.update < self.run.updates]
-        for place, count in Counter(each.place for each in settled).items():
-            lost = [each for each in settled if each.place == place and self._is_lost(each)]
+        for key, leftovers in self._leftovers.items():
+            found = list(filter(None, leftovers))
+            if leftovers[0] is None and len(found) >= max(ENOUGH - 1, (len(leftovers) - 1) / 2):
+                message = f"In {len(found)} of {len(leftovers)} updates, its gradient still held that of {found[0]}."
+                fix = "Call its optimizer's zero_grad() before the first backward() of each update."
+                yield self.problem(*self._stepped[key], message, fix)
+        for place, count in Counter(each.place for each in self._passes).items():
+            lost = [each for each in self._passes if each.place == place and each.is_lost()]
+            lost = [each for each in lost if not each.reached.isdisjoint(self.run.optimized)]
             if len({each.update for each in lost}) >= ENOUGH and len(lost) >= count / 3:
                 message = f"The gradients of {len(lost)} of the {count} backward passes from line {place.line} were "
-                message += "cleared before anything had used them."
+                message += "cleared before the optimizer had used them."
                 fix = "Call zero_grad() once for each update: after step(), or before the first backward()."
                 yield self.problem(None, lost[0].cleared_at or place, message, fix)
 
-    def _is_lost(self, each: _Pass) -> bool:
-        if each.used or not any(id(leaf) in self.run.optimized for leaf in each.leaves):
-            return False
-        return not any(each in gathered.unread for leaf in each.leaves if (gathered := self._sums.get(leaf.grad)))
+
+def _leftover(passes: list[_Pass], optimizer: object) -> str | None:
+    """What a gradient holds that was not made for this update."""
+    for each in passes[:-1]:
+        if optimizer in each.stepped_by:
+            return "the update before"
+        if each.stepped_by and each.reached > passes[-1].reached:  # as a generator's loss reaches the discriminator
+            return f"another optimizer's loss, from line {each.place.line}"
+    return None

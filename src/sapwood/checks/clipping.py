@@ -1,33 +1,32 @@
 """Clipping that does not act on the true gradients that the optimizer then uses."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from sapwood import _torch
-from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.calls import Call
+from sapwood._observe.frames import variables_of
 from sapwood.checks import stack
-from sapwood.checks.marks import Marks, inputs
+from sapwood.checks.marks import ZEROING, Marks, inputs
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
+from sapwood.guard.step.index import gradients_of
 
-_MEASURING = 1e4
-"""A limit as high as this is a way to read the norm."""
+_HIGHEST_LIMIT = 100
+"""A higher limit is a way to read the norm, or has been multiplied by the loss's scale."""
 
 
 @dataclass
 class _Clip:
-    """One call of a clipping function, and what became of the gradients that it saw."""
+    """One call of a clipping function. `idle` says why it could do nothing, if so."""
 
-    place: stack.Place
     update: int
     limit: float
-    parameters: frozenset[int]
-    gradients: int
-    after_update: bool
+    idle: str | None
     shrank: bool = False
-    used: bool = False
     added_to: bool = False
     scale: float = 1.0
 
@@ -37,79 +36,76 @@ class BadClipping(Check):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._clips: list[_Clip] = []
-        self._unread = Marks[_Clip]()
-        self._frame: FrameType | None = None
-        self._latest: list[_Clip] = []  # those since the last backward pass
-        self._stepped: set[int] = set()
-        self._just_updated = False
+        self._clips = defaultdict[stack.Place, list[_Clip]](list)
+        self._running: tuple[FrameType, _Clip] | None = None
+        self._clipped = Marks[_Clip]()
+        self._stepped = Marks[bool]()
+        self._were_clipped = defaultdict[object, list[bool]](list)  # each update of each optimizer
 
     def after(self, call: Call, result: Any) -> None:
+        op = call.site.op
         if call.site.phase == "optimizer" and (frame := stack.torch_caller(*_torch.CLIP_FUNCTIONS)):
-            if frame is not self._frame:
-                self._frame = frame
-                self._begin(frame.f_locals)
-            if call.site.op.endswith("mul") and call.schema.written and not self._clips[-1].shrank:
-                self._clips[-1].shrank = float(call.args[1]) < 1
-        elif call.site.op.endswith(("zero", "fill")):
-            self._unread.set(call.written(), None)
-        elif self._unread and call.site.phase != "backward" and not call.schema.is_view:
-            for clip in self._unread.on(tensors := inputs(call)):
-                clip.used = True
-                if "unscale" in call.site.op:
-                    clip.scale = 1 / float(call.named()["inv_scale"])
-            self._unread.set(tensors, None)
+            if self._running is None or self._running[0] is not frame:
+                self._running = frame, self._begin(variables_of(frame))
+            if op.endswith("mul") and call.schema.written and not self._running[1].shrank:
+                self._running[1].shrank = float(call.args[1]) < 1
+        elif op in ZEROING:
+            self._clipped.set(call.written(), None)
+        elif "unscale" in op:
+            for clip in self._clipped.on(inputs(call)):
+                clip.scale = 1 / float(call.named()["inv_scale"])
 
-    def _begin(self, given: dict[str, Any]) -> None:
-        parameters = list(tensors_in(given["parameters"]))
+    def _begin(self, given: dict[str, Any]) -> _Clip:
         gradients = given.get("grads", [])
+        late = "after the update, on gradients that were already used"
+        idle = late if len(self._stepped.on(gradients)) == len(gradients) else None
         limit = float(given.get("max_norm", given.get("clip_value", 0)))
-        keys = frozenset(map(id, parameters)) or frozenset(self.run.optimized)
-        clip = _Clip(stack.here(), self.run.updates, limit, keys, len(gradients), self._just_updated)
-        self._unread.set(gradients, clip)
-        self._clips.append(clip)
-        self._latest.append(clip)
+        clip = _Clip(self.run.updates, limit, idle if gradients else "with no gradient to clip")
+        self._clipped.set(gradients, None if clip.idle else clip)
+        self._clips[stack.here()].append(clip)
+        return clip
 
     def before_backward(self, backward: Backward) -> None:
-        self._just_updated, self._latest, self._frame = False, [], None
-        gradients = [leaf.grad for leaf in backward.leaves if leaf.grad is not None]
-        for clip in self._unread.on(gradients):
-            clip.added_to = not clip.after_update
-        self._unread.set(gradients, None)
+        self._running = None
+        gradients = gradients_of(backward.leaves)
+        for clip in self._clipped.on(gradients):
+            clip.added_to |= clip.update == self.run.updates
+        self._clipped.set(gradients, None)
+        self._stepped.set(gradients, None)
 
     def update(self, update: Update) -> None:
-        self._just_updated = True
-        self._stepped.update(id(parameter) for parameter in update.parameters if parameter.grad is not None)
-        if (scale := getattr(update.optimizer, "grad_scale", None)) is not None:  # a fused optimizer unscales by itself
-            for clip in self._latest:
-                if not clip.parameters.isdisjoint(map(id, update.parameters)):
+        if update.optimizer is not None:
+            gradients = gradients_of(update.parameters)
+            self._stepped.set(gradients, True)
+            self._were_clipped[update.optimizer].append(bool(clips := self._clipped.on(gradients)))
+            if (scale := getattr(update.optimizer, "grad_scale", None)) is not None:  # a fused one unscales by itself
+                for clip in clips[:1]:
                     clip.scale = float(scale)
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates()
         if not self._clips:
             raise NotMade("the run does not call clip_grad_norm_ or clip_grad_value_")
-        for place in dict.fromkeys(clip.place for clip in self._clips):
-            clips = [clip for clip in self._clips if clip.place == place]
-            if found := self._judge(clips, [clip for clip in self._clips if clip.place != place and clip.used]):
+        for place, clips in self._clips.items():
+            if clips[0].limit <= _HIGHEST_LIMIT and (found := self._judge(clips)):
                 yield self.problem(None, place, *found)
 
-    def _judge(self, clips: list[_Clip], others: list[_Clip]) -> tuple[str, str] | None:
-        last = clips[-1]
-        if scaled := [clip for clip in clips if clip.scale > 1 and clip.limit < clip.scale / 20]:
+    def _judge(self, clips: list[_Clip]) -> tuple[str, str] | None:
+        def is_usual(clips: list[_Clip]) -> bool:
+            return len({clip.update for clip in clips}) >= ENOUGH
+
+        if scaled := [clip for clip in clips if clip.scale > max(1, 4 * clip.limit)]:
             limit, scale = scaled[0].limit, scaled[0].scale
-            message = (
-                f"The gradients were still scaled by {scale:g}, so the limit of {limit:g} acted as {limit / scale:.2g}."
-            )
-            return message, "Call scaler.unscale_(optimizer) before clipping."
-        if len({clip.update for clip in clips if clip.shrank and clip.added_to and not clip.used}) >= ENOUGH:
-            message = "It shrank gradients that were still being summed, so earlier micro-batches count for less."
+            message = f"The gradients were still scaled by {scale:g}, so the limit of {limit:g} acted as "
+            return f"{message}{limit / scale:.2g}.", "Call scaler.unscale_(optimizer) before clipping."
+        if is_usual([clip for clip in clips if clip.limit == 0 and not clip.idle]):
+            return "Its limit is 0, which turned every gradient to zero.", "To switch clipping off, leave the call out."
+        if is_usual([clip for clip in clips if clip.shrank and clip.added_to]):
+            message = "It shrank gradients that were still being summed, so earlier backward passes count for less."
             return message, "Clip once for each update, after the last backward()."
-        covered = any(not other.parameters.isdisjoint(last.parameters) for other in others)
-        idle = len({clip.update for clip in clips}) >= ENOUGH and not any(clip.used for clip in clips[1:])
-        if idle and not covered and last.limit < _MEASURING and not self._stepped.isdisjoint(last.parameters):
-            when = "after the update" if last.after_update else "on gradients that no update then used"
-            when = when if last.gradients else "with no gradient to clip"
-            fix = "Clip between backward() and step(), and pass the parameters afresh: a generator serves only once."
-            return f"It ran {when}, in {sum(not clip.used for clip in clips)} of {len(clips)} calls.", fix
+        unclipped = any(len(updates) >= ENOUGH and not any(updates[1:]) for updates in self._were_clipped.values())
+        if unclipped and is_usual(clips) and all(clip.idle for clip in clips[1:]):
+            count = sum(clip.idle == clips[-1].idle for clip in clips)
+            fix = "Clip between backward() and step(), and pass this optimizer's parameters afresh: a generator serves "
+            return f"In {count} of {len(clips)} calls it ran {clips[-1].idle}.", fix + "only once."
         return None

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -23,7 +22,13 @@ from sapwood._observe.sites import FrameKind, frame_kind
 from sapwood.checks import stack
 from sapwood.checks.marks import checksum
 from sapwood.checks.probe import Probe
-from sapwood.checks.run import ENOUGH, Backward, Check, Run, Update
+from sapwood.checks.run import Backward, Check, Run, Update
+from sapwood.guard.driver import Driver
+from sapwood.guard.replay.replayer import is_replaying
+from sapwood.guard.step.gate import closure_in
+from sapwood.guard.step.index import parameters_of
+from sapwood.integrations.watch.models import adopt_module
+from sapwood.integrations.watch.wrappers import replaced
 
 _PROBES = 16
 _PASSES_IN_AN_UPDATE = 2048
@@ -44,30 +49,31 @@ class Events(Observer):
     def __init__(self, run: Run, checks: list[Check], steps: int | None) -> None:
         self.run, self.checks, self._steps = run, checks, steps
         self.failed: dict[str, str] = {}
-        self._thread = _thread()
-        self._entered_at = 0  # the count of backward passes when the outermost module was called
+        self._thread: tuple[int, int] | None = (os.getpid(), threading.get_ident())
+        self._is_paused = False
         self._updated_at = 0
         self._updated: set[object] = set()  # the optimizers that have stepped since the last backward pass
         self._step: FrameType | None = None
-        self._by_hand: list[tuple[Tensor, int]] = []
+        self._by_hand: list[tuple[Tensor, tuple[int, int]]] = []
         self._backward_place = stack.Place()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        handlers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (nn.Module, "__call__", self._call),
+            (nn.Parameter, "__new__", self._new_parameter),
+            (torch.autograd, "backward", self._backward),
+            (Optimizer, "zero_grad", self._zero_grad),
+            (nn.Module, "zero_grad", self._zero_grad),
+            *((Driver, name, self._unseen) for name in ("begin", "end", "abort")),
+        ]
         with contextlib.ExitStack() as undo:
-            for handle in (
-                register_module_forward_pre_hook(self._hook(self._enter_module)),
-                register_module_forward_hook(self._hook(self._leave_module), with_kwargs=True, always_call=True),
-                register_optimizer_step_pre_hook(self._hook(self._before_step)),
-                register_optimizer_step_post_hook(self._hook(self._after_step)),
-            ):
-                undo.callback(_torch.remove_hook, handle)
-            undo.enter_context(_wrapped(torch.autograd, "backward", self._backward))
-            undo.enter_context(_wrapped(Optimizer, "zero_grad", self._zero_grad))
-            undo.enter_context(_wrapped(nn.Module, "zero_grad", self._zero_grad))
+            undo.callback(setattr, self, "_thread", None)  # a wrapper that outlives the block is idle
+            for owner, name, handler in handlers:
+                undo.enter_context(replaced(owner, name, functools.partial(self._wrapped, handler)))
+            undo.enter_context(register_optimizer_step_pre_hook(self._hook(self._before_step)))
+            undo.enter_context(register_optimizer_step_post_hook(self._hook(self._after_step)))
             with Watcher([self]):
-                warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-                undo.callback(_forget_filter, warnings.filters[0])
                 yield
             self._hook(self._find_update_by_hand)()
 
@@ -78,7 +84,7 @@ class Events(Observer):
         self._tell("after", call, result)
 
     def _tell(self, event: str, *what: Any) -> None:
-        for check in self.checks if _thread() == self._thread else ():  # a forked worker inherits the mode
+        for check in self.checks if self._is_on() else ():
             try:
                 getattr(check, event)(*what)
             except Exception as error:
@@ -88,11 +94,24 @@ class Events(Observer):
         self.failed |= {check.kind: describe(error) for check in checks}
         self.checks = [check for check in self.checks if check not in checks]
 
+    def _is_on(self) -> bool:
+        """Not in a forked worker, which inherits the mode, nor while a guard works or a model is traced."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return False
+        return self._thread == (os.getpid(), threading.get_ident()) and not self._is_paused and not is_replaying()
+
+    def _wrapped(self, handler: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return handler(original, *args, **kwargs) if self._is_on() else original(*args, **kwargs)
+
+        return wrapper
+
     def _hook(self, function: Callable[..., None]) -> Callable[..., None]:
         """`function`, unseen by the checks. If it raises they have missed something, and none can be trusted."""
 
         def hook(*args: Any) -> None:
-            if _thread() == self._thread and not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+            if self._is_on():
                 try:
                     with _torch.unwatched():
                         function(*args)
@@ -101,29 +120,46 @@ class Events(Observer):
 
         return hook
 
-    def _enter_module(self, module: nn.Module, args: Any) -> None:
-        run = self.run
-        if not run.running:
-            self._entered_at = run.backwards
-            if id(module) not in run.roots and next(module.parameters(), None) is not None:
-                run.roots[id(module)] = _holder(module)
-        run.running.append(module)
-        if run.updates <= ENOUGH:
-            run.owners |= {id(p): (module, name) for name, p in _torch.members(module)[1].items() if p is not None}
+    def _unseen(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_paused = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_paused = False
 
-    def _leave_module(self, module: nn.Module, args: Any, *kwargs_and_result: Any) -> None:
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        backwards = self.run.backwards
+        self._hook(self._before_call)(module)
+        self.run.running.append(module)
+        try:
+            result = original(module, *args, **kwargs)
+        finally:
+            self.run.running.pop()
+        self._hook(self._tell)("returned", module, (args, kwargs), result)
+        if not self.run.running and backwards == self.run.backwards:  # else the call is a whole step
+            self._hook(self._keep_call)(module, args, kwargs)
+        return result
+
+    def _before_call(self, module: nn.Module) -> None:
         run = self.run
-        if not run.running or run.running[-1] is not module:
-            return
-        run.running.pop()
-        raised = len(kwargs_and_result) < 2
-        training = torch.is_grad_enabled() and _torch.running_node() is None and self._entered_at == run.backwards
-        wanted = run.updates < 2 if id(module) in run.probes else len(run.probes) < _PROBES
-        if training and wanted and not raised and not run.running and any(p.requires_grad for p in module.parameters()):
+        if not run.running and id(module) not in run.called and next(module.parameters(), None) is not None:
+            run.called[id(module)] = module
+            adopt_module(run.training, module, sys._getframe())
+        run.owners |= {id(p): (module, name) for name, p in _torch.members(module)[1].items() if p is not None}
+
+    def _keep_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        run = self.run
+        is_training = torch.is_grad_enabled() and _torch.running_node() is None
+        is_wanted = run.updates < 2 if id(module) in run.probes else len(run.probes) < _PROBES
+        if is_training and is_wanted and any(parameter.requires_grad for parameter in module.parameters()):
             with contextlib.suppress(Exception):  # arguments that cannot be copied cost this model's probe, and no more
-                run.probes[id(module)] = Probe(module, args, kwargs_and_result[0], stack.here())
+                run.probes[id(module)] = Probe(module, args, kwargs, stack.here())
 
-    def _zero_grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _new_parameter(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._hook(self._tell)("created", parameter := original(*args, **kwargs))
+        return parameter
+
+    def _zero_grad(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._hook(lambda: self._tell("cleared", stack.here()))()
 
@@ -150,12 +186,12 @@ class Events(Observer):
     def _after_backward(self, backward: Backward) -> None:
         self._tell("after_backward", backward)
         if not self.run.optimized:
-            self._by_hand = [(leaf, checksum(leaf)) for leaf in backward.leaves if leaf.grad is not None]
+            self._by_hand = [(leaf, _state(leaf)) for leaf in backward.leaves if leaf.grad is not None]
             self._backward_place = backward.place
 
     def _find_update_by_hand(self) -> None:
         """In a loop with no optimizer, weights that have changed since their gradients were made were updated."""
-        changed = [weight for weight, was in self._by_hand if checksum(weight) != was]
+        changed = [weight for weight, was in self._by_hand if _state(weight) != was]
         self._by_hand = []
         if changed:
             self._update(Update(None, self.run.in_order(changed), self._backward_place))
@@ -163,17 +199,16 @@ class Events(Observer):
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step not in set(stack.frames()):  # else it is a wrapper's inner optimizer, or a base class's step
             self._step = _step_frame()
-            self.run.stepping = True
+            self.run.stepping = optimizer
             self._by_hand = []
-            if not _has_closure(args, kwargs):
+            if closure_in(args, kwargs) is None:
                 self._update(_update_of(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._step is _step_frame():
-            self._step = None
-            self.run.stepping = False
+            self._step = self.run.stepping = None
             self._by_hand = []
-            if _has_closure(args, kwargs):  # which made the gradients
+            if closure_in(args, kwargs) is not None:  # which made the gradients
                 self._update(_update_of(optimizer))
             self._stop_if_enough()
 
@@ -193,29 +228,17 @@ class Events(Observer):
             raise Enough
 
 
-def _thread() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()
+def _state(weight: Tensor) -> tuple[int, int]:
+    """An update may round away, and one through `.data` leaves the version as it is."""
+    return _torch.version(weight), checksum(weight)
 
 
 def _step_frame() -> FrameType:
     return next(frame for frame in stack.frames() if frame_kind(frame.f_code) is FrameKind.STEP)
 
 
-def _has_closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(map(callable, (*args[1:], *kwargs.values())))
-
-
 def _update_of(optimizer: Optimizer) -> Update:
-    return Update(optimizer, [p for group in optimizer.param_groups for p in group["params"]], stack.here())
-
-
-def _holder(module: nn.Module) -> nn.Module:
-    """The model whose method, such as `training_step`, is calling `module`; else `module` itself."""
-    for frame in stack.user_frames():
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(owner, nn.Module) and any(member is module for member in owner.modules()):
-            module = owner
-    return module
+    return Update(optimizer, list(parameters_of(optimizer)), stack.here())
 
 
 def _graph(losses: list[Tensor]) -> list[Node]:
@@ -227,21 +250,3 @@ def _graph(losses: list[Tensor]) -> list[Node]:
                 nodes[node] = None
                 pending.append(node)
     return list(nodes)
-
-
-def _forget_filter(entry: Any) -> None:
-    with contextlib.suppress(ValueError):
-        warnings.filters.remove(entry)  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Sends calls of `owner.name` to `wrapper`, after the original. A reference that outlives the block is plain."""
-    original = getattr(owner, name)
-    targets = [original, functools.partial(wrapper, original)]
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: targets[-1](*args, **kwargs)))
-    try:
-        yield
-    finally:
-        targets.pop()
-        setattr(owner, name, original)

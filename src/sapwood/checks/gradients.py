@@ -2,30 +2,41 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sapwood._observe.calls import Call, tensors_in
-from sapwood._observe.sites import Site
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import Site, users_frame
 from sapwood.checks import stack
-from sapwood.checks.marks import Marks, inputs, is_all_zero
+from sapwood.checks.marks import Marks, inputs, is_all_zero, sampled_rows, tensors_of
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
+from sapwood.checks.run import ENOUGH, Backward, Check, Run, Update
+from sapwood.checks.stack import Place
 
 _FLAT = {
-    ("softmax", "logsoftmax", "safe_softmax", "log_softmax"): "Take the softmax over an axis of more than one value.",
+    ("softmax", "log_softmax", "safe_softmax", "native_layer_norm"): "Take it over an axis of more than one value.",
     ("round", "floor", "ceil", "trunc", "sign", "sgn"): "Pass the gradient round it: x + (rounded - x).detach().",
-    ("relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "sigmoid", "tanh"): "Its inputs all lie where it is flat: "
-    "scale or initialise them otherwise.",
+    ("normal",): "Draw with mean + std * torch.randn_like(std), or with rsample().",
 }
 """The operators whose zero gradient is a bug. A product with a zero is not: that is how terms are switched off."""
 
-Cause = tuple[Site, str, str]
-"""A place, what happened there, and the fix."""
+_SATURATING = ("relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "sigmoid", "tanh")
 
-_ON_PURPOSE: Cause = (Site("", ""), "", "")
+
+class _Cause(NamedTuple):
+    place: Site | Place
+    reason: str
+    fix: str
+    may_freeze: bool = False
+    """Whether it is also a way to hold a teacher or a backbone still."""
+
+
+_ON_PURPOSE = _Cause(Place(), "", "")
+_Flows = dict[_Cause | None, frozenset[int]]
+"""The parameters behind a value for each cut, and under None those that it is still joined to."""
 
 
 class NoGradient(Check):
@@ -39,17 +50,35 @@ class NoGradient(Check):
         self._learning: set[int] = set()
         self._starved: dict[int, Tensor] = {}
         self._steps = Counter[int]()
-        self._causes: dict[int, Cause] = {}
+        self._causes: dict[int, _Cause] = {}
         self._cuts, self._zeros = _Cuts(), _Zeros()
+        self._outputs = Marks[nn.Module]()  # of the modules in which no parameter learns
+        self._called_at: dict[nn.Module, Place] = {}
+        self._used: set[nn.Module] = set()
         self._until = 0
 
+    def _is_following(self) -> bool:
+        return bool(self._starved) and self.run.updates < self._until
+
     def after(self, call: Call, result: Any) -> None:
-        if self._starved and self.run.updates < self._until:
-            if call.site.phase == "forward" and not self.run.stepping:  # an average kept by hand needs no gradient
-                self._learning.update(key for keys in self._cuts.sources.on(call.written()) for key in keys)
-            if call.site.phase != "optimizer":
-                self._cuts.after(call, result)
-                self._zeros.after(call, result)
+        if self._is_following() and call.site.phase != "optimizer":
+            if call.site.phase == "forward":  # an average that is kept by hand needs no gradient
+                self._learning.update(self._cuts.sources.on(call.written()))
+            self._used.update(self._outputs.on(inputs(call)))
+            self._cuts.after(call, result)
+            self._zeros.after(call, result)
+
+    def returned(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        """An output that the caller returns or keeps is there for whoever wants it, as BERT's pooled one is."""
+        if self._is_following() and torch.is_grad_enabled():
+            outputs = [tensor for tensor in tensors_of(result) if tensor.numel()]
+            self._used.update(self._outputs.on([*outputs, *tensors_in(list(vars(module).values()))]))
+            if self.run.running and outputs and self._is_starved(module):
+                self._outputs.set(outputs, module)
+                self._called_at[module] = stack.here()
+
+    def _is_starved(self, module: nn.Module) -> bool:
+        return self.run.trains(module) and self._learning.isdisjoint(map(id, module.parameters()))
 
     def before_backward(self, backward: Backward) -> None:
         self._causes |= self._cuts.behind(backward.losses)
@@ -68,7 +97,7 @@ class NoGradient(Check):
             self._until = self.run.updates + 4
         self._starved = {key: p for key, p in (self._starved | starved).items() if key not in self._learning}
         if self.run.updates < self._until:
-            self._cuts = _Cuts([p for key, p in self._starved.items() if key not in self._reached], self._cuts)
+            self._cuts.start_at([p for key, p in self._starved.items() if key not in self._reached])
             self._zeros = _Zeros([p for key, p in self._starved.items() if key in self._reached])
 
     def _read(self, parameters: list[Tensor]) -> None:
@@ -79,84 +108,120 @@ class NoGradient(Check):
                     self._learning.add(id(parameter))
 
     def problems(self) -> Iterator[Problem]:
-        self.need_updates()
-        if not self.run.optimized:
-            raise NotMade("no torch.optim optimizer stepped")
+        self.need_optimizer()
+        for module in self._called_at.keys() - self._used:
+            reason = "its module is called here, but nothing reads the result"
+            dropped = _Cause(self._called_at[module], reason, "Use the result, or remove the call.")
+            self._causes = dict.fromkeys(map(id, module.parameters()), dropped) | self._causes
+        teachers = self._teachers() if any(cause.may_freeze for cause in self._causes.values()) else set()
         for key, parameter in self._starved.items():
-            site, reason, fix = self._causes.get(key, _ON_PURPOSE)
-            if reason and key not in self._learning and self._steps[key] >= ENOUGH:
+            cause = self._causes.get(key, _ON_PURPOSE)
+            is_frozen = cause.may_freeze and (key in teachers or self.run.is_in_eval_mode(parameter))
+            if cause.reason and not is_frozen and key not in self._learning and self._steps[key] >= ENOUGH:
                 state = "exactly zero" if key in self._reached else "None"
-                message = f"Its gradient was {state} in all {self._steps[key]} updates: {reason}."
-                yield self.problem(parameter, site, message, fix)
+                message = f"Its gradient was {state} in all {self._steps[key]} updates: {cause.reason}."
+                yield self.problem(parameter, cause.place, message, cause.fix)
+
+    def _teachers(self) -> set[int]:
+        """The parameters of the networks that learn nothing, and are built like one that does."""
+        networks = [m for _, m in self.run.members() if isinstance(m, nn.Module) and next(m.children(), None)]
+        shapes = {network: [p.shape for p in network.parameters()] for network in networks}
+        students = [shapes[m] for m in networks if not self._learning.isdisjoint(map(id, m.parameters()))]
+        return {id(p) for m in networks if self._is_starved(m) and shapes[m] in students for p in m.parameters()}
 
 
 class _Cuts:
-    """Follows the values of parameters that have no gradient. One that reaches a loss has lost its graph on the way.
+    """Follows the values of parameters that have no gradient. One that reaches a loss has lost its graph on the way."""
 
-    A tensor's note gives the parameters behind it for each cut, and under None those that it is still joined to.
-    """
+    def __init__(self) -> None:
+        self.sources = Marks[int]()
+        self._flows = Marks[tuple[Site | None, _Flows]]()  # with the operator that made the tensor
+        self._numbers: dict[float, tuple[Site, _Flows]] = {}  # by a tensor's first value, which may leave for Python
+        self._left: tuple[Site, _Flows, int] | None = None  # the latest `item` or `numpy`, with its size
 
-    def __init__(self, parameters: list[Tensor] | None = None, earlier: "_Cuts | None" = None) -> None:
-        self.sources = Marks[frozenset[int]]()
-        self._flows: Marks[tuple[Site | None, dict[Cause | None, frozenset[int]]]] = (
-            earlier._flows if earlier else Marks()
-        )
-        self._left: tuple[Site, dict[Cause | None, frozenset[int]]] | None = None
-        for parameter in parameters or ():
-            self.sources.set(parameter, frozenset([id(parameter)]))
+    def start_at(self, parameters: list[Tensor]) -> None:
+        self.sources = Marks()
+        for parameter in parameters:
+            self.sources.set(parameter, id(parameter))
             self._flows.set(parameter, (None, {None: frozenset([id(parameter)])}))
 
     def after(self, call: Call, result: Any) -> None:
         site = call.site
         if not self.sources or site.phase != "forward" or site.op.endswith("_like") or site.op.startswith("new_"):
             return
-        flows: dict[Cause | None, frozenset[int]] = {}
-        if site.op == "lift_fresh" and self._left and self._left[0][2:4] == site[2:4]:  # torch.tensor(loss.item())
-            flows = {cause or _lost(site, "a trip through Python"): keys for cause, keys in self._left[1].items()}
+        flows = self._from_python(call)
         for tensor in inputs(call):
             made, behind = self._flows.get(tensor) or (None, {})
             for cause, keys in behind.items():
                 if cause is None and not call.schema.is_view:
-                    cause = self._cut(tensor, made, site)
+                    cause = _cut(tensor, made, site)
                 flows[cause] = flows.get(cause, frozenset()) | keys
         flows.pop(_ON_PURPOSE, None)
         if flows and site.op in ("local_scalar_dense", "detach"):
-            self._left = site, flows
-        if flows and (site.op == "detach" or not call.schema.is_view or site.op == "lift_fresh"):
+            self._left = site, flows, call.args[0].numel()
+        if flows and (number := _telling_number(result)):
+            self._numbers[number] = site, flows
+        detaches = site.op == "detach" and call.args[0].requires_grad
+        if flows and (detaches or not call.schema.is_view or site.op == "lift_fresh"):
             self._flows.set(result, (site, flows))
 
-    def _cut(self, tensor: Tensor, made: Site | None, site: Site) -> Cause | None:
-        if torch.is_grad_enabled():
-            return None if tensor.requires_grad else _lost(made or site, (made or site).op)
-        frames = list(stack.frames())
-        for index, frame in enumerate(frames):
-            if frame.f_code.co_qualname == "CheckpointFunction.forward":
-                if any(t.requires_grad for t in tensors_in(frame.f_locals["args"])):
-                    break
-                caller = next(outer for outer in stack.user_frames() if outer in frames[index:])
-                site = Site("forward", "checkpoint", caller.f_code.co_filename, caller.f_lineno)
-                return site, "no input of this reentrant checkpoint requires a gradient", "Pass use_reentrant=False."
-        return _ON_PURPOSE  # frozen by no_grad
+    def _from_python(self, call: Call) -> _Flows:
+        """What comes back as the very same number, or as a new tensor just after `item` or `numpy`."""
+        is_new = call.site.op == "lift_fresh"
+        numbers = [_telling_number(value) for value in call.args if is_new or type(value) is float]
+        site, flows = next((self._numbers[number] for number in numbers if number in self._numbers), (call.site, {}))
+        if is_new and self._left and self._left[0].file == call.site.file:
+            lines = (call.site.line or 0) - (self._left[0].line or 0)
+            if 0 <= lines <= (10 if call.args[0].numel() == self._left[2] > 1 else 0):
+                site, flows, _ = self._left
+        site = site if site.op in ("local_scalar_dense", "detach") else call.site
+        return {cause or _lost(site, "a trip through Python"): keys for cause, keys in flows.items()}
 
-    def behind(self, losses: list[Tensor]) -> dict[int, Cause]:
-        causes: dict[int, Cause] = {}
+    def behind(self, losses: list[Tensor]) -> dict[int, _Cause]:
+        causes: dict[int, _Cause] = {}
         for made, flows in self._flows.on(losses):
             for cause, keys in flows.items():
-                if cause := cause or (made and made.op == "detach" and _lost(made, "detach")) or None:
+                if cause := cause or (_lost(made, "detach") if made and made.op == "detach" else None):
                     causes |= dict.fromkeys(keys, cause)
         return causes
 
 
-def _lost(site: Site, op: str) -> Cause:
+def _telling_number(value: Any) -> float | None:
+    """A number, or a tensor's first, if it has too many digits to be met again by chance."""
+    if isinstance(value, Tensor):
+        value = sampled_rows(value[:1] if value.ndim else value).flatten()[:1].sum().item()
+    return value if type(value) is float and value * 4096 % 1 else None
+
+
+def _cut(tensor: Tensor, made: Site | None, site: Site) -> _Cause | None:
+    """Why the operator at `site` passes no gradient back to the parameters behind `tensor`."""
+    if torch.is_grad_enabled():
+        return None if tensor.requires_grad else _lost(made or site, (made or site).op)
+    for frame in stack.frames():
+        if frame.f_code.co_qualname == "CheckpointFunction.forward" and (caller := users_frame(frame)):
+            if any(given.requires_grad for given in tensors_in(variables_of(frame)["args"])):
+                return _ON_PURPOSE
+            place = Place(caller.f_code.co_filename, caller.f_lineno)
+            return _Cause(
+                place, "no input of this reentrant checkpoint requires a gradient", "Pass use_reentrant=False."
+            )
+    if site.op == "normal":
+        return _Cause(site, "the loss depends on it only through a sample, which has no gradient", _FLAT["normal",])
+    is_frozen = made is None or tensor.is_leaf or site.function  # as a part is that runs wholly under no_grad
+    return _ON_PURPOSE if is_frozen else _lost(site, "no_grad")
+
+
+def _lost(site: Site, op: str) -> _Cause:
     fix = "Keep the value a differentiable tensor. To freeze the parameter, set requires_grad_(False)."
-    return site, f"the loss depends on it, but {op} cuts the graph between them", fix
+    reason = f"the loss depends on it, but {op} cuts the graph between them"
+    return _Cause(site, reason, fix, may_freeze=op in ("detach", "no_grad"))
 
 
 class _Zeros:
     """Marks each tensor of zeros with what made it so."""
 
     def __init__(self, parameters: list[Tensor] | None = None) -> None:
-        self.marks = Marks[Cause]()
+        self.marks = Marks[_Cause]()
         self._wanted = bool(parameters)
         self._stuck = Marks[bool]()
         self._stuck.set([p for p in parameters or () if is_all_zero(p)], True)
@@ -167,20 +232,21 @@ class _Zeros:
         for tensor in tensors_in(result):
             self.marks.set(tensor, self._cause(call) if tensor.is_floating_point() and is_all_zero(tensor) else None)
 
-    def _cause(self, call: Call) -> Cause:
+    def _cause(self, call: Call) -> _Cause:
         site, tensors = call.site, inputs(call)
         if not all(tensor.numel() for tensor in tensors):  # an expert without tokens
             return _ON_PURPOSE
         if site.phase == "backward" and not self.marks.on(tensors[:1]):  # the gradient came in whole
-            for names, fix in _FLAT.items():
-                if site.op in names and (site.module is not None or "round" in names):  # a hinge loss may be met
-                    return site, f"the backward of {site.op} turns it to zero", fix
-        earlier = self.marks.on(tensors)
-        if _ON_PURPOSE in earlier:
-            return _ON_PURPOSE
-        if earlier:
-            return earlier[0]
+            fix = next((fix for names, fix in _FLAT.items() if site.op in names), None)
+            if (
+                site.op in _SATURATING and site.module is not None and any(t.numel() > 1 for t in tensors)
+            ):  # no hinge that is met
+                fix = "Its inputs all lie where it is flat: scale or initialise them otherwise."
+            if fix:
+                return _Cause(site, f"the backward of {site.op} turns it to zero", fix)
+        if earlier := self.marks.on(tensors):
+            return _ON_PURPOSE if _ON_PURPOSE in earlier else earlier[0]
         if self._stuck.on(tensors):
             reason = "it passes through a weight that is all zero, and that gets no gradient either"
-            return site, reason, "Start only one factor of a product at zero, and the others at random."
+            return _Cause(site, reason, "Start only one factor of a product at zero, and the others at random.")
         return _ON_PURPOSE

@@ -5,16 +5,31 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.sites import Site
+from sapwood._text import counted
+from sapwood.checks.marks import sampled_rows
 from sapwood.checks.probe import Probe, Unsafe
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import Check, NotMade, Run
 
 _REDUCTIONS = ("softmax", "mean", "sum", "var", "std", "linalg_vector_norm", "logsumexp", "layer_norm")
-_ACROSS_ON_PURPOSE = ("batch_norm", "index", "gather", "scatter", "sparse", "dist", "topk", "sort", "roll", "flip")
+_ACROSS_ON_PURPOSE = (
+    "batch_norm",
+    "index",
+    "gather",
+    "scatter",
+    "sparse",
+    "dist",
+    "topk",
+    "sort",
+    "roll",
+    "flip",
+    "cum",
+)
+_RESHAPES = ("view", "unsafe_view")
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax")
 _TARGETS = {"nll_loss_forward": "target", "nll_loss2d_forward": "target", "gather": "index"}
 _ATTENTION = ("softmax", "attention")
@@ -26,13 +41,15 @@ class _Step(NamedTuple):
     site: Site
     shapes: list[torch.Size]
     value: Tensor
+    no_grad: bool
 
 
 class _Steps(Observer, list[_Step]):
     def after(self, call: Call, result: Any) -> None:
         value = next(tensors_in(result), None)
-        if value is not None and not call.schema.is_view and "empty" not in call.site.op:
-            self.append(_Step(call.site, [t.shape for t in tensors_in(call.args)], value.detach().to("cpu", copy=True)))
+        if value is not None and (call.site.op in _RESHAPES or not (call.schema.is_view or "empty" in call.site.op)):
+            shapes = [tensor.shape for tensor in tensors_in(call.args)]
+            self.append(_Step(call.site, shapes, value.detach().to("cpu", copy=True), not torch.is_grad_enabled()))
 
 
 def _differences(probe: Probe, *changes: dict[Any, Tensor]) -> Iterator[tuple[_Step, list[Tensor]]]:
@@ -46,12 +63,12 @@ def _differences(probe: Probe, *changes: dict[Any, Tensor]) -> Iterator[tuple[_S
         yield plain, [(other.value != plain.value) & (plain.value == plain.value) for other in others]
 
 
-def _moved(probe: Probe, changed: dict[Any, Tensor], plain: list[Tensor]) -> list[Tensor]:
+def _moved(probe: Probe, changed: dict[Any, Tensor]) -> list[Tensor]:
     """How far each element of each output moves, as a share of the output's size. Rounding counts as 0."""
     moves = []
     coarse = [p.dtype for p in probe.module.parameters() if p.is_floating_point()] + [probe.autocast or torch.float32]
     noise = max(1e-4, 4 * max(torch.finfo(dtype).eps for dtype in coarse))
-    for before, after in zip(plain, probe.outputs(changed), strict=True):
+    for before, after in zip(probe.plain, probe.outputs(changed), strict=True):
         if before.shape == after.shape and before.numel():
             before, after = (t.float().nan_to_num(0, 0, 0) for t in (before, after))
             move = (after - before).abs() / before.abs().max().clamp_min(1e-30)
@@ -73,22 +90,21 @@ def _along(move: Tensor, axis: int) -> Tensor:
     return move.movedim(axis, 0).reshape(move.shape[axis], -1).amax(1)
 
 
-def _module_at(probe: Probe, site: Site) -> nn.Module:
-    modules: dict[str | None, nn.Module] = dict(probe.module.named_modules())
-    return modules.get(site.module, probe.module)
-
-
 class _Leak(Check):
     """Keeps the first class targets, which tell a next-token model and its time axis."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._targets = deque[Tensor](maxlen=8)
+        self.classes: set[int] = set()
+        self.sizes: set[int] = set()
 
     def after(self, call: Call, result: Any) -> None:
         argument = _TARGETS.get(call.schema.name)
         if argument and self.run.updates < 2 and call.site.phase == "forward" and call.args[0].requires_grad:
             self._targets.append(call.named()[argument].clone())
+            self.sizes.add(self._targets[-1].numel())
+            self.classes.add(call.args[0].shape[call.named().get("dim", min(1, call.args[0].ndim - 1))])
 
     def predicted(self, ids: Tensor, axis: int) -> Tensor | None:
         """If the targets are `ids` shifted along `axis`: which positions have one, as [sequences, length - 1]."""
@@ -131,22 +147,21 @@ class BatchMixing(_Leak):
         return self.probe_all("no model gave one output for each of several different samples")
 
     def probe(self, probe: Probe) -> Problem | None:
-        plain = probe.outputs()
         batches = [(path, x) for path, x in probe.inputs.items() if x.ndim >= 2 and len(x) > 1]
-        for path, x in sorted(batches, key=lambda item: -len(item[1].flatten()[:4096].unique()))[:3]:
+        for path, x in sorted(batches, key=lambda item: -len(sampled_rows(item[1]).unique()))[:3]:
             row = (len(x) - 1) // 2  # a recurrence reaches only the rows after it
             if (changed := _replaced(x, 0, row)) is None:
                 continue
-            moves = _moved(probe, {path: changed}, plain)
-            rows = [_along(move, 0) for move in moves if move.ndim and len(move) == len(x)]
-            if not any(each.any() for each in rows):
+            moves = [move for move in _moved(probe, {path: changed}) if move.shape[:1] == x.shape[:1] and move.any()]
+            if not moves:
                 continue
-            if any(_is_alone(move, len(x), row) for move in moves) or self._is_time_first(probe, path, plain):
+            mixed = [_along(move, 0) for move in moves if not _is_alone(move, len(x), row)]
+            if not mixed or self._is_time_first(probe, path):
                 return None
-            return self._explain(probe, path, changed, row, max(rows, key=torch.count_nonzero))
+            return self._explain(probe, path, changed, row, max(mixed, key=torch.count_nonzero))
         raise NotMade
 
-    def _is_time_first(self, probe: Probe, path: Any, plain: list[Tensor]) -> bool:
+    def _is_time_first(self, probe: Probe, path: Any) -> bool:
         """Whether the second axis may be the batch, since its slices do not touch each other."""
         x = probe.inputs[path]
         if self.predicted(x, 1) is not None:
@@ -154,7 +169,7 @@ class BatchMixing(_Leak):
         column = (x.shape[1] - 1) // 2
         if (changed := _replaced(x, 1, column)) is None:
             return x.shape[1] == 1
-        return any(_is_alone(move, x.shape[1], column) for move in _moved(probe, {path: changed}, plain))
+        return any(_is_alone(move, x.shape[1], column) for move in _moved(probe, {path: changed}))
 
     def _explain(self, probe: Probe, path: Any, changed: Tensor, row: int, rows: Tensor) -> Problem | None:
         """The first operator with an element that depends on the sample and on the others, unless that is its job."""
@@ -163,29 +178,47 @@ class BatchMixing(_Leak):
         index = next((index for index, (_, (one, rest)) in enumerate(steps) if (one & rest).any()), None)
         if index is None:
             return None
-        step = steps[index][0]
-        op, others = step.site.op, torch.cat([rows[:row], rows[row + 1 :]])
-        if op in _EXTREMES or any(word in op for word in _ACROSS_ON_PURPOSE) or not step.value.is_floating_point():
-            return None  # BatchNorm, a quantiser's scale, a graph's edges, the routing of tokens
+        step, others = steps[index][0], torch.cat([rows[:row], rows[row + 1 :]])
+        op = step.site.op
+        if op in _EXTREMES or any(word in op for word in _ACROSS_ON_PURPOSE):
+            return None  # a quantiser's scale, BatchNorm, a graph's edges, the routing of tokens
+        if step.no_grad or not step.value.is_floating_point():
+            return None
+        reshapes = [(each, one) for each, (one, _) in steps[:index] if each.site.op in _RESHAPES and one.any()]
+        scrambled = next((each for each, one in reshapes if _is_scrambled(one, size)), None)
         if op.endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
-            one_set = (
-                max(step.shapes[0].numel(), 1) == size or others.max() > 2 * rows[row]
-            )  # a ranking, or a support set
-            appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
-            if one_set or appended:  # as a discriminator appends the batch's spread
+            is_one_set = step.shapes[0].numel() == size or others.max() > 2 * rows[row]  # a ranking, or a support set
+            is_appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
+            if is_one_set or is_appended:  # as a discriminator appends the batch's spread
                 return None
-        else:
-            sequences = x.ndim >= (3 if x.is_floating_point() else 2)
-            square = [shape[-2:] == (size, size) for shape in (step.value.shape, *step.shapes)]
-            attention = "attention" in op or (op in ("bmm", "baddbmm") and square[0])
-            if not sequences or (not attention and (any(square) or step.value.shape[:2] == (size, size))):
-                return None  # one sequence or set, or samples that are compared in pairs
+        elif not (scrambled and op == "addmm") and _is_over_a_set(step, x):
+            return None
         message = f"In eval mode, changing sample {row} of {size} moved the outputs of {int(others.count_nonzero())} "
-        message += f"others, by up to {float(others.max()):.2g} of their size. The samples first meet in {op}."
-        fix = (
-            "Check which axis this works along: its dim, a layer's batch_first, or a reshape that should be a permute."
-        )
-        return self.problem(_module_at(probe, step.site), step.site, message, fix)
+        message += f"of the others, by up to {others.max():.2g} times the largest output. "
+        if scrambled:
+            message += (
+                f"This reshape of {list(scrambled.shapes[0])} to {list(scrambled.value.shape)} mixes the samples."
+            )
+            fix = "Move axes with permute or transpose: a reshape keeps the elements in their order."
+            return self.problem(probe.module_at(scrambled.site), scrambled.site, message, fix)
+        fix = "Check which axis this works along: its dim, or a layer's batch_first."
+        return self.problem(probe.module_at(step.site), step.site, f"{message}The samples first meet in {op}.", fix)
+
+
+def _is_over_a_set(step: _Step, x: Tensor) -> bool:
+    """Whether `x` may be one sequence, set or image, or has its samples compared in pairs."""
+    op, pairs = step.site.op, (len(x), len(x))
+    if x.ndim < (3 if x.is_floating_point() else 2) or (op == "convolution" and step.shapes[0][0] == 1):
+        return True
+    if "attention" in op or "rnn" in op or (op in ("bmm", "baddbmm") and step.value.shape[-2:] == pairs):
+        return False
+    return step.value.shape[:2] == pairs or any(shape[-2:] == pairs for shape in (step.value.shape, *step.shapes))
+
+
+def _is_scrambled(reached: Tensor, size: int) -> bool:
+    """Whether a tensor has an axis as long as the batch, and one sample is spread along each such axis."""
+    axes = [axis for axis, length in enumerate(reached.shape[:-1]) if length == size]
+    return bool(axes) and all(_along(reached, axis).sum() > 1 for axis in axes)
 
 
 def _is_alone(move: Tensor, size: int, index: int) -> bool:
@@ -219,41 +252,43 @@ class FutureLeak(_Leak):
         changed = ids.clone()
         later, known = changed.movedim(axis, 1)[row, start : int(positions[-1]) + 2], ids[ids >= 0].unique()
         later.copy_(known[(torch.searchsorted(known, later.contiguous()) + 1) % len(known)])
-        for move in _moved(probe, {path: changed}, probe.outputs()):
-            if (by_position := _by_position(move, ids.shape, axis)) is not None and by_position[row].any():
-                earlier = by_position[row, positions[positions < start]]
-                site = self._locate(probe, {path: changed}, length, start) if earlier.any() else None
-                message = (
-                    f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
-                )
-                message += f"predictions at {int(earlier.count_nonzero())} earlier positions, by up to "
-                message += f"{float(earlier.max()):.2g} of their size."
-                fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
-                yield site and self.problem(_module_at(probe, site), site, message, fix)
-                return
+        outputs = [_by_position(move, ids.shape, axis) for move in _moved(probe, {path: changed})]
+        moves = [move[row] for move in outputs if move is not None and move[row].any()]
+        is_shifted_outside = ids.numel() in self.sizes
+        scores = [move for move in moves if move.shape[-1] in self.classes] or (moves if is_shifted_outside else [])
+        if scores:  # of several, one may be for another loss, such as that of the previous token
+            earlier = min((move.amax(-1)[positions[positions < start]] for move in scores), key=torch.count_nonzero)
+            site = self._locate(probe, {path: changed}, length, start) if earlier.any() else None
+            message = f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
+            message += f"predictions at {counted(int(earlier.count_nonzero()), 'earlier position')}, by up to "
+            message += f"{earlier.max():.2g} times the largest score."
+            fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
+            yield site and self.problem(probe.module_at(site), site, message, fix)
 
     def _locate(self, probe: Probe, changed: dict[Any, Tensor], length: int, start: int) -> Site | None:
         """The first operator that the change reaches before `start`, or the triangle that should have masked it."""
-        triangle, leak = None, None
+        triangle, leak, lookups = None, None, 0
         for step, (reached,) in _differences(probe, changed):
             op, axes = step.site.op, [axis for axis, size in enumerate(reached.shape) if size == length]
-            if op.startswith(("randn", "normal")):
-                return None  # a variational autoencoder reads the whole text into its code
+            lookups += op == "embedding" and bool(reached.any())
+            if op.startswith(("randn", "normal")) or lookups > 1:
+                return None  # an autoencoder reads the whole text into its code
             early = reached
             for axis in axes:
                 early = early.narrow(axis, 0, start)
             attends = any(word in op for word in _ATTENTION)
-            if leak is None and axes and early.any():
-                leak = triangle if attends and triangle else step.site
+            if leak is None and axes and early.any() and op not in _RESHAPES:
+                is_crosswise = op == "softmax" and (step.value.sum(-1) - 1).abs().max() > 0.1
+                leak = triangle if attends and triangle and not is_crosswise else step.site
             triangle = step.site if op in ("tril", "triu") else None if attends else triangle
         return leak or Site("forward", "", *probe.place)
 
 
 def _by_position(move: Tensor, shape: torch.Size, axis: int) -> Tensor | None:
-    """An output's moves as [sequences, positions], if it has a row of scores for each position, or all but the last."""
+    """An output's moves as [sequences, positions, scores], if it has scores for each position, or all but the last."""
     for first, second in (shape, [size - (at == axis) for at, size in enumerate(shape)]):
         if move.ndim == 3 and move.shape[:2] != (first, second) and move.shape[::2] == (first, second):
             move = move.transpose(1, 2)
         if move.shape[:-1] in ((first, second), (first * second,)):
-            return move.amax(-1).reshape(first, second).movedim(axis, 1)
+            return move.reshape(first, second, -1).movedim(axis, 1)
     return None

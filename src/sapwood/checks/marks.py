@@ -1,4 +1,4 @@
-"""Notes on tensors, by which a check follows a value from one operator to the next."""
+"""Notes on tensors, by which a check follows a value from one operator to the next, and digests of their values."""
 
 import weakref
 from typing import Any, Generic, TypeVar
@@ -6,13 +6,13 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sapwood import _tensors, _torch
+from sapwood import _tensors, _torch, tree
 from sapwood._observe.calls import Call, tensors_in
+from sapwood.guard.step.discovery import tensors_near
 
 T = TypeVar("T")
 
-COPIES = ("to_copy", "clone")
-"""The operators that give a tensor's values new memory, and do nothing else."""
+ZEROING = ("zero", "fill", "foreach_zero")
 
 
 class Marks(Generic[T]):
@@ -49,6 +49,11 @@ def inputs(call: Call) -> list[Tensor]:
     return list(tensors_in((*call.args, *call.kwargs.values())))
 
 
+def tensors_of(value: Any) -> list[Tensor]:
+    """The tensors in a module's arguments or result, also those of an object such as a distribution."""
+    return [tensor for leaf in tree.leaves(value) for _, tensor in tensors_near("", leaf)]
+
+
 def is_all_zero(tensor: Tensor | None) -> bool:
     values = None if tensor is None else _tensors.dense_values(tensor)
     return values is None or not _tensors.computable(values).any()
@@ -61,3 +66,12 @@ def checksum(tensor: Tensor) -> int:
         return 0
     bits = {1: torch.uint8, 2: torch.int16}.get(values.element_size(), torch.int32)
     return int(values.reshape(-1).contiguous().view(bits).sum())
+
+
+def sampled_rows(tensor: Tensor) -> Tensor:
+    """Some columns of the first rows, on the CPU: enough to tell two batches apart."""
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or storage(tensor) is None:
+        return torch.empty(0, 0)
+    rows: Tensor = torch.atleast_1d(tensor.detach())[:256]
+    values = rows.reshape(len(rows), rows[:1].numel())
+    return values[:, :: values.shape[1] // 509 | 1].cpu().real.double()

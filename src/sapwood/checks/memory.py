@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from sapwood import _torch
-from sapwood._observe.calls import Call
-from sapwood._observe.sites import Site
-from sapwood.checks.marks import inputs
+from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import Site, is_users
+from sapwood.checks import stack
+from sapwood.checks.marks import inputs, tensors_of
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import Backward, Check, Run, Update
 from sapwood.checks.stack import Place
@@ -34,29 +37,39 @@ class GraphKept(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._graphs = weakref.WeakValueDictionary[int, _Graph]()
-        self._kept: tuple[Place, int, int] | None = None
-        self._sums: dict[Site, tuple[int, set[int]]] = {}  # a line's latest node, and the updates that lead up to it
+        self._kept: tuple[Place, str] | None = None
+        self._sums: dict[int, tuple[int, int]] = {}  # by a sum's node: how many updates it joins, and the last of them
+        self._joins: dict[Site, int] = {}
 
     def after(self, call: Call, result: Any) -> None:
         if call.site.op in ("add", "cat", "lerp") and call.site.phase == "forward" and torch.is_grad_enabled():
-            nodes = [_torch.node_number(t.grad_fn) for t in inputs(call) if t.requires_grad and t.grad_fn is not None]
+            nodes = [tensor.grad_fn for tensor in inputs(call) if tensor.requires_grad and tensor.grad_fn is not None]
+            nodes += [parent for node in nodes for parent, _ in node.next_functions if parent]  # 0.9 * average + loss
             if nodes:
-                latest, updates = self._sums.get(call.site, (-1, set()))
-                nearby = [_torch.node_number(node) for node in _parents(call)]  # as in `0.9 * average + 0.1 * loss`
-                updates = updates if latest in nodes + nearby else set()
-                self._sums[call.site] = _torch.next_node_number() - 1, updates | {self.run.updates}
+                count, last = max(self._sums.get(_torch.node_number(node), (0, -1)) for node in nodes)
+                self._sums[_torch.next_node_number() - 1] = count + (last < self.run.updates), self.run.updates
+                if last < self.run.updates and count + 1 >= _KEPT:
+                    self._joins[call.site] = count + 1
+
+    def returned(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        if not self.run.running and _torch.running_node() is None:
+            self._mark([tensor.grad_fn for tensor in tensors_of(result)], stack.here())
 
     def before_backward(self, backward: Backward) -> None:
-        graph = self._graphs.setdefault(self.run.updates, _Graph(backward.place))
-        for node in backward.nodes:
-            if not hasattr(node, "variable"):  # a parameter's own node may last
-                node.metadata.setdefault("sapwood.check", graph)  # type: ignore[attr-defined]
+        self._mark([node for node in backward.nodes if not hasattr(node, "variable")], backward.place)  # which may last
+
+    def _mark(self, nodes: list[Any], place: Place) -> None:
+        graph = self._graphs.setdefault(self.run.updates, _Graph(place))
+        for node in filter(None, nodes):
+            node.metadata.setdefault("sapwood.check", graph)
 
     def update(self, update: Update) -> None:
         if self._is_growing() and self._kept is None:
             gc.collect()
-        growing = self._is_growing()
-        self._kept = (self._graphs[max(self._graphs)].place, len(self._graphs), self.run.updates) if growing else None
+        self._kept = None
+        if self._is_growing():
+            message = f"After {self.run.updates} updates, {len(self._graphs)} of the graphs that begin here were still "
+            self._kept = self._graphs[max(self._graphs)].place, f"{message}in memory: {_keeper()} one from each step."
 
     def _is_growing(self) -> bool:
         alive = set(self._graphs)
@@ -64,16 +77,17 @@ class GraphKept(Check):
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates(_KEPT)
-        sums = [(site, len(updates)) for site, (_, updates) in self._sums.items() if len(updates) >= _KEPT]
-        for site, count in sums:
+        for site, count in self._joins.items():
             message = f"This line has joined the graphs of {count} updates into one, which stays in memory and grows."
             yield self.problem(None, site, message, _FIX)
-        if self._kept and not sums:
-            place, alive, updates = self._kept
-            message = f"After {updates} updates, {alive} of the graphs of this backward pass were still in memory: "
-            yield self.problem(None, place, message + "something stores a loss or an output from each step.", _FIX)
+        if self._kept and not self._joins:
+            yield self.problem(None, *self._kept, _FIX)
 
 
-def _parents(call: Call) -> list[Any]:
-    nodes = [t.grad_fn for t in inputs(call) if t.requires_grad and t.grad_fn is not None]
-    return [parent for node in nodes for parent, _ in node.next_functions if parent is not None]
+def _keeper() -> str:
+    """The user's list that has many tensors with graphs, if one is in sight."""
+    for frame in stack.frames():
+        for name, value in variables_of(frame).items() if is_users(frame.f_code) else ():
+            if type(value) is list and sum(t.grad_fn is not None for t in tensors_in(value[:64])) >= _KEPT - 1:
+                return f"the list `{name}` holds"
+    return "something stores"

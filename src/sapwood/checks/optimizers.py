@@ -1,7 +1,7 @@
 """What the optimizers hold: the parameters, and the learning rate."""
 
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sapwood._observe.calls import Call
 from sapwood._text import counted
+from sapwood.checks import stack
 from sapwood.checks.marks import Marks, checksum, is_all_zero
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
@@ -32,29 +33,44 @@ class OptimizerParams(Check):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._unheld: dict[int, _Unheld] = {}
+        self._seen: dict[int, _Unheld] = {}
         self._by_memory = Marks[_Unheld]()
+        self._made_in_forward = Marks[Place]()
+        self._remade = defaultdict[Place, list[_Unheld]](list)
         self._waiting: set[int] | None = None  # the parameters of optimizers that exist, and may step later
         self._learning: set[int] = set()
         self._stepped = Marks[dict[int, Optimizer]]()  # who has used each gradient since the last backward pass
         self._doubled = Counter[int]()
+        self._second_order = False
         self._place = Place()
 
     def after(self, call: Call, result: Any) -> None:
-        if call.schema.written and call.site.phase != "backward":
-            for unheld in self._by_memory.on(call.written()):
-                unheld.written = True
+        self._second_order |= call.site.second
+        for unheld in self._by_memory.on(call.written() if call.site.phase != "backward" else []):
+            unheld.written = True
+
+    def created(self, parameter: Tensor) -> None:
+        if self.run.running:
+            self._made_in_forward.set(parameter, stack.here())
 
     def after_backward(self, backward: Backward) -> None:
         self._stepped = Marks()
         for leaf in backward.leaves:
-            known = id(leaf) in self.run.optimized
-            if not known and isinstance(leaf, nn.Parameter) and leaf.grad is not None and not is_all_zero(leaf.grad):
-                if id(leaf) not in self._unheld and self.run.updates < 10:  # some loops make new ones at each step
-                    self._unheld[id(leaf)] = _Unheld(leaf, checksum(leaf))
-                    self._by_memory.set(leaf, self._unheld[id(leaf)])
-                if id(leaf) in self._unheld:
-                    self._unheld[id(leaf)].updates.add(self.run.updates)
+            if id(leaf) in self.run.optimized or not self._is_parameter(leaf) or is_all_zero(leaf.grad):
+                continue
+            if id(leaf) not in self._seen:
+                self._by_memory.set(leaf, unheld := _Unheld(leaf, checksum(leaf)))
+                self._seen[id(leaf)] = unheld
+                if place := self._made_in_forward.get(leaf):
+                    self._remade[place].append(unheld)
+            self._seen[id(leaf)].updates.add(self.run.updates)
+
+    def _is_parameter(self, leaf: Tensor) -> bool:
+        """A module's plain tensor was meant for one, unless the loss holds derivatives by it."""
+        if isinstance(leaf, nn.Parameter) or self._second_order:
+            return isinstance(leaf, nn.Parameter)
+        modules = (module for model in self.run.called.values() for module in model.modules())
+        return any(leaf is value for module in modules for value in vars(module).values())
 
     def update(self, update: Update) -> None:
         if update.optimizer is None:
@@ -67,55 +83,58 @@ class OptimizerParams(Check):
             self._stepped.set(parameter.grad, users := self._stepped.get(parameter.grad) or {})
             times[id(parameter)] += users.setdefault(id(parameter), update.optimizer) is not update.optimizer
         self._doubled.update(key for key, count in times.items() if count > 1)
-        self._unheld = {key: unheld for key, unheld in self._unheld.items() if key not in self.run.optimized}
-        if self._unheld and self._waiting is None and self.run.updates >= ENOUGH:
+        if self._waiting is None and any(len(unheld.updates) > 1 for unheld in self._seen.values()):
             alive = [thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer)]
             self._waiting = {id(p) for o in alive for group in vars(o).get("param_groups", ()) for p in group["params"]}
 
     def problems(self) -> Iterator[Problem]:
-        self.need_updates()
-        if not self.run.optimized:
-            raise NotMade("no torch.optim optimizer stepped")
+        self.need_optimizer()
         for key, count in self._doubled.items():
             if count >= ENOUGH:
                 message = f"It was stepped twice on the same gradient in {counted(count, 'update')}."
                 fix = "List each parameter once, in one optimizer: model.parameters() leaves out repeats."
                 yield self.problem(self.run.optimized[key], self._place, message, fix)
-        for key in map(id, self.run.in_order(unheld.parameter for unheld in self._unheld.values())):
-            unheld = self._unheld[key]
-            moved = unheld.written or checksum(unheld.parameter) != unheld.checksum
-            if not moved and key not in (self._waiting or ()) and (advice := self._fix(unheld)):
-                shape, seen = list(unheld.parameter.shape), counted(len(unheld.updates), "update")
-                message = f"This parameter of shape {shape} had a gradient in {seen}, but no optimizer holds it."
-                yield self.problem(unheld.parameter, self._place, message, advice)
+        for place, made in self._remade.items():
+            updates = {min(unheld.updates) for unheld in made if id(unheld.parameter) not in self.run.optimized}
+            if len(updates) >= ENOUGH:
+                message = f"In {len(updates)} updates this line made a new parameter, which took a gradient that no "
+                yield self.problem(None, place, message + "optimizer used.", "Make it once, in __init__.")
+        left_out = [unheld.parameter for unheld in self._seen.values() if self._is_left_out(unheld)]
+        for parameter in self.run.in_order(left_out):
+            shape, seen = list(parameter.shape), counted(len(self._seen[id(parameter)].updates), "update")
+            message = f"This tensor of shape {shape} had a gradient in {seen}, but no optimizer holds it."
+            if advice := self._fix(parameter):
+                yield self.problem(parameter, self._place, message, advice)
 
-    def _fix(self, unheld: _Unheld) -> str | None:
+    def _is_left_out(self, unheld: _Unheld) -> bool:
+        key = id(unheld.parameter)
+        if len(unheld.updates) < ENOUGH or key in self.run.optimized or key in (self._waiting or ()):
+            return False
+        return not unheld.written and checksum(unheld.parameter) == unheld.checksum
+
+    def _fix(self, parameter: Tensor) -> str | None:
         """None where the parameter looks frozen on purpose."""
-        owner, _ = self.run.owners.get(id(unheld.parameter), (None, ""))
-        holders = [root for root in self.run.roots.values() if any(p is unheld.parameter for p in root.parameters())]
-        if len(unheld.updates) < ENOUGH:
-            return (
-                None if holders or owner is None or not self._is_remade(owner) else "Make the layer once, in __init__."
-            )
         if not self._learning:
             return "None of the optimizer's parameters had a gradient. Make it once the model is complete."
         only_inputs = self._learning.isdisjoint(self.run.owners)  # as in style transfer
-        if (owner is not None and (only_inputs or not owner.training)) or any(map(self._is_twin, holders)):
+        holders = [model for model in self.run.called.values() if any(p is parameter for p in model.parameters())]
+        is_owned = id(parameter) in self.run.owners
+        if (is_owned and only_inputs) or self.run.is_in_eval_mode(parameter) or any(map(self._is_copy, holders)):
             return None
-        if owner is not None and not holders:
+        if not isinstance(parameter, nn.Parameter):
+            return "Make it an nn.Parameter, and call .to() on the model and not on the parameter."
+        if is_owned and not holders:
             return "No model knows this layer. Keep it in an nn.ModuleList or nn.ModuleDict, not in a list or a dict."
         return "Give it to the optimizer, after any layer is replaced. To freeze it, set requires_grad_(False)."
 
-    def _is_remade(self, layer: nn.Module) -> bool:
-        """Whether a new layer like this one appeared in each of the first updates."""
-        owners = [self.run.owners.get(key, (None,))[0] for key, u in self._unheld.items() if len(u.updates) == 1]
-        return len({id(owner) for owner in owners if type(owner) is type(layer)}) >= ENOUGH
+    def _is_copy(self, model: nn.Module) -> bool:
+        """Whether a model began with the weights of one that is being trained, as a target network does."""
 
-    def _is_twin(self, model: nn.Module) -> bool:
-        """Whether this is a copy of a model that is being trained, as a target network or a teacher is."""
-        shapes = [p.shape for p in model.parameters()]
-        trained = [m for root in self.run.roots.values() for m in root.modules() if self.run.trains(m)]
-        return not self.run.trains(model) and any([p.shape for p in m.parameters()] == shapes for m in trained)
+        def start(model: nn.Module) -> list[int]:
+            return [self._seen[id(p)].checksum for p in model.parameters() if id(p) in self._seen]
+
+        trained = [module for other in self.run.called.values() for module in other.modules()]
+        return not self.run.trains(model) and any(start(m) == start(model) and self.run.trains(m) for m in trained)
 
 
 class LrZero(Check):

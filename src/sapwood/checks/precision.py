@@ -2,172 +2,143 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sapwood import _tensors
 from sapwood._observe.calls import Call, tensors_in
 from sapwood._observe.sites import Site
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs
 from sapwood.checks.optimizers import learning_rate
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Check, NotMade, Run, Update
+from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run
 
 _HALVES = (torch.bfloat16, torch.float16)
+_CASTS = ("to_copy", "copy", "arange", "mul", "div")
 _ADDS = ("add", "sub", "lerp", "addcdiv", "addcmul", "fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad")
-_SAMPLE = 2048
 
 
 @dataclass
-class _Weight:
-    """The first elements of a 16-bit tensor that is added to: which should have moved, and which did."""
+class _Sum:
+    """A 16-bit sum that is made at each update: its first elements and terms, and which of them have changed since."""
 
     tensor: Tensor
     place: stack.Place
-    start: Tensor
-    meant: Tensor
+    first: list[Tensor]
     moved: Tensor
-    in_optimizer: bool
-    step: float = 0.0
-    updates: set[int] = field(default_factory=set)
+    pushed: Tensor
+    rates: list[float | None]
 
 
 class UpdateRounded(Check):
-    """Makes each in-place sum again in float32, on a sample of its elements."""
+    """Finds the weights, and the averages of weights, that stay put while what is added to them changes."""
 
     kind = "update-rounded"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._weights: list[_Weight] = []
-        self._marks = Marks[_Weight]()
-        self._sums = Marks[set[int]]()
-        self._rates: list[float] = []
-        self._plain_optimizer = True
+        self._weights = Marks[bool]()
+        self._shapes: set[torch.Size] = set()
+        self._sums: dict[object, _Sum] = {}
+        self._made = Counter[object]()  # since the last backward pass
 
-    def update(self, update: Update) -> None:
-        if update.optimizer is not None:
-            self._rates.append(learning_rate(update.optimizer) or 0.0)
-            self._plain_optimizer = type(update.optimizer).__module__.startswith(("torch.", "transformers."))
+    def after_backward(self, backward: Backward) -> None:
+        weights = [leaf for leaf in backward.leaves if isinstance(leaf, nn.Parameter)]
+        self._weights.set(weights, True)
+        self._shapes.update(weight.shape for weight in weights if weight.ndim)
+        self._made.clear()
 
-    def before(self, call: Call) -> None:
-        if (
-            call.site.op.removeprefix("foreach_") not in _ADDS
-            or not call.schema.written
-            or call.site.phase == "backward"
-        ):
+    def after(self, call: Call, result: Any) -> None:
+        if call.site.op.removeprefix("foreach_") not in _ADDS or call.site.phase == "backward" or self.run.running:
             return
-        targets = list(tensors_in(call.args[0]))
-        if not any(target.dtype in _HALVES and self._is_weight(target, call) for target in targets):
-            return
-        shapes = {target.shape for target in targets} | {torch.Size()}
-        if any(t.shape not in shapes or t.layout is not torch.strided for t in inputs(call)):
-            return
-        call.operator(*(args := _sampled(call.args)), **_sampled(call.kwargs))
-        for target, exact in zip(targets, tensors_in(args[0]), strict=True):
-            if target.dtype in _HALVES and target.ndim:
-                now = _sampled(target)
-                if (weight := self._marks.get(target)) is None:
-                    weight = _Weight(target.detach(), stack.here(), now, now != now, now != now, self.run.stepping)
-                    self._marks.set(target, weight)
-                    self._weights.append(weight)
-                if weight.tensor.is_set_to(target):
-                    weight.meant |= exact != now
-                    weight.moved |= now != weight.start
-                    weight.step = max(weight.step, float((exact - now).abs().median()))
-                    weight.updates.add(self.run.updates)
+        optimizer = self.run.stepping if call.site.phase == "optimizer" else None
+        if optimizer is not None and not type(optimizer).__module__.startswith(("torch.", "transformers.")):
+            return  # it may keep what is rounded away for later, as Kahan's summation does
+        sums = list(tensors_in(call.args[0] if call.schema.written else result))
+        columns = [terms for argument in call.args if len(terms := list(tensors_in(argument))) == len(sums)]
+        for total, *terms in zip(sums, *columns, strict=True):
+            if total.dtype not in _HALVES or _tensors.dense_values(total) is None:
+                continue
+            terms = [term for term in terms if term.shape == total.shape and term.layout is torch.strided]
+            is_average = optimizer is None and total.shape in self._shapes and len(terms) > 1
+            is_in_graph = torch.is_grad_enabled() and any(term.requires_grad for term in terms)
+            if (is_average and not is_in_graph) or self._weights.get(total):
+                self._note(call.site, total, terms, learning_rate(optimizer) if optimizer else None)
 
-    def _is_weight(self, target: Tensor, call: Call) -> bool:
-        if self.run.stepping and call.site.phase == "optimizer":
-            # Another optimizer may keep what is rounded away for later, as Kahan's summation does, with a plain add.
-            carries = not self._plain_optimizer and call.site.op.endswith("add") and "alpha" not in call.kwargs
-            return not carries and (isinstance(target, nn.Parameter) or not self._plain_optimizer)
-        updates = self._sums.get(target) or set()  # a weight or its average, unlike an activation, outlives the step
-        self._sums.set(target, updates | {self.run.updates})
-        return bool(updates - {self.run.updates})
+    def _note(self, site: Site, total: Tensor, terms: list[Tensor], rate: float | None) -> None:
+        self._made[site, total.shape] += 1
+        key = site, total.shape, self._made[site, total.shape]
+        now = [_tensors.unwrapped(tensor).detach().flatten()[:2048].clone() for tensor in (total, *terms)]
+        never = torch.zeros_like(now[0], dtype=torch.bool)
+        each = self._sums.setdefault(key, _Sum(total.detach(), stack.here(), now, never, never.clone(), []))
+        each.rates.append(rate)
+        each.moved |= now[0] != each.first[0]
+        for term, first in zip(now[1:], each.first[1:], strict=False):
+            each.pushed |= term != first
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates()
-        if not self._weights:
+        sums = [each for each in self._sums.values() if len(each.rates) >= ENOUGH and each.rates[-1] != 0]
+        if not sums:
             raise NotMade("no 16-bit weight was updated")
-        last = self._rates[-2 * ENOUGH :]
-        warming = bool(last) and max(last[len(last) // 2 :]) > max(
-            self._rates[: -len(last) + len(last) // 2], default=0
-        )
-        if warming and all(weight.in_optimizer for weight in self._weights):
+        if not (sums := [each for each in sums if (each.rates[-1] or 0) <= max(rate or 0 for rate in each.rates[:-1])]):
             raise NotMade("the learning rate was still rising")
-        models = [*self.run.roots.values(), *filter(None, [self.run.model])]
         named = Marks[Tensor]()
-        for known in (*(t for m in models for t in (*m.parameters(), *m.buffers())), *self.run.optimized.values()):
-            named.set(known, known)
-        for weight in self._weights:
-            tensor, meant = named.get(weight.tensor), int(weight.meant.sum())
-            stuck = int((weight.meant & ~weight.moved & (_sampled(weight.tensor) == weight.start)).sum())
-            if len(weight.updates) < ENOUGH or not meant or stuck < 0.9 * meant:
-                continue
+        for _, member in self.run.members():
+            named.set(member, member if isinstance(member, Tensor) else None)
+        for each in sums:
+            weight, pushed, stuck = named.get(each.tensor), each.pushed.sum(), (each.pushed & ~each.moved).sum()
             # Some biases, such as one before a norm, have only rounding noise for a gradient.
-            if weight.in_optimizer and (warming or tensor is None or str(self.run.name(tensor)).endswith("bias")):
-                continue
-            dtype = str(weight.tensor.dtype).removeprefix("torch.")
-            message = f"{stuck:,} of {meant:,} sampled elements never moved in {len(weight.updates)} updates: "
-            message += f"{dtype} rounds away a step of {weight.step:.2g} on {float(weight.start.abs().median()):.2g}."
-            yield self.problem(
-                tensor, weight.place, message, "Keep these weights in float32, and use autocast for speed."
-            )
+            is_bias = weight is not None and str(self.run.name(weight)).endswith("bias")
+            if pushed and stuck >= 0.9 * pushed and not is_bias:
+                size, dtype = each.first[0].abs().median(), str(each.tensor.dtype).removeprefix("torch.")
+                message = f"{stuck:,} of {pushed:,} sampled elements never moved in {len(each.rates)} updates"
+                message += f" at a rate of {each.rates[-1]:.2g}." if each.rates[-1] else "."
+                message += f" Near {size:.2g}, {dtype} has steps of {size.nextafter(2 * size) - size:.2g}."
+                fix = "Keep these weights in float32, and use autocast for speed."
+                yield self.problem(weight, each.place, message, fix)
 
 
-def _sampled(value: Any) -> Any:
-    """An operator's arguments, with a float32 copy of the first elements in place of each tensor."""
-    if isinstance(value, dict):
-        return {name: _sampled(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_sampled(item) for item in value]
-    if isinstance(value, Tensor):
-        return (value.detach().flatten()[:_SAMPLE] if value.ndim else value.detach()).to(torch.float32, copy=True)
-    return value
-
-
-Rounding = tuple[Site, nn.Module | None, str]
+class _Rounding(NamedTuple):
+    site: Site
+    module: nn.Module | None
+    message: str
+    is_per_sample: bool
 
 
 class PositionsRounded(Check):
-    """Whole numbers are taken for positions if they count up evenly, or are drawn at random, or go on into a sine."""
+    """Whole numbers are positions if they count up or go into a sine, and timesteps if a model takes one a sample."""
 
     kind = "positions-rounded"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._looks = Counter[Site]()
-        self._drawn = Marks[bool]()
-        self._rounded = Marks[Rounding]()
-        self._found: dict[Site, Rounding] = {}
+        self._counts = Marks[bool]()
+        self._rounded = Marks[_Rounding]()
+        self._found: dict[Site, _Rounding] = {}
 
     def after(self, call: Call, result: Any) -> None:
         op = call.site.op
         if call.site.phase != "forward" or call.schema.is_view or not isinstance(result, Tensor):
             return
-        if op == "randint" or (op == "to_copy" and self._drawn.get(call.args[0])):
-            self._drawn.set(result, result.numel() == max(result.shape, default=0))
-        for rounding in self._rounded.on(inputs(call))[:1]:
-            if op in ("sin", "cos", "polar"):
-                self._found.setdefault(rounding[0], rounding)
-            elif not any(tensor.requires_grad for tensor in inputs(call)):
+        if op == "sum":
+            self._counts.set(result, True)
+        for rounding in self._rounded.on(tensors := inputs(call))[:1]:
+            if op in ("sin", "cos", "polar") or (rounding.is_per_sample and self.run.running):
+                self._found.setdefault(rounding.site, rounding)
+            elif not any(tensor.requires_grad for tensor in tensors):
                 self._rounded.set(result, rounding)
-        if (
-            result.dtype in _HALVES
-            and op in ("to_copy", "copy", "arange", "mul", "div")
-            and self._looks[call.site] < 20
-        ):
+        if result.dtype in _HALVES and op in _CASTS and self._looks[call.site] < 20:
             if op == "arange":
-                sources = [call.operator(*call.args, **call.kwargs | {"dtype": torch.float32})]
-            else:
-                cast = op in ("to_copy", "copy")
-                sources = [t for t in inputs(call) if t.dtype not in _HALVES and (cast or not t.is_floating_point())]
-            for source in sources:
-                if source.numel() > 1 and not source.requires_grad and source.layout is torch.strided:
+                tensors = [call.operator(*call.args, **call.kwargs | {"dtype": torch.float32})]
+            for source in tensors:
+                is_cast = source.dtype not in _HALVES and (op not in ("mul", "div") or not source.is_floating_point())
+                if is_cast and source.numel() > 1 and not source.requires_grad and source.layout is torch.strided:
                     self._looks[call.site] += 1
                     self._look(call.site, source, result)
 
@@ -178,15 +149,12 @@ class PositionsRounded(Check):
         rounded = values.to(result.dtype).double()
         if not torch.equal(values, values.round()) or torch.equal(values, rounded) or values.abs().max() > 1 << 24:
             return
-        whole, left = values.unique(), rounded.unique()
-        example = int((values - rounded).abs().argmax())
-        message = f"{values[example]:.0f} became {rounded[example]:.0f} in {str(result.dtype).removeprefix('torch.')}"
-        message += (
-            f", and {len(whole):,} distinct whole numbers became {len(left):,}." if len(left) < len(whole) else "."
-        )
-        rounding = site, self.module, message
-        counts_up = len(left) < len(whole) and (values.diff().abs() == 1).double().mean() > 0.9
-        if counts_up or (self._drawn.get(source) and self.run.running):
+        whole, left, worst = len(values.unique()), len(rounded.unique()), int((values - rounded).abs().argmax())
+        message = f"{values[worst]:.0f} became {rounded[worst]:.0f} in {str(result.dtype).removeprefix('torch.')}"
+        message += f", and {whole:,} distinct whole numbers became {left:,}." if left < whole else "."
+        is_per_sample = source.dtype is torch.int64 and source.numel() == len(source) and not self._counts.get(source)
+        rounding = _Rounding(site, self.module, message, is_per_sample)
+        if left < whole and (values.diff() == 1).double().mean() > 0.9 and values.max() > 0:
             self._found.setdefault(site, rounding)
         else:
             self._rounded.set(result, rounding)
@@ -194,6 +162,6 @@ class PositionsRounded(Check):
     def problems(self) -> Iterator[Problem]:
         if not self._looks:
             raise NotMade("no data was cast to 16 bits")
-        for site, module, message in self._found.values():
+        for site, module, message, _ in self._found.values():
             fix = "Keep positions and timesteps in float32, outside autocast, and cast what is computed from them."
             yield self.problem(module, site, message, fix)

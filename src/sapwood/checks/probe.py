@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import random
 import warnings
@@ -16,11 +17,13 @@ from torch import Tensor, nn
 from sapwood import _random, _torch, tree
 from sapwood._observe.calls import Call, Observer
 from sapwood._observe.mode import Watcher
-from sapwood.checks.marks import storage
+from sapwood._observe.sites import Site
+from sapwood.checks.marks import storage, tensors_of
 from sapwood.checks.stack import Place
 from sapwood.guard.replay.undo import CopyOnWrite
 
 _PLAIN = (Tensor, np.ndarray, np.generic, int, float, str, torch.dtype, torch.device)
+_PARALLEL = ("torch.distributed", "torch.nn.parallel")
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 
 
@@ -52,21 +55,35 @@ class Probe:
             contextlib.redirect_stdout(io.StringIO()),
             torch.autocast(self.device, self.autocast, enabled=self.autocast is not None),
             torch.enable_grad(),  # as in training: without it, torch's transformers take a path of their own
-            Watcher([writes, *observers], self.module),
+            Watcher([writes, scores := _Scores(), *observers], self.module),
         ):
             self.module.eval()
-            result = self.module(*args, **kwargs)
-            return [t.detach().clone() for t in tree.leaves(result) if isinstance(t, Tensor) and t.requires_grad]
+            outputs = [t for t in tensors_of(self.module(*args, **kwargs)) if t.requires_grad and t.numel() > 1]
+            return [tensor.detach().clone() for tensor in outputs or scores]
+
+    @functools.cached_property
+    def plain(self) -> list[Tensor]:
+        return self.outputs()
+
+    def module_at(self, site: Site) -> nn.Module:
+        modules: dict[str | None, nn.Module] = dict(self.module.named_modules())
+        return modules.get(site.module, self.module)
 
     def _refuse_if_unsafe(self) -> None:
         for module in self.module.modules():
-            if any(
-                cls.__module__.startswith(("torch.distributed", "torch.nn.parallel")) for cls in type(module).__mro__
-            ):
+            if any(cls.__module__.startswith(_PARALLEL) for cls in type(module).__mro__):
                 raise Unsafe("it is spread over several ranks")
         for leaf in tree.leaves(self.arguments):
             if not isinstance(leaf, _PLAIN):
                 raise Unsafe(f"it takes a {type(leaf).__name__}, which a call might change")
+
+
+class _Scores(Observer, list[Tensor]):
+    """What goes into the losses, which stands for the outputs of a model that returns nothing but its loss."""
+
+    def after(self, call: Call, result: Any) -> None:
+        if call.site.op.startswith(("log_softmax", "mse_loss", "binary_cross_entropy")) and call.args[0].requires_grad:
+            self.append(call.args[0])
 
 
 class _Undone(CopyOnWrite):

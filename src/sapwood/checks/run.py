@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from sapwood import _torch
 from sapwood._observe.calls import Observer
-from sapwood._observe.sites import Site, labels
+from sapwood._observe.sites import Site
 from sapwood._state.names import plain_name
 from sapwood.checks.probe import Probe
 from sapwood.checks.problem import Problem
 from sapwood.checks.stack import Place
+from sapwood.guard.step.training import Training
 
 ENOUGH = 3
 """What happens in fewer updates than this may be a start or an accident, and is no evidence."""
@@ -44,15 +44,17 @@ class Update:
 
 
 class Run:
-    """`roots` are the outermost models that were called, and `running` the modules that are being called."""
-
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
+        self.training = Training([], [], names=[])
+        """The models, under the names that the script has for them."""
         self.updates = 0
         self.backwards = 0
-        self.stepping = False
+        self.stepping: Optimizer | None = None
         self.running: list[nn.Module] = []
-        self.roots: dict[int, nn.Module] = {}
+        """The modules that are being called, from the outermost inwards."""
+        self.called: dict[int, nn.Module] = {}
+        """The modules with parameters that were called from outside any other."""
         self.owners: dict[int, tuple[nn.Module, str]] = {}
         """For each parameter of a module that was called, by its id: that module, and its name there."""
         self.optimized: dict[int, Tensor] = {}
@@ -61,26 +63,27 @@ class Run:
     def trains(self, module: nn.Module) -> bool:
         return any(id(parameter) in self.optimized for parameter in module.parameters())
 
+    def is_in_eval_mode(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.owners and not self.owners[id(parameter)][0].training
+
     def in_order(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """In the order in which their modules were first called."""
         order = {key: index for index, key in enumerate(self.owners)}
         return sorted(parameters, key=lambda parameter: order.get(id(parameter), len(order)))
 
-    def name(self, thing: nn.Module | Tensor | None) -> str | None:
-        """The name of a module, parameter or buffer. Among several models, it begins with its model's class."""
-        roots = {id(root): root for root in map(_torch.unwrap, self.roots.values())}
-        inner = {id(module) for root in roots.values() for module in root.modules() if module is not root}
-        models = [root for key, root in roots.items() if key not in inner]
-        if self.model is None:
-            labelled = list(zip(labels(models), models, strict=True))
-        else:
-            labelled = [("", self.model), *((type(model).__name__, model) for model in models)]
-        for label, root in labelled:
+    def members(self) -> Iterator[tuple[str, nn.Module | Tensor]]:
+        """Each module, parameter and buffer with its name. Among several models, that begins with its model's."""
+        roots = list(self.training.roots.items())
+        if self.model is not None:
+            roots = [("", self.model), *zip(self.training.names or [], self.training.models, strict=True)]
+        for label, root in roots:
             for name, member in (*root.named_modules(), *root.named_parameters(), *root.named_buffers()):
-                if member is thing:
-                    return ".".join(filter(None, (label, plain_name(name, root)))) or None
+                yield ".".join(filter(None, (label, plain_name(name, root)))), member
+
+    def name(self, thing: nn.Module | Tensor) -> str | None:
         owner, name = self.owners.get(id(thing), (None, ""))
-        return None if owner is None else f"{type(owner).__name__}.{name}"
+        stray = None if owner is None else f"{type(owner).__name__}.{name}"
+        return next((name or None for name, member in self.members() if member is thing), stray)
 
 
 class Check(Observer):
@@ -90,6 +93,11 @@ class Check(Observer):
 
     def __init__(self, run: Run) -> None:
         self.run = run
+
+    def created(self, parameter: Tensor) -> None: ...
+
+    def returned(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        """A call of a module has ended, and it is no longer among the running."""
 
     def before_backward(self, backward: Backward) -> None: ...
 
@@ -110,6 +118,11 @@ class Check(Observer):
     def need_updates(self, least: int = ENOUGH) -> None:
         if self.run.updates < least:
             raise NotMade(f"it takes at least {least} updates")
+
+    def need_optimizer(self) -> None:
+        self.need_updates()
+        if not self.run.optimized:
+            raise NotMade("no torch.optim optimizer stepped")
 
     @property
     def module(self) -> nn.Module | None:

@@ -1,15 +1,13 @@
 """What the Python stack says about the operator or hook that is running."""
 
-import inspect
 import itertools
+import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-import torch
-
-from sapwood import _torch
-from sapwood._observe.sites import is_sapwoods, is_torchs, is_users, users_frame
+from sapwood._observe.sites import is_sapwoods, is_torchs, users_frame
 
 
 class Place(NamedTuple):
@@ -19,13 +17,7 @@ class Place(NamedTuple):
 
 def frames() -> Iterator[FrameType]:
     """From the innermost outwards."""
-    frame = inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
-        yield frame
-
-
-def user_frames() -> Iterator[FrameType]:
-    return (frame for frame in frames() if is_users(frame.f_code))
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def torch_caller(*names: str) -> FrameType | None:
@@ -34,12 +26,8 @@ def torch_caller(*names: str) -> FrameType | None:
     return [None, *(frame for frame in inside if frame.f_code.co_qualname in names)][-1]
 
 
-def here() -> Place:
+def here(start: FrameType | None = None) -> Place:
     """The user's current line. Under a framework, it is the line that called the framework."""
-    frame = users_frame(next(frames()), installed=False) or users_frame(next(frames()))
+    start = start or sys._getframe(1)
+    frame = users_frame(start, installed=False) or users_frame(start)
     return Place(frame.f_code.co_filename, frame.f_lineno) if frame else Place()
-
-
-def modules() -> list[torch.nn.Module]:
-    """The modules that are being called, from the outermost inwards."""
-    return [frame.f_locals["self"] for frame in frames() if frame.f_code is _torch.MODULE_CALL_CODE][::-1]
