@@ -1,4 +1,4 @@
-"""100,000 steps, under the decorator and under the watch, with a fault in every 1,000 and a checkpoint in every 500. Nothing may grow."""
+"""100,000 steps, guarded and watched, with a fault in every 1,000 and a checkpoint in every 500. Nothing may grow."""
 
 import contextlib
 import logging

@@ -44,3 +44,11 @@ def on_ranks(fn, *args, world_size=2, timeout=240):
     failures = [f"rank {r}: {value}" for r, (ok, value) in enumerate(outcomes) if not ok]
     assert not failures, "\n".join(failures)
     return [value for _, value in outcomes]
+
+
+def torchrun(folder, monkeypatch):
+    """Python's arguments for two ranks under torchrun, which meet in a file and so listen on no port."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting]

@@ -1,7 +1,6 @@
 """`sapwood run` from end to end. Each process takes seconds to start, so each test asks it several things."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import sapwood as sw
+from tests.ranks import torchrun
 
 SCRIPT = """
 import os, sys, torch
@@ -22,7 +22,8 @@ def main(bad, workers=None):
     model = nn.Sequential(nn.Linear(4, 4096, False), nn.Linear(4096, 64, False), nn.Linear(64, 2, False))
     model[:2].requires_grad_(False)
     if "RANK" in os.environ:
-        torch.distributed.init_process_group("gloo")
+        meeting = f"file://{os.path.abspath('meeting')}"
+        torch.distributed.init_process_group("gloo", meeting, world_size=2, rank=int(os.environ["RANK"]))
         data[bad] = 1 - int(os.environ["RANK"])
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
@@ -83,12 +84,36 @@ def test_a_bad_option_is_refused_before_any_training():
     assert (status, out, errors.count("\n")) == (1, "", 1) and "keep" in errors
 
 
-def test_under_torchrun(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    status, out, errors = run("--on-fault", "skip", "train.py", "19", before=torchrun.split())
+def test_under_torchrun(tmp_path, monkeypatch):
+    status, out, errors = run("--on-fault", "skip", "train.py", "19", before=torchrun(tmp_path, monkeypatch))
     (page,) = Path("cores").glob("*.html")
     finding = sw.Core.load(page.with_suffix("")).finding
     assert (status, out.count("True"), finding.rank, finding.indices) == (0, 2, 1, [19]), errors
+
+
+RANKS = """
+import os, subprocess, sys, torch, train
+
+def work(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    train.main([19])
+
+if __name__ == "__main__":
+    if sys.argv[1] == "spawn":
+        torch.multiprocessing.spawn(work, nprocs=2)
+    elif sys.argv[1] == "restart":
+        with subprocess.Popen([sys.executable, os.path.abspath(sys.argv[0]), "second"]):
+            work(0)
+    else:
+        work(1)
+"""
+
+
+@pytest.mark.parametrize("how", ["spawn", "restart"])
+def test_ranks_that_the_script_starts_are_watched(how, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("ranks.py").write_text(RANKS, encoding="utf-8")
+    status, out, errors = run("--on-fault", "skip", "ranks.py", how)
+    (page,) = Path("cores").glob("*.html")
+    assert (status, out.count("True"), sw.Core.load(page.with_suffix("")).finding.rank) == (0, 2, 1), errors
+    assert errors.count("watched 4 updates; found 1 fault") == 2 and "no training" not in errors

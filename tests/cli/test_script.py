@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import zipfile
@@ -182,19 +181,3 @@ def test_workers_start_by_fork_and_by_spawn(launcher, target):
     write("train.py", LOADER)
     assert python(*launcher, *target.split())[:2] == (0, "[tensor([0, 1]), tensor([4, 9])]\n" * 2)
     assert Path("closed").read_text() == "x"
-
-
-def test_under_torchrun(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    source = """
-import os, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-dist.all_reduce(total := torch.ones(()))
-os.write(1, f"{os.environ['BLOCK']} {total}\\n".encode())
-dist.destroy_process_group()
-"""
-    write("train.py", source)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    assert python(*torchrun.split(), *AS_MODULE, "train.py")[:2] == (0, "open 2.0\n" * 2)

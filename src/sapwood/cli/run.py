@@ -3,16 +3,10 @@
 import argparse
 import contextlib
 import os
-import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sapwood._text import counted
 from sapwood.cli import script
-
-if TYPE_CHECKING:
-    from sapwood.guard import Finding
-    from sapwood.integrations.watch import Watch
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "on_fault": {"choices": ["raise", "skip", "drop"], "help": "skip: leave a bad step out and go on (default: raise)"},
@@ -30,66 +24,34 @@ _FLAGS: dict[str, dict[str, Any]] = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     for name, settings in _FLAGS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", default=None, **settings)
+        parser.add_argument(_flag(name), default=None, **settings)
     script.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     given = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
-    options = {"core_weights": "trainable"} | {
-        name: None if value == "none" else value for name, value in given.items()
-    }
-    watches: list[Watch] = []
-    process = os.getpid()
+    flags = [_flag(name) if value is True else f"{_flag(name)}={value}" for name, value in given.items()]
+    options = {"core_weights": "trainable"} | {name: None if v == "none" else v for name, v in given.items()}
+    process, rank = os.getpid(), int(os.environ.get("RANK", "0"))
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
+        from sapwood.cli import children, summary
         from sapwood.integrations.watch import watch
 
-        watches.append(watch(**options))
-        with watches[0]:
+        def sum_up() -> None:
+            if os.getpid() == process and (watched.loop.updates or not spawned):  # else its children have spoken
+                summary.sum_up(watched, rank)
+
+        watched = watch(**options)
+        spawned: list[object] = []
+        after_the_traceback.callback(sum_up)
+        with children.watched(options, flags, spawned), watched:
             yield
 
-    status = script.run(args, block())
-    with contextlib.suppress(ValueError, OSError):  # the script may have closed either stream
-        sys.stdout.flush()
-        for each in watches if os.getpid() == process else ():
-            _sum_up(each, int(os.environ.get("RANK", "0")))
-    return status
+    with contextlib.ExitStack() as after_the_traceback:
+        return script.run(args, block())
 
 
-def _sum_up(watch: "Watch", rank: int) -> None:
-    findings = watch.guard.findings
-    for finding in findings:
-        if finding.core_path is not None and finding.rank == rank and (page := _page(finding)):
-            print(f"sapwood: {page}", file=sys.stderr)
-    if rank == 0 or any(finding.rank == rank for finding in findings):
-        print(f"sapwood: {_summary(watch)}", file=sys.stderr)
-
-
-def _summary(watch: "Watch") -> str:
-    guard, loop = watch.guard, watch.loop
-    own = f"the script's own guard watched {counted(watch.own_steps, 'step')}" * bool(watch.own_steps)
-    if not (loop.updates or loop.backward_passes or guard.findings or loop.gave_up):
-        return f"{own or 'saw no training: the main thread made no backward pass and no update'}."
-    steps = {"fault": [each.step for each in guard.findings], "spike": [each.step for each in guard.spikes]}
-    found = [
-        f"{counted(len(at), noun)} ({'the last ' * (len(at) > 1)}at step {at[-1]})" for noun, at in steps.items() if at
-    ]
-    parts = [f"watched {counted(loop.updates, 'update')}", f"found {' and '.join(found) or 'no fault'}", own]
-    return "; ".join(filter(None, [*parts, loop.gave_up and f"then stopped watching: {loop.gave_up}"])) + "."
-
-
-def _page(finding: "Finding") -> str | None:
-    from sapwood import _files
-    from sapwood.guard import Core, page
-
-    path = os.fspath(finding.core_path or "")
-    fs, name = _files.resolve(path)
-    try:
-        if not fs.exists(name):  # newer ones have taken its place
-            return None
-        page.draw(Core.load(path), f"{path}.html")
-    except (ImportError, OSError, ValueError) as error:
-        return f"no page was drawn for {path}: {error}"
-    return f"open {path}.html to see step {finding.step} on its graph."
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

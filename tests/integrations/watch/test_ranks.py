@@ -1,13 +1,16 @@
 """Two real ranks. All scenarios run in one pair of processes, since starting them takes seconds."""
 
 import contextlib
+import os
 
 import pytest
 import torch
 
 import sapwood as sw
+from sapwood.integrations.watch import ranks
 from tests.guard.steps import ORIGIN, Model, batch, origin
 from tests.guard.test_ranks import not_syncing, weights
+from tests.integrations import test_lightning
 from tests.ranks import on_ranks
 
 
@@ -27,6 +30,7 @@ def wrapped(kind):
 def train(rank, kind, accumulation, bad_step=None):
     model = wrapped(kind)
     optimizer = torch.optim.AdamW(model.parameters())
+    for_probe = torch.optim.SGD((probe := torch.nn.Linear(2, 1)).parameters())
     with contextlib.suppress(sw.NonFiniteError):
         for step in range(4):
             for part in range(accumulation):
@@ -36,9 +40,17 @@ def train(rank, kind, accumulation, bad_step=None):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
-            if rank == 0:  # what only one rank does must not be waited for
-                torch.ones(2).sum().item()
+            if rank == 0 and bad_step is None:  # what only one rank trains must not be waited for
+                probe(torch.ones(2)).sum().backward()
+                for_probe.step()
     return weights(model)
+
+
+def lightning(rank):
+    os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE="2")  # so that it starts no ranks of its own
+    with sw.watch(on_fault="skip", core_dir=None) as guard:
+        test_lightning.fit([], [13], strategy="ddp", devices=2)
+    return guard.findings
 
 
 SCENARIOS = [(kind, accumulation) for kind in ("ddp", "fsdp") for accumulation in (1, 2)]
@@ -51,6 +63,14 @@ def _on_a_rank(rank, folder):
         for name, bad_step in {"healthy": None, "raise": 2, "skip": 2}.items():
             with sw.watch(on_fault="skip" if name == "skip" else "raise", core_dir=folder) as guard:
                 seen[name] = train(rank, *scenario, bad_step), guard.findings
+    results["lightning"] = lightning(rank)
+    torch.distributed.barrier()
+    for key in "watched/0", "watched/1", f"all-watched/{hash((0, 1))}":
+        ranks._store().delete_key(f"sapwood/{key}")
+    torch.distributed.barrier()
+    ranks.PATIENCE, watch = 0.2, sw.watch()
+    with watch if rank == 0 else contextlib.nullcontext():
+        results["alone"] = train(rank, "ddp", 1), watch.loop.gave_up
     return results
 
 
@@ -71,3 +91,13 @@ def test_every_rank_learns_which_one_was_at_fault(results, scenario, on_fault):
     trained, (finding,) = first
     assert first == second and all(torch.tensor(weight).isfinite().all() for weight in trained)
     assert (origin(finding), finding.step, finding.rank, finding.rows) == (ORIGIN, 2, 1, [3]), finding
+
+
+def test_a_rank_that_is_watched_alone_stops_watching(results):
+    trained, reason = results[0]["alone"]
+    assert trained == results[0]["ddp", 1]["plain"] and "not every rank is watched" in reason
+
+
+def test_lightnings_own_ddp(results):
+    (finding,), others = (seen["lightning"] for seen in results)
+    assert [finding] == others and (origin(finding), finding.indices) == (ORIGIN, [13]), finding

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sapwood import _torch
+from sapwood import _ranks, _torch
 from sapwood._finite.reading import may_hold_non_finite
 from sapwood._observe.frames import variables_of
 from sapwood.guard.driver import Driver
@@ -25,7 +25,7 @@ from sapwood.guard.step.training import why_unsupported
 from sapwood.guard.tape.entries import Entry, Kind, Rows
 from sapwood.guard.tape.playback import TapeSource
 from sapwood.guard.tape.tape import Tape
-from sapwood.integrations.watch import models
+from sapwood.integrations.watch import models, ranks
 from sapwood.integrations.watch.recorder import Recorder
 from sapwood.tree.walk import flatten
 
@@ -49,10 +49,13 @@ class Loop:
         self.recorder = Recorder(self.tape, self)
         self.updates = self.backward_passes = 0
         self.gave_up: str | None = None
+        self.rank: int | None = None
+        """This process's, once it is known to train with others."""
         self._source: TapeSource | None = None
         self._modules: dict[int, bool] = {}  # those of the known models, and whether each has buffers
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._called: set[int] = set()
+        self._local: set[int] = set()  # the optimizers that this rank may step without the others
         self._running: Entry | None = None
         self._has_new_model = self._is_due = self._is_scaled = self._may_update_by_hand = False
         self._update: tuple[Optimizer, FrameType, bool] | None = None
@@ -61,7 +64,14 @@ class Loop:
 
     @_torch.passing_through
     def module(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
-        return self._entry(function, args, kwargs, frame, self._meet(args[0], frame) if args else "call")
+        kind = self._meet(args[0], frame) if args else "call"
+        if not (args and self.rank is not None and models.is_redirected(args[0])):
+            return self._entry(function, args, kwargs, frame, kind)
+        self.recorder.resume()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.recorder.pause()
 
     @_torch.passing_through
     def opaque(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
@@ -118,6 +128,12 @@ class Loop:
                     self.tape.set_rows(leaf, (rows, position))
         return batch
 
+    def new_ranks(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        result = function(*args, **kwargs)
+        with self._safely():
+            ranks.announce()
+        return result
+
     def release(self) -> None:
         """Let go of the models, which the loop may have deleted. Those still in use are found again."""
         if self.training.models and not self.tape.is_mid_step:
@@ -152,6 +168,8 @@ class Loop:
             )
             self._include()
         self._open()
+        if self._local and (call := self.driver.call):
+            call.gate.group = None if id(optimizer) in self._local else self.training.group(call.gate.plan.index)
         if not is_outermost:  # it is replayed with the call that it is part of
             if self._running is not None:
                 self._running.kind = "effect"
@@ -306,7 +324,16 @@ class Loop:
             id(m): next(m.buffers(), None) is not None for model in self.training.models for m in model.modules()
         }
         self.driver.include()
-        self.tape.devices = self.driver.index().devices or None
+        index = self.driver.index()
+        self.tape.devices = index.devices or None
+        if (group := self.training.group(index)) is None:
+            return None
+        if self.training.process_group is None:
+            self._local = {id(each) for each in self.training.optimizers if not ranks.is_shared(each, index)}
+        if self.rank is None:
+            self.rank = _ranks.rank()
+            if not ranks.are_all_watched(group):
+                self._give_up("not every rank is watched; start each with sapwood run, or open sw.watch() in each")
         return None
 
     def _note_losses(self, roots: list[Tensor]) -> None:

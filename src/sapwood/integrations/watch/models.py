@@ -1,6 +1,7 @@
 """Finds the model that a module or an optimizer belongs to, and what the user calls it, in the stack's variables."""
 
 import contextlib
+import inspect
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
@@ -44,6 +45,15 @@ def adopt_optimizer(training: Training, optimizer: Optimizer, frame: FrameType) 
         if not holders:
             break
         _add(training, *max(holders, key=_size))
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Whether the `forward` of this model, or of the one in this DDP, has been set to another function.
+
+    Under DDP, Lightning runs `training_step` so, for one call. That is part of the loop, and cannot be called again.
+    """
+    forward = vars(module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module).get("forward")
+    return inspect.isfunction(forward) and not hasattr(forward, "__wrapped__")
 
 
 def keep_models(training: Training, keeps: Callable[[nn.Module], bool]) -> None:

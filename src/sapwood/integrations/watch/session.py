@@ -23,6 +23,7 @@ from sapwood.guard.driver import Driver
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.guard import Guard
 from sapwood.guard.tape.places import is_stand_in
+from sapwood.integrations.watch import ranks
 from sapwood.integrations.watch.loop import Loop
 from sapwood.integrations.watch.wrappers import Handler, replaced, wrapped, wrapping_its_result
 
@@ -68,6 +69,7 @@ class Watch:
             self._open.append(self)
             stack.callback(self._open.remove, self)
             _stop_in_forked_processes()
+            ranks.announce()
             self.loop.recorder.start()
             stack.callback(self.loop.recorder.stop)
             self._undo = stack.pop_all()
@@ -102,6 +104,8 @@ class Watch:
             (Guard, "replay", loop.unseen),
             (gc, "collect", self._collect),
         ]
+        if torch.distributed.is_available():
+            handlers.append((torch.distributed, "init_process_group", loop.new_ranks))
         for owner, name, handler in handlers:
             stack.enter_context(replaced(owner, name, functools.partial(wrapped, recorder, handler=handler)))
         for owner, name in ((torch, "compile"), (torch, "vmap"), *((torch.func, name) for name in _TRANSFORMS)):

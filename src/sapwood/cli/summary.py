@@ -1,0 +1,50 @@
+"""The last lines of a watched process: the pages of its cores, and what was found."""
+
+import contextlib
+import os
+import sys
+
+from sapwood import _files
+from sapwood._text import counted
+from sapwood.guard import Core, Finding
+from sapwood.integrations.watch import Watch
+
+
+def sum_up(watch: Watch, rank: int) -> None:
+    """`rank` is that of a process which never trained with others."""
+    rank = rank if watch.loop.rank is None else watch.loop.rank
+    own = [finding for finding in watch.guard.findings if finding.rank == rank or watch.loop.rank is None]
+    with contextlib.suppress(ValueError, OSError):  # the script may have closed either stream
+        sys.stdout.flush()
+        for finding in own:
+            if finding.core_path is not None and (page := _page(finding)):
+                print(f"sapwood: {page}", file=sys.stderr)
+        if rank == 0 or own:
+            print(f"sapwood: {_summary(watch)}", file=sys.stderr)
+
+
+def _summary(watch: Watch) -> str:
+    guard, loop = watch.guard, watch.loop
+    own = f"the script's own guard watched {counted(watch.own_steps, 'step')}" * bool(watch.own_steps)
+    if not (loop.updates or loop.backward_passes or guard.findings or loop.gave_up):
+        return f"{own or 'saw no training: the main thread made no backward pass and no update'}."
+    steps = {"fault": [each.step for each in guard.findings], "spike": [each.step for each in guard.spikes]}
+    found = [
+        f"{counted(len(at), noun)} ({'the last ' * (len(at) > 1)}at step {at[-1]})" for noun, at in steps.items() if at
+    ]
+    parts = [f"watched {counted(loop.updates, 'update')}", f"found {' and '.join(found) or 'no fault'}", own]
+    return "; ".join(filter(None, [*parts, loop.gave_up and f"then stopped watching: {loop.gave_up}"])) + "."
+
+
+def _page(finding: Finding) -> str | None:
+    from sapwood.guard import page
+
+    path = os.fspath(finding.core_path or "")
+    fs, name = _files.resolve(path)
+    try:
+        if not fs.exists(name):  # newer ones have taken its place
+            return None
+        page.draw(Core.load(path), f"{path}.html")
+    except (ImportError, OSError, ValueError) as error:
+        return f"no page was drawn for {path}: {error}"
+    return f"open {path}.html to see step {finding.step} on its graph."
