@@ -52,6 +52,7 @@ def test_weights_that_diverge_and_stay_finite_go_back(on_spike):
     [finding] = run.guard.findings
     assert (finding.step, finding.diverged_since, finding.rolled_back_to) == (64, 61, 50)
     assert "the learning rate rose from 0.02 to 5, and is now 0.02" in finding.history
+    assert len(finding.undone) == 1  # the surge is over, so no update has to wait
 
 
 def test_the_good_weights_decide_where_the_history_only_hints():

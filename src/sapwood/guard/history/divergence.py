@@ -62,7 +62,7 @@ class Growth:
 
 
 def growth_in(history: Sequence[Step], is_proven: bool = False) -> Growth | None:
-    """The rise that the history ends in: of a loss, or else of a gradient norm. Any counts if a replay has proven it."""
+    """The rise that the history ends in: of a loss, or else of a gradient norm. Any counts that a replay proved."""
     kept = by_optimizer([step for step in history if step.outcome != "undone"])
     found = [_growth(steps, what, whose, is_proven) for what in NOUNS for whose, steps in kept.items()]
     grown = [growth for growth in found if growth is not None and (is_proven or growth.factor >= _GROWN)]

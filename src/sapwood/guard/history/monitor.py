@@ -157,11 +157,14 @@ class Monitor:
         assert rollback is not None
         if not rollback.states:
             return noted(finding, "there was no good state to roll back to yet"), False
-        surge = divergence.surge_in(list(self.history))
-        rates = {surge[1].optimizer: 2 * surge[0]} if surge else {}
+        rates = {}
+        if surge := divergence.surge_in(history := list(self.history)):
+            usual, first = surge
+            rate = next(s.lr for s in reversed(history) if s.lr is not None and s.optimizer == first.optimizer)
+            rates = {} if rate <= 2 * usual else {first.optimizer: 2 * usual}
         state, undone = rollback.go_back(record.training)
         rollback.safe_rates, self._detector = rates, Detector(**state.detector)
-        for position, step in enumerate(list(self.history)):
+        for position, step in enumerate(history):
             if step.step >= state.step:
                 self.history[position] = step._replace(outcome="undone")
         lines = [
