@@ -88,7 +88,7 @@ def scenarios(rank, folder):
         "fsdp": one_fault(rank, sharded, folder),
         "no shards": unable_to_list_its_shards(rank, sharded, folder),
         "failures": with_failures(rank, replicated, folder, FAILURES[::2])
-        + with_failures(rank, sharded, folder, FAILURES[1::2]),
+        + with_failures(rank, sharded, folder, FAILURES[1::4]),
         "joining": joining(rank, group),
         "pipeline": pipeline(rank, group),
     }

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -163,7 +162,7 @@ def _begin(driver: Driver, step: Step, arguments: Arguments, drops: bool, is_fir
     if is_first:
         _find_scaler(training, step, arguments)
     source = driver.rerun_of(step, arguments)
-    call = driver.begin(source, on_stop=None if drops else stop, top=sys._getframe(1), live=(step, arguments))
+    call = driver.begin(source, on_stop=None if drops else stop, top=_torch.caller(), live=(step, arguments))
     if not training.optimizers and training.scaler is None and call.gate.group is None and torch.is_grad_enabled():
         call.watch_backward()
 

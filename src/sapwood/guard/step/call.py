@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from sapwood import _torch
 from sapwood._finite import exact
@@ -17,7 +18,7 @@ from sapwood._ranks import Group, on_any
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.step import damage
 from sapwood.guard.step.damage import Damage, DamagedTensors
-from sapwood.guard.step.gate import GradientMark, Measure, Update, UpdateGate
+from sapwood.guard.step.gate import GradientMark, Measure, Update, UpdateGate, closure_in
 from sapwood.guard.step.index import gradients_of, parameters_of
 from sapwood.guard.step.inputs import Source
 from sapwood.guard.step.plan import LARGE, Plan
@@ -79,18 +80,20 @@ class GuardedCall:
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._hooks = contextlib.ExitStack()
         self._sizes_after_update: list[float] | None = None
-        self.written: list[Tensor] | None = None
-        """In the first calls: the parameters that the step itself had changed by the time of its first update."""
+        self.written: list[Tensor] = []
+        """In the first calls: the parameters that the step itself had changed before their update."""
         self._largest = 0.0
         self._look_at(plan)
 
     def open(self) -> None:
         training, plan = self.training, self.gate.plan
-        self.gate.install()
         if plan.is_learning:
             for optimizer in training.optimizers:
                 self._hooks.enter_context(optimizer.register_step_post_hook(self._after_early_update))
-                self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_early_update))
+                early = self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_early_update))
+                # The gate may remove itself from inside an update, which only the last hook may do.
+                _torch.step_pre_hooks(optimizer).move_to_end(early.id, last=False)  # type: ignore[attr-defined]
+        self.gate.install()
 
     def watch_backward(self) -> None:
         """Have the gradients read after each backward pass, for a step that has no optimizer to stop."""
@@ -279,11 +282,14 @@ class GuardedCall:
         return None
 
     @_torch.uncompiled
-    def _before_early_update(self, *_: object) -> None:
+    def _before_early_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Drop the copies of trained parameters that the step has not written to: an update is a run's peak."""
         _torch.leave_graph()
-        if self.written is None:
+        if closure_in(args, kwargs) is None:
+            trained = {id(p) for p in parameters_of(optimizer) if p.grad is not None}
             with _torch.unwatched():
-                self.written = [p for p, saved in self.start.parameters if not p.equal(saved)]
+                self.written += [p for p, saved in self.start.parameters if id(p) in trained and not p.equal(saved)]
+            self.start.release(trained - set(map(id, self.written)))
 
     @_torch.uncompiled
     def _after_early_update(self, *_: object) -> None:
