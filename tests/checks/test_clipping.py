@@ -61,10 +61,10 @@ def ordered(*acts):
 @pytest.mark.parametrize(
     ("acts", "says"),
     [
-        ("clear, backward, step, clip", "after the update"),
-        ("clear, backward, step, clip values", "after the update"),
+        ("clear, backward, step, clip", "already used"),
+        ("clear, backward, step, clip values", "already used"),
         ("clear, clip, backward, step", "no gradient to clip"),
-        ("zero, clip, backward, step", "It ran"),
+        ("zero, clip, backward, step", "already used"),
         ("clear, backward, clip a generator, step", "no gradient to clip"),
         ("clear, backward, clip, backward, clip, step", "still being summed"),
     ],

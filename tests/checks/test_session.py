@@ -52,9 +52,9 @@ def test_bad_options_are_refused(options, error, says):
         pass
 
 
-def test_names_come_from_the_model_or_else_from_the_classes():
+def test_names_come_from_the_model_or_else_from_the_variables():
     body, head = mlp(D), nn.Linear(D, C)
-    for model, name in ((nn.ModuleDict({"body": body, "head": head}), "head.weight"), (None, "Linear.weight")):
+    for model, name in ((nn.ModuleDict({"body": body, "top": head}), "top.weight"), (None, "head.weight")):
         with sw.check(model) as report:
             train(body, lambda x, y: F.cross_entropy(head(body(x)), y))
         assert [problem.name for problem in report.problems] == [name]

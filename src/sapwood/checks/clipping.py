@@ -57,7 +57,7 @@ class BadClipping(Check):
 
     def _begin(self, given: dict[str, Any]) -> _Clip:
         gradients = given.get("grads", [])
-        late = "after the update, on gradients that were already used"
+        late = "on gradients that an update had already used"
         idle = late if len(self._stepped.on(gradients)) == len(gradients) else None
         limit = float(given.get("max_norm", given.get("clip_value", 0)))
         clip = _Clip(self.run.updates, limit, idle if gradients else "with no gradient to clip")

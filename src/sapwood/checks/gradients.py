@@ -238,9 +238,8 @@ class _Zeros:
             return _ON_PURPOSE
         if site.phase == "backward" and not self.marks.on(tensors[:1]):  # the gradient came in whole
             fix = next((fix for names, fix in _FLAT.items() if site.op in names), None)
-            if (
-                site.op in _SATURATING and site.module is not None and any(t.numel() > 1 for t in tensors)
-            ):  # no hinge that is met
+            is_hinge = site.module is None or all(tensor.numel() == 1 for tensor in tensors)  # which may be met
+            if site.op in _SATURATING and not is_hinge:
                 fix = "Its inputs all lie where it is flat: scale or initialise them otherwise."
             if fix:
                 return _Cause(site, f"the backward of {site.op} turns it to zero", fix)
