@@ -220,3 +220,55 @@ def recurrent(bad=False):
         (output[:, 0] * x).square().sum(1).sqrt().mean().backward()
         optimizer.step()
     return [model]
+
+
+class Regularised(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        self.penalty = y.square().sum(1).sqrt().mean()
+        return y
+
+
+def with_a_loss_in_an_attribute(bad=False):
+    model = Regularised(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in lengths(bad):
+        optimizer.zero_grad()
+        (model(x).mean() + model.penalty).backward()
+        optimizer.step()
+    return [model]
+
+
+def with_features_from_a_hook(bad=False):
+    model, features = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(inplace=True), nn.Linear(4, 1)), {}
+    model[0].register_forward_hook(lambda module, args, output: features.update(first=output.tanh()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in lengths(bad):
+        optimizer.zero_grad()
+        model(x)
+        features["first"].square().sum(1).sqrt().mean().backward()
+        optimizer.step()
+    return [model]
+
+
+def sharpness_aware(bad=False):
+    model = nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in lengths(bad):
+        climb = None
+        for sign in 1, -1:
+            optimizer.zero_grad()
+            model(x).square().sum(1).sqrt().mean().backward()
+            climb = 0.05 * model.weight.grad if climb is None else climb
+            model.weight.data.add_(sign * climb)
+        optimizer.step()
+    return [model]
+
+
+def updating_inside_backward(bad=False):
+    model = nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+    for x in lengths(bad):
+        model(x).square().sum(1).sqrt().mean().backward()
+    return [model]

@@ -25,6 +25,9 @@ ROOT_OF_ZERO = [
     functools.partial(loops.checkpointed, reentrant=True),
     loops.returning_a_distribution,
     loops.recurrent,
+    loops.with_a_loss_in_an_attribute,
+    loops.with_features_from_a_hook,
+    loops.updating_inside_backward,
 ]
 
 
@@ -52,6 +55,11 @@ def test_a_nan_pixel_under_shuffling_is_named_by_its_index(loader):
     assert (finding.phase, finding.leaf, finding.error, finding.indices) == ("input", "data", "RuntimeError", [37])
     assert "dataset index 37" in str(finding)
     assert sw.Core.load(finding.core_path).kwargs["data"][finding.rows[0], 1].isnan()
+
+
+def test_a_step_along_the_gradients_before_the_update_is_stopped():
+    finding = failure(loops.sharpness_aware, True)
+    assert (finding.step, finding.op, finding.rows, finding.weights) == (2, "sqrt", [4], "intact")
 
 
 def test_lbfgs():

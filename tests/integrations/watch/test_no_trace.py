@@ -3,6 +3,7 @@ import copy
 import functools
 import gc
 import io
+import pickle
 import random
 import traceback
 import tracemalloc
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor 
 HEALTHY = [loops.autoencoder, loops.gan, loops.language, functools.partial(loops.language, scale=2.0**20), loops.policy]
 
 
-@pytest.mark.parametrize("loop", HEALTHY + ROOT_OF_ZERO)
+@pytest.mark.parametrize("loop", [*HEALTHY, *ROOT_OF_ZERO, loops.sharpness_aware])
 def test_a_healthy_run_is_bit_identical(loop, caplog):
     def run(block):
         sw.set_seed(0)
@@ -71,6 +72,12 @@ def test_copies_and_pickles_are_what_they_would_be():
         return file.getvalue()
 
     assert saved(sw.watch()) == saved(contextlib.nullcontext())
+
+
+def test_a_wrapped_function_can_be_pickled():
+    with sw.watch():
+        pickled = pickle.dumps(nn.utils.clip_grad_norm_)
+    assert pickle.loads(pickled) is nn.utils.clip_grad_norm_
 
 
 def test_warnings_and_tracebacks_keep_their_lines():

@@ -61,6 +61,19 @@ class Slot:
         return self.view_of or self
 
 
+class Source(NamedTuple):
+    """Which of the tensors that a call makes is meant, in terms that hold for a replay of it too."""
+
+    node: int
+    kind: str
+    output: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, first_node: int) -> "Source | None":
+        node = tensor.grad_fn
+        return None if node is None else cls(_torch.node_number(node) - first_node, node.name(), tensor.output_nr)
+
+
 @dataclass(eq=False, slots=True)
 class Entry:
     """One call. `outputs` follow the order of `tensors_of` its result."""
@@ -78,6 +91,10 @@ class Entry:
     written: Sequence[Slot] = ()
     outputs: list[Slot | None] = field(default_factory=list)
     is_old: bool = False
+    nodes: range = range(0)
+    """The numbers of the autograd nodes that an opaque call made."""
+    unreturned: dict[Source, Slot] = field(default_factory=dict)
+    """Its outputs that came out another way, as a hook's features or an auxiliary loss in an attribute do."""
 
 
 class _Tree(NamedTuple):

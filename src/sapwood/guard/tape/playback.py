@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from sapwood import _random, _torch, tree
 from sapwood._finite import exact
+from sapwood._observe.calls import tensors_in
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 from sapwood.guard.step.training import Training
 from sapwood.guard.tape import inputs as naming
 from sapwood.guard.tape.checks import Check, checks_behind, raising_place
-from sapwood.guard.tape.entries import Entry, Slot, decoded, tensors_of
+from sapwood.guard.tape.entries import Entry, Slot, Source, decoded, tensors_of
 from sapwood.guard.tape.places import Place
 from sapwood.guard.tape.slicing import only_fetches, sliced
 from sapwood.guard.tape.tape import Tape
@@ -138,9 +140,24 @@ class _Playback:
         if entry.random is not None:
             with _torch.unwatched():
                 _random.restore(entry.random)
-        with _under(entry):
+        with _under(entry), _Catcher(entry.unreturned, values) if entry.unreturned else contextlib.nullcontext():
             result = entry.place.call(entry.module, entry.function, *decoded((entry.args, entry.kwargs), values))
         values.update({slot: tensor for slot, tensor in zip(entry.outputs, tensors_of(result), strict=False) if slot})
+
+
+class _Catcher(TorchFunctionMode):
+    """Gives the `wanted` slots their values as a call makes them."""
+
+    def __init__(self, wanted: dict[Source, Slot], values: dict[Slot, Any]) -> None:
+        super().__init__()
+        self._wanted, self._values, self._first_node = wanted, values, _torch.next_node_number()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        for tensor in tensors_in((args, result)):  # what a custom Function returns is seen only when it is used
+            if (source := Source.of(tensor, self._first_node)) in self._wanted:
+                self._values[self._wanted[source]] = tensor
+        return result
 
 
 def _is_lost(slot: Slot, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Records the torch calls of a loop, and keeps of them only what a replay of the present step could need."""
 
 import contextlib
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from sapwood import _random, _torch
 from sapwood._finite import exact
-from sapwood.guard.tape.entries import Entry, Kind, Rows, Slot, encoded, tensors_of
+from sapwood.guard.tape.entries import Entry, Kind, Rows, Slot, Source, encoded, tensors_of
 from sapwood.guard.tape.places import Place
 from sapwood.guard.tape.slicing import sliced
 
@@ -23,6 +24,7 @@ _MOST_ENTRIES, _MOST_BYTES = 100_000, 256 << 20
 _UNREAD_ENTRIES = 128
 """So many entries are carried over an update without a look at whether their values are finite."""
 _COPIED_CALLS = 8
+_UNFINISHED = sys.maxsize
 
 
 class Escape(NamedTuple):
@@ -94,12 +96,16 @@ class Tape:
                 self._copy(slot.base)
         if draws or opaque:
             entry.random = self._random_state()
+        if opaque:
+            entry.nodes = range(_torch.next_node_number(), _UNFINISHED)
         self.entries.append(entry)
         return entry
 
     def finish(self, entry: Entry, result: Any, role: Any = "data") -> None:
         """Give the call's results their slots."""
         inputs = entry.inputs
+        if entry.nodes:
+            entry.nodes = range(entry.nodes.start, _torch.next_node_number())
         for tensor in (result,) if type(result) is Tensor else tensors_of(result):
             slot = None if isinstance(tensor, nn.Parameter) else self.known(tensor)
             if slot is None and not isinstance(tensor, nn.Parameter):
@@ -218,6 +224,13 @@ class Tape:
             self._count(value)
             return Slot(weakref.ref(value), 0, initial=value.copy() if value.nbytes < _BYTES else value)
         slot = self._slots[id(value)] = Slot.of(value)
+        if value.grad_fn is not None:
+            number = _torch.node_number(value.grad_fn)
+            maker = next((entry for entry in reversed(self.entries) if number in entry.nodes), None)
+            if maker is not None and (source := Source.of(value, maker.nodes.start)):
+                slot.parents, maker.unreturned[source] = maker.inputs, slot
+                maker.outputs.append(slot)
+                return slot
         slot.initial, slot.rows = value if value.grad_fn is None else value.detach(), self.rows_of(value)
         if counts:
             self._count(value)

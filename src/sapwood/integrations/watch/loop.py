@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -57,7 +56,7 @@ class Loop:
         self._called: set[int] = set()
         self._local: set[int] = set()  # the optimizers that this rank may step without the others
         self._running: Entry | None = None
-        self._has_new_model = self._is_due = self._is_scaled = self._may_update_by_hand = False
+        self._has_new_model = self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
         self._update: tuple[Optimizer, FrameType, bool] | None = None
 
     # Calls that are one entry
@@ -155,7 +154,7 @@ class Loop:
     @_torch.uncompiled
     def before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
         _torch.leave_graph()
-        recorder, frame = self.recorder, sys._getframe(1)
+        recorder, frame = self.recorder, _torch.caller()
         if not recorder.is_ours or self._is_updating(frame):
             return None
         is_outermost = recorder.is_recording
@@ -195,7 +194,7 @@ class Loop:
     @_torch.uncompiled
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         _torch.leave_graph()
-        if self.recorder.is_ours and self._update is not None and self._update[1] is sys._getframe(1):
+        if self.recorder.is_ours and self._update is not None and self._update[1] is _torch.caller():
             is_outermost, self._update = self._update[2], None
             self.updates += 1
             try:
@@ -217,22 +216,20 @@ class Loop:
 
     def after_backward(self, gradients: Sequence[Tensor] | None) -> None:
         self.backward_passes += 1
+        self._is_unread = True
         if not (self.training.optimizers or self._is_scaled):
             self._may_update_by_hand = True
-            if gradients is not None:
-                self.tape.result["gradients"] = list(filter(None, map(self.tape.known, gradients)))
-            had = [parameter for parameter in self.driver.index().parameters if parameter.grad is not None]
-            if not self._close(None if gradients is None else {"gradients": list(gradients)}):
-                for parameter in had:  # an update by hand would fail on None
-                    parameter.grad = parameter.detach().new_zeros(parameter.shape)
-                for gradient in gradients or ():
-                    gradient.zero_()
+            self._close_by_hand(gradients)
         elif self._is_due and self._update is None:
             self._close()
 
-    def wrote_weights(self) -> None:
+    def before_write(self) -> None:
+        """The loop is about to write a weight: its update by hand, or a step along the gradients as SAM makes."""
         self.updates += self._may_update_by_hand
-        self._may_update_by_hand = False
+        self._may_update_by_hand, is_unread, self._is_unread = False, self._is_unread, False
+        call = self.driver.call if is_unread and not self._is_scaled else None
+        if call and call.gate.group is None and may_hold_non_finite(gradients_of(call.gate.plan.index.parameters)):
+            self._close_by_hand(None)
 
     def tape_is_full(self) -> None:
         """Micro-batches that have left finite gradients need not be replayed."""
@@ -357,7 +354,9 @@ class Loop:
             self.driver.begin(self._source, number, on_stop=on_stop, live=(_nothing, ((), {})))
 
     def _stop(self) -> None:
-        """Raise from inside the update, which then has no hook after it."""
+        """Raise from inside the update, which then has no hook after it. A backward pass is first left to end."""
+        if _torch.running_node() is not None:
+            return
         try:
             self._close()
         except NonFiniteError:
@@ -367,7 +366,7 @@ class Loop:
             raise
 
     def _close(self, result: Any = None) -> bool:
-        is_healthy, self._is_due, self._is_scaled = True, False, False
+        is_healthy, self._is_due, self._is_scaled, self._is_unread = True, False, False, False
         if self._source is None:
             return True
         with self._safely():
@@ -381,6 +380,17 @@ class Loop:
                 self._forget_idle_models()
             self._called.clear()
         return is_healthy
+
+    def _close_by_hand(self, gradients: Sequence[Tensor] | None) -> None:
+        """End a step whose gradients the loop goes on to use itself. It would fail on None, so bad ones become 0."""
+        if gradients is not None:
+            self.tape.result["gradients"] = list(filter(None, map(self.tape.known, gradients)))
+        had = [parameter for parameter in self.driver.index().parameters if parameter.grad is not None]
+        if not self._close(None if gradients is None else {"gradients": list(gradients)}):
+            for parameter in had:
+                parameter.grad = parameter.detach().new_zeros(parameter.shape)
+            for gradient in gradients or ():
+                gradient.zero_()
 
     def _forget_idle_models(self) -> None:
         """A loop that copies its model at each step must not have all the copies kept."""

@@ -30,7 +30,7 @@ class Listener(Protocol):
 
     def after_backward(self, gradients: Sequence[Tensor] | None) -> None: ...
 
-    def wrote_weights(self) -> None: ...
+    def before_write(self) -> None: ...
 
     def tape_is_full(self) -> None: ...
 
@@ -135,7 +135,7 @@ class Recorder(TorchFunctionMode):
             kind: Kind = "call"
             if any(map(self._is_weight, written)):
                 if what.effect != "set":  # a replay uses the weights as they are by then
-                    self.listener.wrote_weights()
+                    self.listener.before_write()
                     return self.run(None, function, args, kwargs, frame)
                 kind = "effect" if what.name != "register_hook" else kind
             entry = self.begin(function, args, kwargs, frame, kind, written=written, draws=what.draws)

@@ -51,6 +51,8 @@ def wrapping_its_result(recorder: Recorder, original: Callable[..., Any], handle
 def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     original = inspect.getattr_static(owner, name)
     stand_in = classmethod(wrap(original.__func__)) if isinstance(original, classmethod) else wrap(original)
+    if inspect.ismodule(owner) and inspect.isfunction(stand_in):  # where pickle will look for it
+        stand_in.__module__, stand_in.__qualname__ = owner.__name__, name
     setattr(owner, name, stand_in)
     try:
         yield
