@@ -19,6 +19,14 @@ def with_zero_row(row=3):
     return batches
 
 
+@case("forward", {"div"}, bad_step=2, says="every label is -100")
+def a_summed_loss_over_its_count_of_labels():
+    def fwd(m, b):
+        return F.cross_entropy(m.enc(b["x"]), b["t"], reduction="sum") / (b["t"] != -100).sum()  # <- origin
+
+    return loop(Net(fwd, enc=lin()), [b | {"t": torch.full((6,), -100 * (i == 2))} for i, b in enumerate(data())])
+
+
 @case("backward", {"sqrt"}, bad_step=2, module="edge")
 def checkpoint_non_reentrant():
     def edge(m, h):

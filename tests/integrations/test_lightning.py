@@ -98,7 +98,7 @@ def test_a_nan_that_raises_is_explained():
     class Policy(Module):
         def training_step(self, batch):
             h = self.encoder(batch["x"])
-            return torch.distributions.Normal(h / h.norm(dim=1, keepdim=True), 1).log_prob(h).sum()
+            return torch.distributions.Normal(h / h.norm(dim=1, keepdim=True), 1, True).log_prob(h).sum()
 
     with pytest.raises(ValueError, match="row 2 of 4: id='s14'"):
         fit([callback := GuardCallback(core_dir=None)], [14], Policy)

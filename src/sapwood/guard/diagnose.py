@@ -150,7 +150,9 @@ class _Diagnosis:
             self.damage = self.trace.damage
         rank = _ranks.rank()
         what = wording.made(self.damage) if fault.error is None else f"raised {errors.summary(fault.error)}"
-        where = f", born on rank {rank}" if self.group else f" on rank {rank}" if _ranks.world_size() > 1 else ""
+        where = f" on rank {rank}" if _ranks.world_size() > 1 else ""
+        if self.group is not None:
+            where = f", born on rank {rank}" if self.trace.link and self.trace.link.origin.phase != "remote" else ""
         title = wording.headline(record.number, what + where, weights, fault.stopped, changed and undone)
         then = wording.reached(self.damage) or None
         error = None if fault.error is None else type(fault.error).__name__

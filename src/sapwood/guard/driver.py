@@ -277,10 +277,15 @@ class Driver:
             if is_really_fault(record):
                 return Fault(verdict.damage, overflowed=verdict.overflowed)
             return Healthy(metrics=tuple(d for d in verdict.damage if d.kind == "result"))
-        if isinstance(verdict, Overflow) and on_any(record.group, self._overflows.is_doubtful(verdict, record.loss))[0]:
-            if is_really_fault(record):
+        if isinstance(verdict, Overflow):
+            overflows = self._overflows
+            is_sure, is_doubtful = on_any(
+                record.group, overflows.has_bad_loss(), overflows.is_doubtful(verdict, record.loss)
+            )
+            if is_fault := is_sure or (is_really_fault(record) if is_doubtful else None):
                 return Fault(verdict.damage, overflowed=True)
-            self._overflows.note_routine(verdict)
+            if is_fault is not None:
+                overflows.note_routine(verdict)
         return verdict
 
     def _note_metrics(self, record: StepRecord, verdict: Healthy) -> None:

@@ -21,7 +21,8 @@ from sapwood.guard.options import CoreWeights, OnFault, OnSpike, Options
 from sapwood.guard.replay.replayer import is_replaying
 from sapwood.guard.step.discovery import scaler_among, surroundings
 from sapwood.guard.step.gate import Stop
-from sapwood.guard.step.inputs import Arguments, Step
+from sapwood.guard.step.inputs import Arguments, Source, Step
+from sapwood.guard.step.iterators import Draws, drawing_from_lists, iterators_among
 from sapwood.guard.step.training import Training
 
 P = ParamSpec("P")
@@ -115,10 +116,10 @@ class Guard:
                 return step(*args, **kwargs)
             result = None
             try:
-                _begin(driver, step, (args, kwargs), drops, not called)
+                given, named = _begin(driver, step, (args, kwargs), drops, not called)
                 called = True
                 try:
-                    result = step(*args, **kwargs)
+                    result = step(*given, **named)
                 except Stop as stop:
                     if stop.args[0] is not driver:
                         raise
@@ -134,7 +135,8 @@ class Guard:
         """Run `step` on the inputs and state in `core`, then put the live state back. None: the fault is gone."""
         loaded = core if isinstance(core, Core) else Core.load(core)
         _find_scaler(self.driver.training, step, ((), {}))
-        return verify(self.driver.training, self.driver.results, loaded, step)
+        drawing = drawing_from_lists(step, loaded.contents.get("iterators", ()), {})
+        return verify(self.driver.training, self.driver.results, loaded, drawing)
 
     def state_dict(self) -> dict[str, Any]:
         """The count of steps, and all else that the guard has learnt of the run, for a checkpoint."""
@@ -152,7 +154,8 @@ def _is_inside(driver: Driver) -> bool:
 
 
 @_torch.uncompiled
-def _begin(driver: Driver, step: Step, arguments: Arguments, drops: bool, is_first: bool) -> None:
+def _begin(driver: Driver, step: Step, arguments: Arguments, drops: bool, is_first: bool) -> Arguments:
+    """Open the call, and give the arguments that the step is to have."""
     _torch.leave_graph()
 
     def stop() -> None:
@@ -161,10 +164,14 @@ def _begin(driver: Driver, step: Step, arguments: Arguments, drops: bool, is_fir
     training = driver.training
     if is_first:
         _find_scaler(training, step, arguments)
-    source = driver.rerun_of(step, arguments)
+    source: Source = (rerun := driver.rerun_of(step, arguments))
+    if keys := iterators_among(arguments):
+        source = Draws(step, rerun.inputs, driver.index(), keys)
+        arguments = source.recording(arguments)
     call = driver.begin(source, on_stop=None if drops else stop, top=_torch.caller(), live=(step, arguments))
     if not training.optimizers and training.scaler is None and call.gate.group is None and torch.is_grad_enabled():
         call.watch_backward()
+    return arguments
 
 
 def _find_scaler(training: Training, step: Step, arguments: Arguments) -> None:

@@ -33,6 +33,8 @@ class OriginCall:
     """Which of the call's floating outputs that is."""
     forward_input: Tensor | None = None
     lost_eps: float | None = None
+    ignored_label: int | None = None
+    """The `ignore_index` that was every label of a loss a few calls before."""
     input_made_at: Site | None = None
     """The latest other line that its inputs came through."""
 

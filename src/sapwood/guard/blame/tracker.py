@@ -30,7 +30,7 @@ _HIDING = {"where", "masked_fill", "masked_select", "index", "index_put", "nan_t
 _TAKES_EPS = {"add", "clamp", "clamp_min", "foreach_add"}
 _SMALLEST_HALF = 2.0**-25
 """Half of the smallest float16. Anything below rounds to 0."""
-_EPS_REACH = 8
+_REACH = 8
 """For how many calls a lost eps is held responsible for a division by zero."""
 
 
@@ -56,6 +56,7 @@ class Blame(Observer):
         self._lines = Lines()
         self._collectives = Collectives(self._marks, self.links_of, self._state)
         self._lost_eps = -math.inf, 0.0
+        self._no_targets = -math.inf, 0
 
     def know(self, inputs: Iterable[tuple[str, Any]], state: Iterable[tuple[str, Tensor]]) -> None:
         """`inputs` are the leaves of the run's arguments, and `state` all other tensors with a name.
@@ -118,6 +119,10 @@ class Blame(Observer):
     def _follow(self, call: Call, outputs: list[Tensor]) -> None:
         if outputs and outputs[0].dtype is torch.float16:
             self._note_lost_eps(call)
+        if call.schema.name in ("nll_loss_forward", "nll_loss2d_forward"):
+            named = call.named()
+            if named["target"].numel() and bool((named["target"] == named["ignore_index"]).all()):
+                self._no_targets = call.index, named["ignore_index"]
         found = [exact.find_in(values) for values in outputs]
         if any(found):
             with torch.no_grad():
@@ -225,8 +230,10 @@ class Blame(Observer):
             kept.output = output.detach() if is_safe else output.detach().clone()
         if (node := _torch.running_node()) is not None and (saved := _torch.saved_input(node)) is not None:
             kept.forward_input = keep(_torch.untransformed(_torch.local(saved)))
-        if call.index - self._lost_eps[0] <= _EPS_REACH:
+        if call.index - self._lost_eps[0] <= _REACH:
             kept.lost_eps = self._lost_eps[1]
+        if call.index - self._no_targets[0] <= 2 * _REACH:
+            kept.ignored_label = self._no_targets[1]
         kept.input_made_at = self._lines.before(call)
         return kept
 

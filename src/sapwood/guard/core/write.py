@@ -199,6 +199,7 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
         "origin": origin,
         "forward_inputs": {} if forward_input is None else {"self": forward_input},
         "frozen": frozen,
+        "iterators": list(replayer.rerun.iterators),
         "models": replayer.training.names or [],
         "program": saved.write(trace.program or Record((Block(0),), "trace")),
         "way": trace.way if finding.reproduced else [],

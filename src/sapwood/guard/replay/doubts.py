@@ -5,24 +5,31 @@ import contextlib
 from sapwood._ranks import on_any
 from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.iterators import may_draw
 from sapwood.guard.step.results import is_named_loss
-from sapwood.guard.step.verdict import Unclear
+from sapwood.guard.step.verdict import Overflow, Unclear
 
 
-def is_really_fault(record: StepRecord) -> bool:
+def is_really_fault(record: StepRecord) -> bool | None:
     """Whether a replay, at a low scale if need be, shows a bad loss or gradient.
 
-    A bad result that is named as a loss counts as one, unless the replay gives it again beside finite losses.
+    A bad result that is named as a loss counts as one, unless the replay gives it again beside finite losses. None
+    for a step that is not replayed, since that might take a batch from a healthy run.
     """
-    is_unclear = isinstance(record.verdict, Unclear) and not record.verdict.overflowed
+    verdict = record.verdict
+    is_unclear = isinstance(verdict, Unclear) and not verdict.overflowed
     suspects = [d for d in record.damaged if is_unclear and d.kind == "result" and is_named_loss(d.name)]
-    replayer, found = None, bool(suspects)
+    replayer, found, draws = None, bool(suspects), False
     with contextlib.suppress(Exception):
         replayer = Replayer.of(record)
+        draws = may_draw(replayer.rerun) and not (isinstance(verdict, Overflow) and verdict.scale <= 1)
+    if on_any(record.group, draws)[0]:
+        return on_any(record.group, found)[0] or None
+    if replayer is not None:
         replayer.hold = True
         if replayer.overflowed and len(record.training.optimizers) == 1:
             replayer.stop_at = 0
-        with replayer.run() as outcome:
+        with contextlib.suppress(Exception), replayer.run() as outcome:
             found = any(d.kind in ("gradient", "loss") for d in outcome.damaged)
             found |= bool(suspects) and not (outcome.layouts.backward_passes and outcome.like(suspects))
     assist(record.group, replayer)

@@ -30,6 +30,7 @@ _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the va
 _DIVISORS = {"div": "other", "addcdiv": "tensor2", "foreach_addcdiv": "tensor2", "foreach_div": "other"}
 _MEANS = ("mean", "nanmean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "median")
 _IN_FLOAT32 = Change("compute this line in float32", rewrites.in_float32)
+_FIND_TARGETS = "find out why this batch has no target, such as a text cut off before its answer"
 _FINITE_MASK = "mask with torch.finfo(dtype).min in place of -inf"
 
 
@@ -205,9 +206,12 @@ def _empty_mean(f: Facts) -> Explanation | None:
         fix = 'reduction="sum", divided by the number of targets clamped to at least 1'
         return Explanation(
             f"it took the mean over no targets: {why}",
-            "find out why this batch has no target, such as a text cut off before its answer",
+            _FIND_TARGETS,
             [Change(f"if that is expected, use {fix}", rewrites.as_sum_over_count)],
         )
+    if f.call.ignored_label is not None and f.made != f.made and (division := _division(f)):
+        because = f"{division.because}, just after a loss in which every label is {f.call.ignored_label} (ignore_index)"
+        return Explanation(because, _FIND_TARGETS, division.changes)
     if f.op.startswith("weight_norm") and not f.backward and f.made != f.made and not f.argument("v"):
         because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
         return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")

@@ -10,9 +10,9 @@ from sapwood.guard.report import wording
 from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.gate import Update
 
-SNAPSHOT = "pass snapshot=True to the Guard: it then undoes such a step and names the operator"
+SNAPSHOT = "run with snapshot=True (--snapshot), which undoes such a step and names the operator"
 JOINING = "under DDP.join the ranks cannot ask each other, so this one only detects what another has made"
-_EVERY_OP = "pass every_op=True to the Guard, to trace the live step; give any other state that it reads as state="
+_EVERY_OP = "run with every_op=True (--every-op), which traces the live step"
 
 
 def in_other_threads(finding: Finding) -> Finding:

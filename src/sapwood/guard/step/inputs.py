@@ -33,8 +33,10 @@ class Rerun:
     """For the batch, or for each micro-batch, the dataset's index of each row."""
     is_long: bool = False
     """Whether one replay takes so long that only the origin is worth it."""
-    micro_batches: str | None = None
-    """The keyword argument that is known to be a list of micro-batches."""
+    micro_batches: int | str | None = None
+    """The position or name of an argument that is known to be a list of micro-batches."""
+    iterators: Sequence[int | str] = ()
+    """Those of the lists that stand for iterators."""
 
     def rerun(self) -> "Rerun":
         return self

@@ -24,9 +24,9 @@ _FIRST_CALLS, _THEN_EVERY = 4, 100
 class Overflows:
     """A healthy step must run once, so an overflow is routine unless the run's own numbers say that it cannot be.
 
-    They say so when a loss was not finite before it was scaled; when the backward pass met an infinite slope of a
-    kind that healthy calls have not; when the scale is down to `floor`; or when the last update's gradients would be
-    far from float16's limit at this scale and the loss has not jumped. A replay at a low scale then decides.
+    They say so when the backward pass met an infinite slope of a kind that healthy calls have not; when the scale is
+    down to `floor`; or when the last update's gradients would be far from float16's limit at this scale and the loss
+    has not jumped. A replay at a low scale then decides.
     """
 
     norm: float | None = None
@@ -54,9 +54,13 @@ class Overflows:
             self.norm = max(0.9 * (self.norm or 0), *(update.norm for update in record.updates))
             self.loss = scaled.losses[-1] if scaled.losses else record.loss
 
+    def has_bad_loss(self) -> bool:
+        """Whether a loss was not finite before it was scaled, which leaves no doubt."""
+        return any(exact.find(self._latest().losses))
+
     def is_doubtful(self, overflow: Overflow, loss: float | None) -> bool:
         scaled = self._latest()
-        if any(exact.find(scaled.losses)) or (self.healthy_calls and scaled.infinite_slopes() - {*self.harmless}):
+        if self.healthy_calls and scaled.infinite_slopes() - {*self.harmless}:
             return True
         saw_inf = any(not damage.nan for damage in overflow.damage)  # which is how an overflow begins
         if overflow.scale <= self.floor / (16 if saw_inf else 1):
