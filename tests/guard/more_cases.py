@@ -27,6 +27,14 @@ def a_summed_loss_over_its_count_of_labels():
     return loop(Net(fwd, enc=lin()), [b | {"t": torch.full((6,), -100 * (i == 2))} for i, b in enumerate(data())])
 
 
+@case("forward", {"linalg_slogdet"}, bad_step=2, rows=[3], says=r"matrix at \[3\] is singular")
+def the_log_determinant_of_a_flat_map():
+    def fwd(m, b):
+        return torch.diag_embed(m.enc(b["x"])).slogdet()[1].sum()  # <- origin
+
+    return loop(Net(fwd, enc=lin()), with_zero_row())
+
+
 @case("backward", {"sqrt"}, bad_step=2, module="edge")
 def checkpoint_non_reentrant():
     def edge(m, h):

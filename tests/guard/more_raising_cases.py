@@ -67,6 +67,21 @@ def nan_in_a_numpy_observation():
     )
 
 
+@case("input", leaf="x", rows=[2], raises=ValueError, says="it held -Inf at")
+def the_log_of_a_silent_spectrum():
+    return loop(Net(lambda m, b: D.Normal(m.enc(b["x"]), 1).log_prob(b["y"]).sum(), enc=lin()), spoilt("x", 2, -INF))
+
+
+@case("forward", {"div"}, rows=[3], raises=AssertionError)
+def assert_that_shares_sum_to_one():
+    def loss(m, h, b):
+        shares = h.abs() / h.abs().sum(1, keepdim=True)  # <- origin
+        torch.testing.assert_close(shares.sum(1), torch.ones(len(h)))
+        return shares.square().sum()
+
+    return after_unit(loss)
+
+
 @case("forward", {"sub", "logsumexp"}, rows=[1], raises=ValueError, says="fully masked")
 def categorical_with_every_action_masked():
     def fwd(m, b):

@@ -201,3 +201,10 @@ def test_the_micro_batch_is_named(form, count):
 
     finding = fault(step, [form(with_a_zero(6, 2, at=(4, 0)) + (index != 1)) for index in range(count)])
     assert finding.samples == (f"micro-batch 1 of {count}, row 4 of 6",)
+
+
+@pytest.mark.parametrize(("shape", "rows"), [((16, 2), [9]), ((16,), None)])
+def test_a_bad_input_with_another_number_of_rows(shape, rows):
+    other = torch.ones(shape).index_fill(0, torch.tensor(9), torch.nan)
+    guarded = sw.Guard([])(lambda x, y, other: (x * y).sum() + other.sum())
+    assert fault(guarded, torch.ones(8, 2), torch.ones(8, 2), other).rows == rows

@@ -26,10 +26,12 @@ _MOST_ELEMENTS = 1 << 20
 class Healer(Observer):
     """Heals what is born at the sites of `origins`, and ends the run after `limit` calls.
 
-    A value from before the step is healed in whatever is computed from it.
+    A value from before the step is healed in whatever is computed from it. With `from_rows`, a bad element takes the
+    value of a healthy row's, which passes a check of the whole row too, such as that it sums to 1.
     """
 
-    def __init__(self, origins: Collection[Origin], limit: float = math.inf) -> None:
+    def __init__(self, origins: Collection[Origin], limit: float, from_rows: bool) -> None:
+        self._from_rows = from_rows
         self._sites = {origin.site for origin in origins}
         self._everywhere = any(origin.phase == "state" for origin in origins)
         self._limit = limit
@@ -41,17 +43,17 @@ class Healer(Observer):
         if (at_origin or self._everywhere) and (not call.schema.is_view or call.schema.name == "lift_fresh"):
             for values in outputs_of(call, result):
                 if exact.find_in(values):
-                    values.detach().copy_(_healed(values, masks_too=at_origin))
+                    values.detach().copy_(_healed(values, at_origin, self._from_rows))
 
 
-def healed_arguments(arguments: Arguments, origins: Collection[Origin]) -> Arguments:
+def healed_arguments(arguments: Arguments, origins: Collection[Origin], from_rows: bool) -> Arguments:
     leaves, spec = flatten(arguments, sort=False)
     names = {origin.leaf for origin in origins if origin.phase == "input"}
     for position, path in enumerate(spec.paths()):
         if leaf_name(path, arguments) in names:
             leaf = leaves[position]
-            values = _healed(torch.as_tensor(leaf).detach(), masks_too=False)
-            leaves[position] = _like(values, leaf)
+            values = torch.as_tensor(leaf).detach()
+            leaves[position] = _like(_healed(values, exact.find([values])[0].could_be_mask, from_rows), leaf)
     healed: Arguments = spec.unflatten(leaves)
     return healed
 
@@ -88,9 +90,14 @@ class _HealerOfElements(Observer):
             values.detach().masked_fill_(self.healed.view(values.shape), HARMLESS)
 
 
-def _healed(values: Tensor, *, masks_too: bool) -> Tensor:
-    mask = HARMLESS if masks_too else -math.inf
-    return computable(values).nan_to_num(HARMLESS, HARMLESS, mask).to(values.dtype)
+def _healed(values: Tensor, masks_too: bool, from_rows: bool) -> Tensor:
+    wide = computable(values)
+    healed = wide.nan_to_num(HARMLESS, HARMLESS, HARMLESS if masks_too else -math.inf)
+    if from_rows and values.dim() > 1:
+        bad = wide != healed
+        healthy = (~bad.flatten(1).any(1)).nonzero()
+        healed = torch.where(bad, wide[healthy[0, 0]], wide) if len(healthy) else healed
+    return healed.to(values.dtype)
 
 
 def _like(values: Tensor, leaf: Any) -> Any:

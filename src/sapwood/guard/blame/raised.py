@@ -126,7 +126,7 @@ def _find_cause(
     with traced(replayer, blame, [last], record=record) as (tracing, outcome):
         if outcome.error is not None and _torch.is_out_of_memory(outcome.error):
             raise MemoryError(str(outcome.error))
-        if not is_alike(outcome.error, live) or outcome.error is None or last.refusal is None:
+        if not is_alike(outcome.error, live) or outcome.error is None:
             return None
         held = [link for value in _variables(outcome.error) for link in _links_of(value, blame, last.refusal.site)]
         suspects: dict[Origin, Link] = {}
@@ -141,8 +141,11 @@ def _find_cause(
             refusal.call, refusal.value, refusal.is_check = None, checked, True
 
     def cures(origins: list[Origin]) -> bool:
-        healer = Healer(origins, limit=2 * last.count + 50)
-        with replayer.run([healer], healed_arguments(replayer.arguments(), origins)) as healed:
+        return stays_away(origins, False) or stays_away(origins, True)
+
+    def stays_away(origins: list[Origin], from_rows: bool) -> bool:
+        healer = Healer(origins, 2 * last.count + 50, from_rows)
+        with replayer.run([healer], healed_arguments(replayer.arguments(), origins, from_rows)) as healed:
             if healed.error is not None and _torch.is_out_of_memory(healed.error):  # which is no cure
                 raise MemoryError(str(healed.error))
             return not is_alike(healed.error, live)
@@ -193,7 +196,7 @@ class _LastCalls(Observer):
     """Remembers where a run got to, and the latest non-finite values that went where blame cannot follow them."""
 
     def __init__(self, blame: Blame) -> None:
-        self.refusal: Refusal | None = None
+        self.refusal = Refusal(Site("forward", ""), -1)
         self.links: list[Link] = []
         self.count = 0
         self.is_matrix_bad = False
@@ -206,7 +209,7 @@ class _LastCalls(Observer):
         is_floating = all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if not (tensors and is_floating) or "linalg" in call.schema.name:
             self._look_at(call)
-        at_same_line = self.refusal is not None and self.refusal.site[2:4] == call.site[2:4]
+        at_same_line = self.refusal.site[2:4] == call.site[2:4]
         if any(tensor.dim() for tensor in tensors) or not at_same_line:
             self.refusal = Refusal(call.site, call.index)
 

@@ -1,6 +1,7 @@
 """Follows non-finite values through a watched run, from where each was born to wherever it goes."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -27,6 +28,8 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new
 _LARGE_BYTES = 4 << 20
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "foreach_add", "foreach_mul"}
 _HIDING = {"where", "masked_fill", "masked_select", "index", "index_put", "nan_to_num", "nansum"}
+_MIXING = re.compile(r"mm$|mv$|convolution$|_norm$|rnn_layer$")
+"""Operators that no mask goes into, so that a -Inf in their input is bad data."""
 _TAKES_EPS = {"add", "clamp", "clamp_min", "foreach_add"}
 _SMALLEST_HALF = 2.0**-25
 """Half of the smallest float16. Anything below rounds to 0."""
@@ -197,6 +200,12 @@ class Blame(Observer):
             computed |= not numbers and call.site.function is not None  # a custom Function that works in NumPy
             if not (made.nan or computed):
                 return Link(Origin(_phase(call.site), call.index, call.site, True), call.index, call.site, False)
+
+        if attribution.masks and not leaked and _MIXING.search(call.schema.name):
+            link = attribution.links[attribution.masks[0]]
+            if link.origin.phase == "input":  # such as the log of a silent spectrum
+                link.origin.deliberate, link.origin.first_use = False, link.origin.first_use or call.site
+                return Link(link.origin, call.index, call.site, made.nan, link)
 
         origin = self.last_origin = Origin(_phase(call.site), call.index, call.site, leaked, rows=Rows.of(born))
         if attribution.masks:

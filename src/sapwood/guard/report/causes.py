@@ -298,6 +298,9 @@ def _inputs(f: Facts) -> Explanation:
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.call.named.values()) if value is not None]
         return Explanation(f"{f.operator}({', '.join(values)}) gave {made}{f.where}")
+    if "slogdet" in f.operator and f.made == -math.inf:
+        because = f"the matrix{f.where} is singular, so the log of its determinant is -Inf"
+        return Explanation(because, "add a small multiple of the identity")
     largest = max(map(_largest, f.tensors), default=0)
     inputs = f", from inputs that reached {number(largest)}" if largest else ""
     if "ctc" in f.op:

@@ -120,7 +120,7 @@ def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace
         hidden_at = None
     mask_at = None
     if (mask := origin.mask) is not None:
-        mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else mask.leaf or "outside the step"
+        mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else _leaf(mask)
     return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at, mask.site if mask else None))
 
 
@@ -133,7 +133,7 @@ def _outside(origin: Origin) -> dict[str, Any]:
     held = "a non-finite value"
     if values is not None:
         bad = exact.non_finite(values)
-        if not origin.deliberate and not values.is_complex():
+        if not (origin.deliberate or values.is_complex() or exact.find_in(values).could_be_mask):
             bad &= ~torch.isneginf(computable(values))
         if exact.anywhere(bad):
             held = number(values[first_indices(bad)[0]].item()) + positions(bad)
@@ -142,7 +142,7 @@ def _outside(origin: Origin) -> dict[str, Any]:
     first_read = tuple(f"first read at {text}" for text in quote(use.file, use.line)) if use else ()
     if origin.phase == "input":
         return fields | {
-            "origin": f"the input {origin.leaf}" if not str(origin.leaf).isdigit() else f"the argument {origin.leaf}",
+            "origin": _leaf(origin),
             "source": first_read,
             "fix": "clean or drop these samples",
         }
@@ -154,6 +154,12 @@ def _outside(origin: Origin) -> dict[str, Any]:
         "source": first_read,
         "fix": "look at what wrote it earlier; to catch a carried value at its birth, return it from the step",
     }
+
+
+def _leaf(origin: Origin) -> str:
+    if origin.phase != "input":
+        return origin.leaf or "outside the step"
+    return f"the {'argument' if str(origin.leaf).isdigit() else 'input'} {origin.leaf}"
 
 
 def _name(site: Site) -> str:

@@ -77,8 +77,10 @@ class SampleSearch:
         for batch in Batch.readings(arguments, self.layouts)[:_READINGS]:
             suspects = None
             if leaf is not None and self.origin is not None:
-                suspects = batch.bad_rows(leaf, masks=self.origin.deliberate)
-                if not suspects:
+                suspects = batch.bad_rows(leaf, masks=self.origin.deliberate) or batch.bad_rows(leaf, masks=True)
+                if not suspects and getattr(self.origin.values, "ndim", 0) > 1:
+                    continue
+                if not suspects:  # a vector of another length is a setting, such as the classes' weights
                     break
             if self.fails is None:
                 return batch, GuiltyRows(suspects)
