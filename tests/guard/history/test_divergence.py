@@ -19,7 +19,7 @@ def test_a_divergence_is_blamed_on_the_run(since):
     line, grown, module, rate, _ = finding.history
     assert line.startswith("loss ") and "█x" in line
     assert grown.startswith(f"the loss has been growing since step {since + 1}, from ")
-    assert module.startswith("the gradients grew first in ")
+    assert module.startswith("the gradients grew in several modules at once, and most in module ")
     assert rate == "the learning rate " + ("rose from 0.02 to 30" if since else "stayed at 30")
 
 

@@ -1,5 +1,6 @@
 import copy
 import functools
+import math
 
 import pytest
 import torch
@@ -130,3 +131,24 @@ def test_a_step_that_raises_over_diverged_weights_rolls_back():
     run.train(range(40))
     assert max(run.train(range(40, 80), rates={40: 1e4})[-10:]) < 1
     assert [finding.error for finding in run.guard.findings] == ["ValueError"]
+
+
+@pytest.mark.parametrize(("rate", "rolled_back"), [(1e-3, []), (0.04, []), (0.06, [230])])
+def test_a_loss_that_is_only_a_little_higher_goes_back_after_a_rate_that_is_new(rate, rolled_back):
+    run, data = Run(model=nn.Linear(6, 1), lr=0.05, rollback=10), batch(0, rows=256)
+    run.train(range(150), lambda number: data)
+    run.lr = 1e-3
+    before = run.train(range(150, 240), lambda number: data)[-1]
+    run.model.bias.data += 0.3  # what a surge would do, at a size that can be chosen
+    losses = run.train(range(240, 244), lambda number: data, rates={240: rate})
+    assert all(1.14 < loss / before < 1.5 for loss in losses)
+    assert [finding.rolled_back_to for finding in run.guard.findings] == rolled_back
+
+
+def test_warm_restarts_are_no_divergence():
+    rates = {number: 0.04 * (1 + math.cos(math.pi * (number % 150) / 150)) for number in range(320)}
+    optimizer, data = functools.partial(torch.optim.Adam, betas=(0.0, 0.0)), batch(0, rows=256)
+    runs = [Run(guarded=guarded, optimizer=optimizer, rollback=10) for guarded in (True, False)]
+    losses, _ = (run.train(range(320), lambda number: data, rates) for run in runs)
+    assert min(losses[302:312]) > 1.5 * losses[299]
+    assert not runs[0].guard.findings and runs[0].weights() == runs[1].weights()

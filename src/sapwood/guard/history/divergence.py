@@ -10,8 +10,9 @@ from statistics import median
 
 from sapwood import _ranks
 from sapwood.guard.finding import Finding
+from sapwood.guard.history.levels import SURGE
 from sapwood.guard.history.series import FEWEST, NEGLIGIBLE, What, band_of
-from sapwood.guard.history.spikes import NOUNS, module_name, most_grown
+from sapwood.guard.history.spikes import NOUNS, grown_modules, module_name
 from sapwood.guard.history.steps import Step, by_optimizer
 
 _BEFORE = 32
@@ -19,7 +20,6 @@ _BEFORE = 32
 _GROWN = 2.0
 _DIVERGED: dict[What, float] = {"loss": 10.0, "gradient": 100.0}
 _BEYOND_DOUBT = 1e4
-_SURGE = 3
 _BARS = "▁▂▃▄▅▆▇█"
 _SHOWN = 24
 
@@ -46,9 +46,11 @@ class Growth:
         did = "been growing" if len(self.steps) < FEWEST or self.value - self.usual > 2 * first else "stayed high"
         since = f"since step {self.since}, from {self.usual:.4g} to {self.value:.4g}"
         lines = [f"{NOUNS[self.what]}{self.whose} has {did} {since}"]
-        modules = (most_grown(self.before, step, 3) for step in self.steps[:_BEFORE])
-        if (module := next((module for module in modules if module is not None), None)) is not None:
-            lines.append(f"the gradients grew first in {module_name(module)}")
+        for step in self.steps[:_BEFORE]:
+            if grown := grown_modules(self.before, step, 3):
+                how = "in several modules at once, and most" if len(grown) > 1 else "first"
+                lines.append(f"the gradients grew {how} in {module_name(grown[0])}")
+                break
         if earlier := [step.lr for step in self.before if step.lr is not None]:
             # It is the update before the first high value that made it high.
             rates = earlier[-2:] + [step.lr for step in self.steps if step.lr is not None]
@@ -96,7 +98,7 @@ def surge_in(history: Sequence[Step]) -> tuple[float, Step] | None:
     steps = [step for step in history if step.lr is not None and step.outcome in ("ok", "failed")]
     steps = [step for step in steps if step.optimizer == steps[-1].optimizer][-2 * _BEFORE :]
     usual = median([step.lr or 0.0 for step in steps] or [0.0])
-    high = list(itertools.takewhile(lambda step: not (step.lr or 0.0) <= _SURGE * usual, reversed(steps)))
+    high = list(itertools.takewhile(lambda step: not (step.lr or 0.0) <= SURGE * usual, reversed(steps)))
     return (usual, high[-1]) if high and usual else None
 
 

@@ -9,7 +9,6 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any
 
 import torch.distributed as dist
@@ -22,10 +21,10 @@ from sapwood._text import counted
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.history import divergence, steps, trials
 from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
+from sapwood.guard.history.levels import LASTING, Level
 from sapwood.guard.history.log import LENGTH, Log
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
-from sapwood.guard.history.series import Band
-from sapwood.guard.history.spikes import Detector, Excess, Spike, most_grown
+from sapwood.guard.history.spikes import Detector, Excess, Spike, grown_modules
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
 from sapwood.guard.step.call import StepRecord
@@ -112,17 +111,15 @@ class Monitor:
             self.early.of_sizes(record.number, record.largest, training)
         if self._on_spike is None and rollback is None:
             return None
-        was_calm = detector.is_calm
-        found = [excess for measure in measures for excess in detector.add(measure)]
+        was_calm, has_updated = detector.is_calm, bool(record.updates or not training.optimizers)
+        found = [excess for measure in measures for excess in detector.add(measure, has_updated)]
         if found and self._on_spike is not None:
             self._note_spike(record, found, was_calm)
         if rollback is None:
             return None
-        has_updated = bool(record.updates or not training.optimizers)
         rollback.updates += has_updated
-        rise = [rollback.lasting_rise(measure, detector, len(training.optimizers) > 1) for measure in measures][-1]
-        if rise is not None and rollback.states and _is_in_the_weights(record, measures[-1], rise, rollback):
-            return divergence.finding_of(list(self.history), rise.usual)
+        if (finding := self._divergence(record, measures[-1], rollback)) is not None:
+            return finding
         if has_updated:
             rollback.keep(training, record.number + 1, record.scale, detector)
         return None
@@ -213,6 +210,23 @@ class Monitor:
             return measure
         return measure._replace(optimizer=number, loss=measure.loss and measure.loss * self.micro_batches)
 
+    def _divergence(self, record: StepRecord, measure: Measure, rollback: Rollback) -> Finding | None:
+        """A new phase of the data raises the loss too, but there the earlier weights do no better."""
+        if measure.loss is None or not math.isfinite(measure.loss):
+            return None
+        number, level = measure.optimizer, rollback.levels[measure.optimizer]
+        level.add(measure.loss, self._detector.series[number][0], len(record.training.optimizers) > 1)
+        if not rollback.states or (level.above < LASTING and level.spikes != LASTING):
+            return None
+        history = [step for step in self.history if step.optimizer == number and step.outcome == "ok"]
+        rates = [step.lr for step in history[-2 * _USUAL_FROM :] if step.lr is not None]
+        is_suspect = level.is_suspect(rates, dict(rollback.states[0].detector["top_rates"]).get(number, 0.0))
+        if is_suspect and trials.were_better(record, rollback.tried(), measure.loss, level.best.usual):
+            return divergence.finding_of(list(self.history), level.best.usual)
+        if is_suspect is not False:
+            rollback.levels[number] = Level(settles=True)
+        return None
+
     def _note_spike(self, record: StepRecord, found: list[Excess], was_calm: bool) -> None:
         accumulates = not record.updates and bool(record.training.optimizers)
         skips = self._on_spike == "skip" and (record.left_out or accumulates)
@@ -220,7 +234,7 @@ class Monitor:
             return
         history, group = self.history, record.group
         *before, step = [step for step in history if step.optimizer == history[-1].optimizer]
-        module = most_grown(before[-_USUAL_FROM:], step, 2)
+        module = next(iter(grown_modules(before[-_USUAL_FROM:], step, 2)), None)
         spike_of = functools.partial(Spike, record.number, excess.what, excess.value, excess.band.usual, module)
         spike = spike_of(rank=_ranks.rank())
         if skips:
@@ -235,21 +249,6 @@ class Monitor:
         if is_news and (group is None or dist.get_rank(group.process_group) == 0):
             log.warning("%s", spike)
         self.spikes.append(spike)
-
-
-def _is_in_the_weights(record: StepRecord, measure: Measure, rise: Band, rollback: Rollback) -> bool:
-    """A new phase of the data raises the loss too, but there the earlier weights do no better."""
-    loss = measure.loss or 0.0
-    now = trials.Trial(record, "loss").on_each_rank()
-    with rollback.tried():
-        then = trials.Trial(record, "loss").on_each_rank()
-    if now is not None and then is not None and any(now):
-        is_better = loss * fmean(then) / (fmean(now) or math.inf) < (loss + rise.usual) / 2
-    else:  # the loss cannot be had again, or has overflowed since
-        is_better = then is not None and now is None
-    if not is_better:
-        rollback.accept_level()
-    return is_better
 
 
 def _largest_weight(training: Training) -> tuple[str, float]:

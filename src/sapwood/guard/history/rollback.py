@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sapwood import _torch, tree
 from sapwood._state.mismatch import is_torchs_own
-from sapwood.guard.history.series import NEGLIGIBLE, Band
+from sapwood.guard.history.levels import Level
 from sapwood.guard.history.spikes import Detector
 from sapwood.guard.step.gate import Measure
 from sapwood.guard.step.index import ModelIndex
@@ -24,9 +24,6 @@ MOST_HELD = 30
 """How many updates may be left out, between two stretches of progress, while a learning rate is too high."""
 
 _PROGRESS = 50
-_LASTING = 4
-_REFRESH = 8
-_SETTLING = 32
 
 
 class Copy:
@@ -86,9 +83,8 @@ class Rollback:
         self.in_a_row = self.held = 0
         self.safe_rates: dict[int, float] = {}
         """By optimizer: after a roll-back, its updates are left out while its learning rate is above this."""
-        self._bars: dict[int, Band] = {}
-        self._above: dict[int, int] = {}
-        self._losses = self._reached = self._settling = 0
+        self.levels: defaultdict[int, Level] = defaultdict(Level)
+        self._reached = 0
 
     def keep(self, training: Training, step: int, scale: float | None, detector: Detector) -> None:
         """Take a copy, if one is due."""
@@ -96,7 +92,7 @@ class Rollback:
             if self.updates > self._reached + _PROGRESS:
                 self.in_a_row = self.held = 0
             is_due = self.updates - self.states[-1].updates >= self.every
-            if not (is_due and detector.is_calm and not any(self._above.values())):
+            if not (is_due and detector.is_calm and not any(level.above for level in self.levels.values())):
                 return
             training = self.states[-1].copy.training
         del self.states[:-1]  # before the next is taken, so that there are never three
@@ -106,29 +102,6 @@ class Rollback:
         """Whether the run now trains something of which there is no copy. A watch may lose sight of the rest."""
         copied = [state.copy.training for state in self.states[:1]]
         return any({*(training.optimizers or training.models)} - {*c.optimizers, *c.models} for c in copied)
-
-    def lasting_rise(self, measure: Measure, detector: Detector, has_rivals: bool) -> Band | None:
-        """What the loss used to be, if it has now been far above that for some steps."""
-        if measure.loss is None or not math.isfinite(measure.loss):
-            return None
-        key, self._losses = measure.optimizer, self._losses + 1
-        bar = self._bars.get(key)
-        above = self._above[key] = self._above.get(key, 0) + 1 if bar and measure.loss > bar.limit else 0
-        if not above and (bar is None or self._losses % _REFRESH < len(self._bars)):
-            series = detector.series[key][0]
-            # Where two optimizers compete, as in a GAN, one's loss rises whenever the other gains.
-            rise = 9.0 if has_rivals else 0.5
-            band = series.band() if self._losses > self._settling else None
-            usual, limit = band or (measure.loss, measure.loss + 9 * abs(measure.loss) or math.inf)
-            limit = max(limit, usual + rise * abs(usual), usual + 10 * NEGLIGIBLE * series.size)
-            if bar is None or limit < bar.limit:  # it never rises by itself, so a slow drift reaches it too
-                self._bars[key] = Band(usual, limit)
-        return bar if above >= _LASTING else None
-
-    def accept_level(self) -> None:
-        """The rise was not the weights' doing. Until the new level is the usual one, only ten times that is high."""
-        self._settling = self._losses + _SETTLING
-        self._bars, self._above = {}, {}
 
     def holds(self, measure: Measure) -> bool:
         """Whether to leave an update out, because its learning rate is still the one that led to a roll-back."""
@@ -160,5 +133,5 @@ class Rollback:
             training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": state.scale})
         self.updates, self._reached = state.updates, self.updates
         self.in_a_row += 1
-        self._bars, self._above = {}, {}
+        self.levels.clear()
         return state, undone

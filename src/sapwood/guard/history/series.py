@@ -16,7 +16,7 @@ FEWEST = 12
 
 _LEAST: dict[What, float] = {"loss": 1.14, "gradient": 10.0}
 """However smooth the curve, a spike is at least this many times the usual value."""
-_WINDOW, _RECENT = 48, 32
+_WINDOW, _RECENT, _LATEST = 48, 32, 9
 _COMMON = 7
 """A height that this many values of the window reach is no spike, be it a new level or a part of a mixture."""
 _FORGETTING = 0.998
@@ -31,18 +31,20 @@ class Band(NamedTuple):
 def band_of(values: Sequence[float], what: What, size: float = 0.0) -> Band:
     """The usual value after `values`, and the limit above which the next is a spike. `size` is an earlier size."""
     values = values[-_WINDOW:]
-    usual, lag = median(values[-_RECENT:]), min(len(values), _RECENT) / 2
+    usual, latest = median(values[-_RECENT:]), median(values[-_LATEST:])
     is_positive = min(values) > 0
     values = [math.log(value) for value in values] if is_positive else values
     slope, noise = _line(values)
-    # What a fall has left behind is not common any more, and a median lags behind a rise.
-    lowered = [value + min(slope, 0) * age for age, value in enumerate(reversed(values))]
-    common = sorted(lowered)[-min(_COMMON, len(values))]
+    lag = slope * min(len(values), _RECENT) / 2  # a median lags behind a trend
+    if slope < 0:  # the usual value comes down as far as the latest ones bear out, and the old ones are not common
+        usual = min(usual, max(latest, usual * math.exp(lag) if is_positive else usual + lag))
+        values = [value + slope * age for age, value in enumerate(reversed(values))]
+    common = sorted(values)[-min(_COMMON, len(values))]
     if is_positive:
         level, margin = math.log(usual), max(6 * noise, math.log(_LEAST[what]))
     else:  # with no logarithm to shorten it, the upper tail is long
         level, margin = usual, max(10 * noise, 5 * (common - usual), (_LEAST[what] - 1) * abs(usual))
-    limit = max(level + max(slope, 0) * lag + margin, common + 0.6 * margin)
+    limit = max(level + max(lag, 0) + margin, common + 0.6 * margin)
     limit = max(math.exp(min(limit, 700)) if is_positive else limit, usual + NEGLIGIBLE * size)
     return Band(usual, limit if usual else math.inf)
 
@@ -66,18 +68,15 @@ class Series:
     def __init__(self, what: What, values: Sequence[float] = (), size: float = 0.0, calm: int = _WINDOW) -> None:
         self.what, self.size, self.calm = what, size, calm
         self._values = deque(values, _WINDOW)
-        self._recent = sorted(values[-_RECENT:])
+        self._plain = self._surely_plain()
 
     def band(self) -> Band | None:
         """None while there are too few values to tell."""
         return band_of(list(self._values), self.what, self.size) if len(self._values) >= FEWEST else None
 
     def exceeded_by(self, value: float) -> Band | None:
-        """The band, if `value` is a spike. Most values are too near the median for it to be worked out."""
-        recent = self._recent
-        if len(recent) < FEWEST or value <= (low := recent[len(recent) // 2 - 1]) + (_LEAST[self.what] - 1) * abs(low):
-            return None
-        band = self.band()
+        """The band, if `value` is a spike."""
+        band = self.band() if value > self._plain else None
         return band if band is not None and value > band.limit else None
 
     def add(self, value: float) -> Band | None:
@@ -85,10 +84,19 @@ class Series:
         band = self.exceeded_by(value)
         self.calm = 0 if band else self.calm + 1
         self._values.append(value)
-        self._recent = sorted(list(self._values)[-_RECENT:])
-        if len(self._recent) >= FEWEST:
-            self.size = max(self.size * _FORGETTING, abs(self._recent[len(self._recent) // 2]))
+        self._plain = self._surely_plain()
+        if len(self._values) >= FEWEST:
+            self.size = max(self.size * _FORGETTING, abs(self._plain) / _LEAST[self.what])
         return band
 
     def state_dict(self) -> dict[str, Any]:
         return {"what": self.what, "values": list(self._values), "size": self.size, "calm": self.calm}
+
+    def _surely_plain(self) -> float:
+        """A quick bound on the limit, which spares most values the band."""
+        values = list(self._values)
+        recent = sorted(values[-_RECENT:])
+        if len(recent) < FEWEST:
+            return math.inf
+        low = min(recent[len(recent) // 2 - 1], sorted(values[-_LATEST:])[_LATEST // 2])
+        return low + (_LEAST[self.what] - 1) * abs(low)

@@ -57,8 +57,10 @@ class Excess(NamedTuple):
 class Detector:
     """A series of losses and one of gradient norms for each optimizer. It is shown only what all ranks agree on."""
 
-    def __init__(self, series: Sequence[Any] = (), calm: int = _EPISODE) -> None:
+    def __init__(self, series: Sequence[Any] = (), calm: int = _EPISODE, top_rates: Sequence[Any] = ()) -> None:
         self.series = {optimizer: (Series(**loss), Series(**norm)) for optimizer, loss, norm in series}
+        self.top_rates: dict[int, float] = dict(top_rates)
+        """By optimizer, the highest learning rate of any update."""
         self._calm = calm
 
     @property
@@ -70,7 +72,9 @@ class Detector:
         pairs = zip(self.series.get(measure.optimizer, ()), (measure.loss, measure.norm), strict=False)
         return any(value is not None and series.exceeded_by(value) for series, value in pairs)
 
-    def add(self, measure: Measure) -> list[Excess]:
+    def add(self, measure: Measure, has_updated: bool) -> list[Excess]:
+        if has_updated and measure.lr is not None and measure.lr > self.top_rates.get(measure.optimizer, 0):
+            self.top_rates[measure.optimizer] = measure.lr
         if (pair := self.series.get(measure.optimizer)) is None:
             pair = self.series[measure.optimizer] = Series("loss"), Series("gradient")
         found = []
@@ -84,17 +88,17 @@ class Detector:
 
     def state_dict(self) -> dict[str, Any]:
         series = [[optimizer, loss.state_dict(), norm.state_dict()] for optimizer, (loss, norm) in self.series.items()]
-        return {"series": series, "calm": self._calm}
+        return {"series": series, "calm": self._calm, "top_rates": [*map(list, self.top_rates.items())]}
 
 
-def most_grown(before: Sequence[Step], step: Step, least: float) -> str | None:
-    """The module whose gradient norm in `step` is furthest above its usual one, if that is over `least` times."""
+def grown_modules(before: Sequence[Step], step: Step, least: float) -> list[str]:
+    """Those whose gradient norm in `step` is over `least` times their usual one, the most grown first."""
     earlier, growth = [each.module_norms for each in before], {}
     for module, norm in step.module_norms.items():
         usual = median([norms[module] for norms in earlier if module in norms] or [0.0])
         if 0 < least * usual < norm and norm > NEGLIGIBLE * (step.grad_norm or 0):
             growth[module] = norm / usual
-    return max(growth, key=growth.__getitem__, default=None)
+    return sorted(growth, key=growth.__getitem__, reverse=True)
 
 
 def module_name(module: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -71,6 +72,16 @@ class Trial:
     def _keep(self, result: Any) -> Any:
         self._result = result
         return result
+
+
+def were_better(record: StepRecord, earlier: AbstractContextManager[None], loss: float, usual: float) -> bool:
+    """Whether the `earlier` weights take this step's `loss` half way back to the `usual` one. All ranks call this."""
+    now = Trial(record, "loss").on_each_rank()
+    with earlier:
+        then = Trial(record, "loss").on_each_rank()
+    if now is None or then is None:  # the loss cannot be had again, or has overflowed since
+        return then is not None
+    return bool(sum(now)) and loss * sum(then) / sum(now) < (loss + usual) / 2
 
 
 def samples_of(record: StepRecord, excess: Excess) -> tuple[int, Samples]:
