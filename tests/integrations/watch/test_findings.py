@@ -62,6 +62,31 @@ def test_a_step_along_the_gradients_before_the_update_is_stopped():
     assert (finding.step, finding.op, finding.rows, finding.weights) == (2, "sqrt", [4], "intact")
 
 
+@pytest.mark.parametrize(
+    "prepared",
+    [
+        lambda batches: ((x / 255 - 0.5, y) for x, y in batches),
+        lambda batches: ((x[y.argsort()], y.sort().values) for x, y in batches),
+        lambda batches: ((x[y > 0], y[y > 0]) for x, y in batches),
+        lambda batches: ((x[at : at + 4], y[at : at + 4]) for x, y in batches for at in (0, 4)),
+        lambda batches: ((x[:, :].clone(), y) for x, y in batches),
+        list,
+    ],
+    ids=["normalised", "sorted", "filtered", "halved", "sliced", "cached"],
+)
+def test_the_index_is_that_of_the_sample_whatever_the_loop_does_to_its_batch(prepared):
+    model, optimizer, _ = training(model=nn.Linear(4, 2))
+
+    def loop():
+        batches = prepared(DataLoader(loops.pixels(True), 8, shuffle=True))
+        for x, y in batches:
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    finding = failure(loop)
+    assert finding.indices == [37] and "micro-batch" not in str(finding)
+
+
 def test_lbfgs():
     finding = failure(loops.with_closure, True, functools.partial(torch.optim.LBFGS, max_iter=2))
     assert (finding.step, finding.op, finding.weights) == (2, "sqrt", "intact")

@@ -26,6 +26,7 @@ Kind = Literal["call", "selection", "forward", "effect"]
 class Rows(NamedTuple):
     """A loader's batch: the dataset's indices of its rows, if known, and its leaves, with None for each tensor."""
 
+    loader: int
     indices: Any
     leaves: list[Any]
     spec: Spec

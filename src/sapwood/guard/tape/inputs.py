@@ -39,12 +39,13 @@ class _Variable(NamedTuple):
 def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[FrameType]) -> Named:
     """Each input as part of the variable that holds it, such as the whole batch with its ids, where there is one.
 
-    Any other has the name of the parameter that it was passed as, or a number.
+    Any other is named for its place in a loader's batch, or for the parameter that it was passed as.
     """
     result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
     in_order = [*(slot for entry in entries for slot in entry.inputs if slot in inputs), *inputs]
     batches = list({id(slot.rows[0]): slot.rows[0] for slot in in_order if slot.rows}.values())
-    if len(batches) > 1:  # the loop's variables have only the last of them
+    are_in_turn = len({rows.loader for rows in batches}) == 1 or len(batches) <= sum(map(_is_backward, entries))
+    if len(batches) > 1 and are_in_turn:  # the loop's variables have only the last of them
         result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
     elif not batches and (parts := _micro_batches(entries, left)):
         result.values["batches"] = [{} for _ in parts]
@@ -52,7 +53,7 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
             for slot in part:
                 _put(slot, left.pop(slot), passed_as.get(slot), ("batches", position), result)
     known = [_listed(rows.indices) for rows in batches]
-    result.indices.extend(known if all(known) else [])
+    result.indices.extend(known if are_in_turn and all(known) else [])
 
     by_id = {id(original): slot for slot in left if (original := slot.ref()) is not None}
     variables = [v for v in _variables(frames) if any(id(leaf) in by_id for leaf in v.leaves)]
@@ -64,7 +65,8 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
             [left.pop(s) if s else leaf for s, leaf in zip(slots, leaves, strict=True)]
         )
     for slot, value in left.items():
-        _put(slot, value, passed_as.get(slot), (), result)
+        in_batch = slot.rows and "_".join(map(str, ("batch", *slot.rows[0].spec.paths()[slot.rows[1]])))
+        _put(slot, value, in_batch or passed_as.get(slot), (), result)
     return result
 
 
@@ -90,7 +92,7 @@ def _micro_batches(entries: Sequence[Entry], inputs: dict[Slot, Any]) -> list[li
     used: list[dict[Slot, None]] = [{}]
     for entry in entries:
         used[-1].update(dict.fromkeys(slot for slot in entry.inputs if slot in inputs))
-        if getattr(entry.function, "__name__", None) == "backward":
+        if _is_backward(entry):
             used.append({})
     uses = Counter(slot for slots in used for slot in slots)
     parts = [[slot for slot in slots if uses[slot] == 1] for slots in used[:-1]]
@@ -98,8 +100,12 @@ def _micro_batches(entries: Sequence[Entry], inputs: dict[Slot, Any]) -> list[li
     return parts if len(parts) > 1 and len(kinds) == 1 and parts[0] else []
 
 
+def _is_backward(entry: Entry) -> bool:
+    return getattr(entry.function, "__name__", None) == "backward"
+
+
 def _filled(rows: Rows, start: Path, left: dict[Slot, Any], result: Named) -> Any:
-    _, leaves, spec = rows
+    leaves, spec = rows.leaves, rows.spec
     slots = {slot.rows[1]: slot for slot in left if slot.rows and slot.rows[0] is rows}
     result.paths.update({slot: (*start, *spec.paths()[position]) for position, slot in slots.items()})
     return spec.unflatten([left.pop(slots[i]) if i in slots else leaf for i, leaf in enumerate(leaves)])
@@ -130,5 +136,9 @@ def _score(variable: _Variable, by_id: dict[int, Slot]) -> tuple[int, bool, int]
     others = [leaf for leaf in variable.leaves if isinstance(leaf, Tensor | np.ndarray) and id(leaf) not in by_id]
     held = len({id(leaf) for leaf in variable.leaves} & by_id.keys())
     too_large = sum(leaf.nbytes for leaf in others if not getattr(leaf, "is_sparse", False)) > _MOST_OTHER_BYTES
-    is_batch = all(path and isinstance(path[0], str) for path in variable.spec.paths()) and len(others) <= 8
-    return 0 if too_large else held, is_batch, -len(others)
+    paths = variable.spec.paths()
+    is_batch = all(path and isinstance(path[0], str) for path in paths) and len(others) <= 8
+    inner = [(path[0], leaf) for path, leaf in zip(paths, variable.leaves, strict=True) if len(path) > 1]
+    unused = {key for key, leaf in inner if isinstance(key, int) and isinstance(leaf, Tensor)}
+    is_dataset = bool(unused - {key for key, leaf in inner if id(leaf) in by_id})  # a list of batches, some not in use
+    return 0 if too_large or is_dataset else held, is_batch, -len(others)

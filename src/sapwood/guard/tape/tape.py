@@ -207,7 +207,10 @@ class Tape:
         self.result, self.failed = {}, None
 
     def _in_use(self) -> list[Slot]:
-        """The floating tensors that the tape has made or written, that are alive, and that no past step has used up."""
+        """The tensors that the tape has made or written, that are alive, and that no past step has used up.
+
+        Whole numbers cannot carry a NaN from one step to the next, so only this step's count.
+        """
         for entry in self.entries:
             if len(entry.outputs) > 1 and any(slot.is_spent for slot in filter(None, entry.outputs)):
                 for slot in filter(None, entry.outputs):  # such as an RNN's state, which shares the freed graph
@@ -217,7 +220,7 @@ class Tape:
                     slot.is_spent |= not slot.has_graph or any(each.has_graph for each in spent)
         made = {slot for entry in self.entries for slot in (*entry.outputs, *entry.written) if slot is not None}
         alive = [(slot, slot.ref()) for slot in made if not slot.is_spent and slot.role == "data"]
-        return [slot for slot, tensor in alive if isinstance(tensor, Tensor) and tensor.is_floating_point()]
+        return [slot for slot, t in alive if isinstance(t, Tensor) and (t.is_floating_point() or not slot.is_old)]
 
     def _admit(self, value: Any, counts: bool) -> Slot:
         if isinstance(value, np.ndarray):  # which is written to unseen, so each use has a copy of its own

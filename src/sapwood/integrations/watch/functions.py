@@ -57,8 +57,8 @@ class Function(NamedTuple):
         return list(tensors_in(kwargs["out"])) if "out" in kwargs else []
 
 
-def takes_rows(tensor: Tensor, index: Any) -> bool:
-    """Whether `tensor[index]` takes some of the entries along the first dimension of data."""
+def takes_all_rows(index: Any) -> bool:
+    """Whether `tensor[index]` has every entry along the first dimension, in order."""
     first = index[0] if type(index) is tuple and index else index
-    takes_all = isinstance(first, slice) and all(bound is None for bound in (first.start, first.stop, first.step))
-    return not (first is None or first is ... or takes_all or tensor.requires_grad)
+    is_whole = isinstance(first, slice) and all(bound is None for bound in (first.start, first.stop, first.step))
+    return is_whole or first is None or first is ...

@@ -121,7 +121,8 @@ class Loop:
         batch = function(*args, **kwargs)
         with contextlib.suppress(ValueError, TypeError):  # a container that cannot be taken apart
             leaves, spec = flatten(batch, sort=False)
-            rows = Rows(_torch.yielded_indices(args[0]), [None if isinstance(v, Tensor) else v for v in leaves], spec)
+            others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            rows = Rows(id(args[0]), _torch.yielded_indices(args[0]), others, spec)
             for position, leaf in enumerate(leaves):
                 if isinstance(leaf, Tensor):
                     self.tape.set_rows(leaf, (rows, position))

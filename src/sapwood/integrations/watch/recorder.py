@@ -16,7 +16,7 @@ from sapwood._observe.calls import tensors_in
 from sapwood.guard.tape.entries import Entry, Kind, tensors_of
 from sapwood.guard.tape.places import Places
 from sapwood.guard.tape.tape import Escape, Tape
-from sapwood.integrations.watch.functions import Function, takes_rows
+from sapwood.integrations.watch.functions import Function, takes_all_rows
 
 log = logging.getLogger("sapwood")
 
@@ -168,11 +168,15 @@ class Recorder(TorchFunctionMode):
         if result is first:
             return
         is_move = what.name in ("to", "cuda", "pin_memory") and result.dtype == first.dtype
-        takes = takes_rows(first, args[1]) if what.effect == "index" else is_move and not result.requires_grad
+        rows, keeps_rows = self.tape.rows_of(first), what.keeps_rows
+        takes = is_move and not result.requires_grad
+        if what.effect == "index":  # a step begins from a loader's whole batch, whose rows have known indices
+            keeps_rows = takes_all_rows(args[1])
+            takes = not (keeps_rows or rows or first.requires_grad)
         is_weight = self._is_weight(first)
         entry = self.begin(function, args, kwargs, frame, "selection" if takes and not is_weight else "call")
         self.finish(entry, result, _PART_OF_A_WEIGHT.get(what.name, "data") if is_weight else "data")
-        if what.keeps_rows and (rows := self.tape.rows_of(first)) and result.shape[:1] == first.shape[:1]:
+        if keeps_rows and rows and result.shape[:1] == first.shape[:1]:
             self.tape.set_rows(result, rows)
 
     @_torch.uncompiled
