@@ -75,10 +75,16 @@ def _numpy_state() -> dict[str, Any]:
     """NumPy is slow to give its state, and most steps draw nothing from it. Its `ctypes` interface shows a change."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:
-        state = _numpy_state_with(ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES))
+        state = _numpy_state_with(_words_of(generator).raw)
         if not state["has_gauss"]:  # a normal draw that is held back can be used with no change in those words
             return state
     return np.random.get_state(legacy=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _words_of(generator: Any) -> Any:
+    """A view of its memory, which the cache keeps alive."""
+    return (ctypes.c_char * _TWISTER_BYTES).from_address(generator.ctypes.state_address)
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,7 +1,6 @@
 """Sizes of tensors that stay on their device until one transfer fetches them all."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,25 +46,31 @@ class Reading:
 
     def add(self, name: str, tensors: Sequence[Tensor]) -> None:
         """Read the sum of the squares of each tensor."""
-        self._own[name] = [0.0] * len(tensors)
+        numbers = self._own[name] = [0.0] * len(tensors)
         if not tensors:
             return
-        with torch.no_grad():
-            on_cpu: dict[int, Tensor] = {}
-            remote: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-            for position, tensor in enumerate(tensors):
-                if not (type(tensor) in PLAIN and tensor.dtype in _EXACT and _is_dense(tensor)):
-                    if (values := floating_values(tensor)) is None:
-                        continue
-                    tensor = real_values(values)
-                if tensor.is_cpu:
-                    on_cpu[position] = _square_on_cpu(tensor)
-                else:
-                    remote[tensor.device, tensor.dtype][position] = tensor
-            if on_cpu:
-                self._pending.append((name, list(on_cpu), torch.stack(list(on_cpu.values()))))
-            for group in remote.values():
-                self._pending.append((name, list(group), torch.stack(_torch.norms(list(group.values()))).square()))
+        on_cpu: dict[int, Tensor] = {}
+        remote: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+        for position, tensor in enumerate(tensors):
+            if not _is_ordinary(tensor):
+                if (values := floating_values(tensor)) is None:
+                    continue
+                tensor = real_values(values.detach())
+            elif tensor.requires_grad:
+                tensor = tensor.detach()
+            if not tensor.is_cpu:
+                remote.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
+            elif tensor.dtype in _EXACT:
+                on_cpu[position] = _flat(tensor)
+            else:
+                parts = _flat(tensor).split(_CHUNK)
+                numbers[position] = sum((wide := part.float()).dot(wide).item() for part in parts)
+        # A dot product runs at the speed of memory, on all threads, which torch's norms do not. A large one empties
+        # the processor's caches, so they all come after the Python above.
+        for position, flat in on_cpu.items():
+            numbers[position] = flat.dot(flat).item()
+        for group in remote.values():
+            self._pending.append((name, list(group), torch.stack(_torch.norms(list(group.values()))).square()))
 
     def add_values(self, name: str, values: Sequence[Tensor | float]) -> None:
         """Read single numbers as they are."""
@@ -80,22 +85,34 @@ class Reading:
 
     def fetch(self, group: Group | None = None) -> Numbers:
         """All the numbers, by one transfer from each device. With a `group`, its ranks must add the same names."""
-        own, pending = self._own, self._pending
-        totals = [0.0] * len(own)
-        targets = [(own[name], positions, vector) for name, positions, vector in pending]
-        if group is not None:
-            known = [sum(numbers) for numbers in own.values()]
-            summed = torch.tensor(known, dtype=torch.float32, device="cpu").to(group.device, non_blocking=True)
-            for name, _, vector in pending:
-                summed[list(own).index(name)] += vector.sum().to(group.device, non_blocking=vector.is_cpu)
-            targets.append((totals, list(range(len(own))), group.all_reduce(summed)))
+        own = self._own
+        if group is not None and group.device.type != "cpu":  # the ranks add up on the device, before the transfer
+            totals = [0.0] * len(own)
+            self._transfer([(totals, range(len(own)), group.all_reduce(self._sums_on(group.device)))])
+        else:
+            if self._pending:
+                self._transfer([])
+            totals = [*map(sum, own.values())]
+            if group is not None:
+                totals = group.all_reduce(torch.tensor(totals, dtype=torch.float64, device="cpu")).tolist()
+        return Numbers(own, dict(zip(own, totals, strict=True)))
+
+    def _sums_on(self, device: torch.device) -> Tensor:
+        known = [sum(numbers) for numbers in self._own.values()]
+        sums = torch.tensor(known, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+        for name, _, vector in self._pending:
+            sums[list(self._own).index(name)] += vector.sum().to(device)
+        return sums
+
+    def _transfer(self, targets: list[tuple[list[float], Sequence[int], Tensor]]) -> None:
+        """Fill in the pending numbers, and those of more `targets`."""
+        targets += [(self._own[name], positions, vector) for name, positions, vector in self._pending]
         for device in {vector.device for *_, vector in targets}:
             here = [target for target in targets if target[2].device == device]
-            fetched = iter((torch.cat([vector for *_, vector in here]) if len(here) > 1 else here[0][2]).tolist())
+            fetched = iter(torch.cat([vector for *_, vector in here]).tolist())
             for numbers, positions, _ in here:
                 for position in positions:
                     numbers[position] = next(fetched)
-        return Numbers(own, dict(zip(own, totals if group else map(sum, own.values()), strict=True)))
 
 
 def may_hold_non_finite(tensors: Sequence[Tensor]) -> bool:
@@ -105,15 +122,16 @@ def may_hold_non_finite(tensors: Sequence[Tensor]) -> bool:
     return not reading.fetch().are_finite
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta or _torch.is_freed(tensor))
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it can be read as it is."""
+    is_strided = type(tensor) in PLAIN and tensor.dtype in _EXACT and tensor.layout is torch.strided
+    return is_strided and not (tensor.is_nested or _torch.is_freed(tensor))
 
 
-def _square_on_cpu(values: Tensor) -> Tensor:
-    """A dot product runs at the speed of memory, which torch's norms do not."""
+def _flat(values: Tensor) -> Tensor:
+    """Its values in the order of its memory, so that a channels-last tensor is not copied."""
+    if values.dim() == 1:
+        return values
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.dim()), key=values.stride().__getitem__, reverse=True))
-    flat = values.reshape(-1)
-    if flat.dtype in _EXACT:
-        return flat.dot(flat)
-    return torch.stack([(wide := part.float()).dot(wide) for part in flat.split(_CHUNK)]).sum()
+    return values.reshape(-1)

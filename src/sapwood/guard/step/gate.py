@@ -5,7 +5,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -26,15 +25,14 @@ from sapwood.guard.step.plan import LARGE, Plan, cannot_fail
 from sapwood.guard.step.snapshots import WeightSnapshot
 from sapwood.guard.step.training import Training
 
-_WIDE = (torch.float32, torch.float64)
+_WIDE = {torch.float32, torch.float64}
 
 
 class Stop(BaseException):
     """Ends a step before its update. It is no Exception, so that the step's own handlers let it through."""
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """An update that went ahead, with what was read before it."""
 
     optimizer: Optimizer
@@ -209,11 +207,13 @@ class UpdateGate:
             self.plan.index.drop_gradients()
             return None
         plan, group, index = self.plan, self.group, self.plan.index
-        parameters = [p for p in parameters_of(optimizer) if p.grad is not None]
+        parameters = parameters_of(optimizer)
         gradients = gradients_of(parameters)
+        if len(gradients) < len(parameters):
+            parameters = [p for p in parameters if p.grad is not None]
         if parameters:
             self.read[optimizer] = GradientMark(parameters[-1])
-        is_certain = cannot_fail(optimizer) and all(p.dtype in _WIDE for p in parameters)
+        is_certain = cannot_fail(optimizer) and {p.dtype for p in parameters} <= _WIDE
 
         reading = Reading()
         reading.add("gradients", gradients)
@@ -223,7 +223,7 @@ class UpdateGate:
             told = [getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")]
             reading.add_values("scaler", [_torch.scale_in(vars(scaler)), *(0.0 if t is None else t for t in told)])
         # A second reading at the end of the call would be a second wait, or a second collective.
-        reads_ahead = group is not None or index.device.type != "cpu"
+        reads_ahead = group is not None or index.is_on_accelerator
         scalars = scalars_on_stack(sys._getframe(), self._top) if reads_ahead or self.needs_loss else []
         self._add_measures(reading, optimizer, scalars)
         if reads_ahead:

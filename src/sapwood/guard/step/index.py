@@ -48,6 +48,10 @@ class ModelIndex:
         """The accelerator that the models are on, or else the CPU."""
         return next((device for device in self.devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
+    @functools.cached_property
+    def is_on_accelerator(self) -> bool:
+        return self.device.type != "cpu"
+
     def buffers(self) -> list[Tensor]:
         """The buffers as they are now."""
         return [buffer for table in filter(None, self.buffer_tables) for buffer in table.values() if buffer is not None]

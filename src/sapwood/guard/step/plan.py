@@ -75,11 +75,12 @@ def cannot_fail(optimizer: Optimizer) -> bool:
         return False
     for group in optimizer.param_groups:
         rate, eps = group["lr"], group.get("eps", 1.0)
-        rates = (*group.get("betas", ()), group.get("momentum", 0), group.get("dampening", 0))
-        if any(isinstance(value, Tensor) and not value.is_cpu for value in (rate, *rates)):
-            return False
+        first, second = group.get("betas") or (group["momentum"], group["dampening"])
+        for value in rate, first, second:
+            if isinstance(value, Tensor) and not value.is_cpu:
+                return False
         moderate = abs(rate) <= 1e3 and 0 <= rate * group["weight_decay"] <= 1 and 1e-20 <= eps < math.inf
-        if not (moderate and all(0 <= value < 1 for value in rates)):
+        if not (moderate and 0 <= first < 1 and 0 <= second < 1):
             return False
     return True
 
