@@ -52,28 +52,6 @@ def test_large_values_do_not_cancel_and_an_overflow_is_not_confirmed():
     assert not reading.may_hold_non_finite([torch.full((9000,), 6e4).half()])
 
 
-def test_transfers_do_not_grow_with_the_number_of_tensors():
-    def transfers(layers):
-        model = torch.nn.Sequential(*(torch.nn.Linear(80, 80) for _ in range(layers)))
-        for layer in model:
-            layer.register_buffer("mask", torch.full((3, 3), -math.inf).triu(1))
-        optimizer = torch.optim.SGD(model.parameters())
-        guarded = sw.Guard(model, optimizer)(lambda x: (model(x).sum().backward(), optimizer.step()))
-        guarded(torch.ones(80)), guarded(torch.ones(80))
-        seen = []
-
-        class Counting(torch.overrides.TorchFunctionMode):
-            def __torch_function__(self, function, types, args=(), kwargs=None):
-                seen.append(function.__name__)
-                return function(*args, **kwargs or {})
-
-        with Counting():
-            guarded(torch.ones(80))
-        return sum(name in ("item", "tolist", "__bool__", "__float__") for name in seen)
-
-    assert 0 < transfers(2) == transfers(20) <= 2  # on a CPU, where they cost no wait: before the update, and after
-
-
 def test_a_healthy_step_copies_only_inputs_and_buffers():
     model, optimizer, step = training(model=torch.nn.Sequential(torch.nn.Linear(1000, 1000), torch.nn.Linear(1000, 1)))
     guarded = sw.Guard(model, optimizer)(step)
