@@ -12,7 +12,7 @@ import sapwood
 ROOT = Path(sapwood.__file__).parent
 SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8") for path in ROOT.rglob("*.py")}
 
-BASE = {path.stem for path in ROOT.glob("_[a-z]*.py")}
+BASE = {path.stem for path in ROOT.glob("_[a-z]*.py")} | {"_torch"}
 LAYERS = [
     BASE,
     {"tree"},
@@ -50,6 +50,8 @@ def package_of(file):
 
 
 IMPORTED = {file: {file_of(n) for n in imports(text) if n.split(".")[0] == "sapwood"} for file, text in SOURCES.items()}
+
+TORCHS = {file for file in SOURCES if package_of(file) == "_torch"}
 
 
 def files_with(pattern):
@@ -89,7 +91,7 @@ def on_self(node):
 def test_no_file_uses_the_underscore_names_of_another():
     owned = {file: set(filter(is_private, own_names(file))) for file in SOURCES}
     everyones = set().union(*owned.values())
-    for file in SOURCES.keys() - {"_torch.py"}:  # whose underscore names are torch's
+    for file in SOURCES.keys() - TORCHS:  # whose underscore names are torch's
         used = {node.attr for node in ast.walk(ast.parse(SOURCES[file])) if isinstance(node, ast.Attribute)}
         used |= {name.rpartition(".")[2] for name in imports(SOURCES[file]) if name.startswith("sapwood.")}
         assert not (used & everyones) - owned[file] - set().union(*LAYERS), file
@@ -101,9 +103,9 @@ def test_frameworks_are_imported_by_their_integrations_alone():
         assert users == {f"integrations/{framework}.py"}
 
 
-def test_private_torch_names_are_in_one_file():
+def test_private_torch_names_are_in_one_package():
     imported = {name for name, source in SOURCES.items() for m in imports(source) if re.match(r"torch\b.*\._", m)}
-    assert imported | files_with(r"\btorch(\.\w+)*\._[a-zA-Z]") == {"_torch.py"}
+    assert imported | files_with(r"\btorch(\.\w+)*\._[a-zA-Z]") <= TORCHS
 
 
 def test_one_dispatch_mode_and_one_atomic_writer():

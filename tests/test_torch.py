@@ -1,7 +1,10 @@
-"""What `sapwood._torch` assumes of torch's private names. FSDP2's are tried on real ranks, in guard/test_ranks.py."""
+"""What `sapwood._torch` assumes of torch's private names. Those of DDP and FSDP2 are in guard/test_ranks.py."""
 
 import collections
+import importlib
+import pickle
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -107,6 +110,158 @@ def test_unwatched_and_faking():
     assert spy.seen == [] and not _torch.is_faking()
     with torch._subclasses.FakeTensorMode():
         assert _torch.is_faking()
+
+
+def test_what_a_saved_file_names(tmp_path):
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return lambda *_: None
+
+        def persistent_load(self, _):
+            return None
+
+    tensor, named = torch.ones(2), set()
+    tagged = torch.ones(1)
+    tagged.tag = "an attribute"
+    kinds = [
+        tensor,
+        tensor.to(torch.float8_e4m3fn),
+        tensor.to_sparse(),
+        tensor.to("meta"),
+        nn.Parameter(tensor),
+        tagged,
+    ]
+    torch.save(kinds, tmp_path / "saved.pt")
+    with zipfile.ZipFile(tmp_path / "saved.pt") as archive, archive.open("saved/data.pkl") as pickled:
+        Noting(pickled).load()
+    builders = {name for name in named if "._" in name}
+    assert len(builders) == 7 and builders <= {*_torch.TENSOR_BUILDERS, _torch.SUBCLASS_BUILDER}
+    for module, names in _torch.SHARD_RECORDS.items():
+        assert all(hasattr(importlib.import_module(module), name) for name in names)
+
+
+def test_a_sparse_tensor_is_validated_only_after_it_is_built():
+    build = _torch.TENSOR_BUILDERS["torch._utils._rebuild_sparse_tensor"]
+    build(torch.sparse_coo, (torch.tensor([[5]]), torch.ones(1), (2,), False))
+    with pytest.raises(RuntimeError, match="inconsistent with indices"), torch.sparse.check_sparse_tensor_invariants():
+        _torch.validate_loaded_tensors()
+
+
+def test_what_a_state_dict_notes():
+    class Noting(nn.BatchNorm1d):
+        def get_extra_state(self):
+            return 1
+
+    norm = Noting(2)
+    state = norm.state_dict()
+    assert _torch.EXTRA_STATE_SUFFIX in state and _torch.module_versions(state) == {"": {"version": 2}}
+    assert _torch.module_versions(_torch.with_versions({}, {"a": 1})) == {"a": 1} and not _torch.module_versions({})
+    assert f"{_torch.COMPILED_PART}.weight" in torch.compile(norm).state_dict()
+    assert _torch.stored_members(vars(norm)).keys() == state.keys() - {_torch.EXTRA_STATE_SUFFIX}
+
+
+def test_devices():
+    assert _torch.has_device("cpu") and not _torch.has_device("cuda:99") and not _torch.has_device("unheard:0")
+    assert (_torch.accelerator() or torch.device("cuda")).type != "cpu"
+    assert _torch.accelerator() or not torch.cuda.is_available()
+
+
+def test_views_and_transforms():
+    tensor, seen = torch.ones(3, 2), []
+    assert _torch.base_of(tensor[0]) is tensor and _torch.base_of(tensor) is None
+    torch.vmap(lambda row: seen.append((_torch.is_in_transform(), _torch.untransformed(row).shape)) or row)(tensor)
+    assert seen == [(True, (3, 2))] and not _torch.is_in_transform()
+
+
+def test_what_is_known_of_kernels():
+    forward, backward = (
+        getattr(aten, f"_scaled_dot_product_efficient_attention{end}").default for end in ("", "_backward")
+    )
+    results = [result.name for result in forward._schema.returns]
+    named = {name: name for name in _torch.schema(backward).arguments}
+    assert _torch.padded_with_inf(_torch.schema(forward).name, {}, results) == "log_sumexp"
+    assert _torch.padded_with_inf(_torch.schema(backward).name, named) == "logsumexp"
+    assert _torch.padded_with_inf("logsumexp", named, results) is None
+    assert _torch.decomposition(aten.silu.default)(torch.ones(1)).item() == pytest.approx(0.7310586)
+
+
+def test_a_function_mode_leaves_and_joins_the_stack_below_others():
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(self)
+            return function(*args, **kwargs or {})
+
+    seen, ours, theirs = [], Noting(), Noting()
+    with torch.device("meta"), theirs:
+        _torch.put_on_stack(ours)
+        made = torch.ones(1)
+        removed = [_torch.take_off_stack(ours), _torch.take_off_stack(ours)]
+        torch.ones(1)
+    assert seen == [theirs, ours, theirs] and removed == [True, False] and made.is_meta
+
+
+@pytest.mark.skipif(_torch.redispatch is None, reason="this torch cannot redispatch")
+def test_a_mode_can_see_inside_a_function():
+    class Entering(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            with self:
+                return _torch.redispatch(function, types, args, kwargs or {})
+
+    seen, tensor = [], torch.ones(1)
+    with Entering():
+        nn.functional.relu(tensor)
+    assert seen == [nn.functional.relu, torch.relu]
+
+
+def test_autocast_state():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert _torch.autocast_state() == (("cpu", torch.bfloat16),)
+    assert _torch.autocast_state() == ()
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_indices_that_a_loader_has_drawn(monkeypatch, workers):
+    noting = _torch.noting_indices(getattr(_torch.LoaderIterator, _torch.NEXT_INDEX))
+    monkeypatch.setattr(_torch.LoaderIterator, _torch.NEXT_INDEX, noting)
+    batches = iter(torch.utils.data.DataLoader(range(6), 2, shuffle=True, num_workers=workers, collate_fn=tuple))
+    assert [tuple(_torch.yielded_indices(batches)) == batch for batch in batches] == [True] * 3
+    assert _torch.collate_of(batches) is tuple
+
+
+def test_what_a_node_has_saved():
+    x = torch.full((1,), 4.0, requires_grad=True)
+    root = x.sqrt()
+    assert _torch.saved(root.grad_fn, "result") == 2 and _torch.saved(root.grad_fn, "other") is None
+    root.backward()
+    assert _torch.saved(root.grad_fn, "result") is None
+
+
+def test_a_callback_runs_when_the_backward_pass_has_ended():
+    x, seen = torch.ones(1, requires_grad=True), []
+    doubled = x * 2
+    doubled.register_hook(lambda _: _torch.after_backward(lambda: seen.append(x.grad.item())))
+    doubled.backward()
+    assert seen == [2]
+
+
+def test_the_callees_of_a_function_that_passes_through_are_compiled():
+    def callee(x):
+        return x + 1, torch.compiler.is_compiling()
+
+    @_torch.passing_through
+    def passing(x):
+        return torch.compiler.is_compiling(), callee(x)[1]
+
+    def leaving(x):
+        _torch.leave_graph()
+        return x + 1
+
+    assert torch.compile(passing, backend="eager")(torch.ones(1)) == (False, True)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
+        torch.compile(leaving, backend="eager", fullgraph=True)(torch.ones(1))
 
 
 def test_an_entry_in_the_table_of_hooks_is_a_hook():

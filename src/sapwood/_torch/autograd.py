@@ -1,0 +1,55 @@
+"""Autograd's nodes, what they have saved, and the frames of its engine."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items() if name in ("apply", "apply_boxed")]
+MODULE_CALL_CODE = nn.Module._call_impl.__code__
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def running_node() -> Node | None:
+    """The autograd node that this thread is running."""
+    node: Node | None = torch._C._current_autograd_node()
+    return node
+
+
+def node_number(node: Node) -> int:
+    """A node's place in the order in which its thread made nodes."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """The number that this thread's next node will get. An operator's own node is made before it is dispatched."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def saved_input(node: Node) -> Tensor | None:
+    """The first argument of a node's forward call, if the node kept it and reading it has no side effect."""
+    saved = getattr(node, "_raw_saved_self", None)
+    if saved is None or getattr(saved, "unpack_hook", None) is not None:
+        return None
+    with contextlib.suppress(Exception):  # torch 2.6 does not show the hook, which may refuse a second reading
+        return cast(Tensor, node._saved_self)  # type: ignore[attr-defined]
+    return None
+
+
+def saved(node: Node, name: str) -> Any:
+    """What a node kept under `name` for the backward pass; None where reading it would have a side effect, or fail."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # it has been freed, or written to
+        return None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook inside a backward pass: call `callback` when that pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

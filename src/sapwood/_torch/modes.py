@@ -1,0 +1,60 @@
+"""The modes, autocast and transforms that are on in this thread."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+
+def is_faking() -> bool:
+    """Whether operators run on fake tensors now, as they do while DTensor works out a sharding."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """A block that no dispatch mode sees."""
+    return _python_dispatch._disable_current_modes()
+
+
+def take_off_stack(mode: object) -> bool:
+    """Remove a function mode from this thread's stack, wherever in it that is. False if it is not there."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+    return any(other is mode for other in modes)
+
+
+def put_on_stack(mode: object) -> None:
+    """Put a function mode below those that a block has entered, and so will pop, and above the default device's."""
+    if not torch._C._len_torch_function_stack():
+        return torch._C._push_on_torch_function_stack(mode)
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes.insert(len(modes) - (bool(modes) and modes[-1] is default), mode)
+    for each in reversed(modes):
+        torch._C._push_on_torch_function_stack(each)
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    """The types of device for which autocast is on, each with its dtype."""
+    return tuple(
+        [(kind, torch.get_autocast_dtype(kind)) for kind in _device_types() if torch.is_autocast_enabled(kind)]
+    )
+
+
+@functools.cache
+def _device_types() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(("cpu", "cuda", torch._C._get_accelerator().type)))
+
+
+def is_in_transform() -> bool:
+    """Whether this thread is inside `vmap`, `torch.func.grad` or their like."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+"""Runs a torch function past its own check for a function mode. Older releases cannot."""
