@@ -12,8 +12,8 @@ from sapwood.integrations.watch import Watch
 
 def sum_up(watch: Watch, rank: int) -> None:
     """`rank` is that of a process which never trained with others."""
-    rank = rank if watch.loop.rank is None else watch.loop.rank
-    own = [finding for finding in watch.guard.findings if finding.rank == rank or watch.loop.rank is None]
+    known = watch.loop.members.rank
+    rank, own = rank if known is None else known, [each for each in watch.guard.findings if known in (None, each.rank)]
     with contextlib.suppress(ValueError, OSError):  # the script may have closed either stream
         sys.stdout.flush()
         for finding in own:

@@ -19,7 +19,7 @@ from sapwood._observe.calls import tensors_in
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 from sapwood.guard.step.training import Training
 from sapwood.guard.tape import inputs as naming
-from sapwood.guard.tape.checks import Check, checks_behind, raising_place
+from sapwood.guard.tape.conditions import Condition, conditions_behind, raising_place
 from sapwood.guard.tape.entries import Entry, Slot, Source, decoded, tensors_of
 from sapwood.guard.tape.places import Place
 from sapwood.guard.tape.slicing import only_fetches, sliced
@@ -42,7 +42,7 @@ class TapeSource:
     def explains(self, error: BaseException) -> bool:
         """Take `error` as the end of the step. False if the tape has nothing to do with it."""
         self.error = error
-        return self._failed_entry() is not None or bool(checks_behind(error, self.tape))
+        return self._failed_entry() is not None or bool(conditions_behind(error, self.tape))
 
     def rerun(self) -> Rerun:
         self._rerun = self._rerun or self._build()
@@ -55,9 +55,9 @@ class TapeSource:
 
     def _build(self) -> Rerun:
         tape, error, last = self.tape, self.error, self._failed_entry()
-        checks = checks_behind(error, tape) if error is not None and last is None else []
+        conditions = conditions_behind(error, tape) if error is not None and last is None else []
         entries = [*tape.entries, *filter(None, [last])]
-        wanted = [check.slot for check in checks] + [slot for slots in tape.result.values() for slot in slots]
+        wanted = [each.slot for each in conditions] + [slot for slots in tape.result.values() for slot in slots]
 
         def is_root(entry: Entry) -> bool:
             return entry is last or (entry.kind in ("effect", "forward") and not entry.is_old)
@@ -79,7 +79,11 @@ class TapeSource:
         own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
         live = {slot: slot.ref() for slot in inputs if id(slot.ref()) in own}
         values, paths, indices = naming.named({s: v for s, v in inputs.items() if s not in live}, kept, _frames(error))
-        ending = (error, raising_place(error), checks) if error is not None and (checks or last is not None) else None
+        ending = (
+            (error, raising_place(error), conditions)
+            if error is not None and (conditions or last is not None)
+            else None
+        )
         # A lone batch whose parts have names is passed by position, as it is to a step function.
         lone = next(iter(values)) if len(values) == 1 and isinstance(next(iter(values.values())), Mapping) else None
         arguments: Arguments = ((), values) if lone is None else ((values[lone],), {})
@@ -99,13 +103,13 @@ class _Playback:
     lone: str | None
     live: dict[Slot, Tensor]
     result: dict[str, list[Slot]]
-    ending: tuple[BaseException, Place | None, list[Check]] | None
+    ending: tuple[BaseException, Place | None, list[Condition]] | None
 
     def run(self, /, *batch: Any, **inputs: Any) -> dict[str, Any]:
         inputs = inputs if self.lone is None else {self.lone: batch[0]}
         values = self.live | {slot: tree.get(inputs, *path) for slot, path in self.paths.items()}
         last_uses = {slot: entry for entry in self.entries for slot in (*entry.outputs, *entry.inputs)}
-        for slot in (*(s for slots in self.result.values() for s in slots), *(c.slot for c in self._checks())):
+        for slot in (*(s for slots in self.result.values() for s in slots), *(c.slot for c in self._conditions())):
             last_uses.pop(slot, None)
         for entry in self.entries:
             try:
@@ -116,16 +120,16 @@ class _Playback:
             for each in (*entry.outputs, *entry.inputs):
                 if last_uses.get(each) is entry:
                     values.pop(each, None)  # type: ignore[arg-type]
-        if self.ending is not None and self.ending[1] is not None and (checks := self._checks()):
+        if self.ending is not None and self.ending[1] is not None and (conditions := self._conditions()):
             # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
-            raise_if = functools.partial(_raise_if, self.ending[0], [check.holds for check in checks])
-            self.ending[1].call(None, raise_if, [values[check.slot] for check in checks], {})
+            raise_if = functools.partial(_raise_if, self.ending[0], [each.holds for each in conditions])
+            self.ending[1].call(None, raise_if, [values[each.slot] for each in conditions], {})
         found = {name: [values[slot] for slot in slots] for name, slots in self.result.items()}
         if "loss" in found:
             return found | {"loss": sum(loss.detach().reshape(()) for loss in found["loss"]) / len(found["loss"])}
         return found
 
-    def _checks(self) -> list[Check]:
+    def _conditions(self) -> list[Condition]:
         return self.ending[2] if self.ending else []
 
     def _raise_as_the_loop_did(self, error: Exception) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sapwood import _ranks, _torch
+from sapwood import _torch
 from sapwood._finite.reading import may_hold_non_finite
 from sapwood._observe.frames import variables_of
 from sapwood.guard.driver import Driver
@@ -20,11 +19,11 @@ from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.discovery import scaler_among
 from sapwood.guard.step.gate import closure_in, with_closure
 from sapwood.guard.step.index import gradients_of
-from sapwood.guard.step.training import why_unsupported
 from sapwood.guard.tape.entries import Entry, Kind, Rows
 from sapwood.guard.tape.playback import TapeSource
 from sapwood.guard.tape.tape import Tape
 from sapwood.integrations.watch import models, ranks
+from sapwood.integrations.watch.members import CannotWatch, Members
 from sapwood.integrations.watch.recorder import Recorder
 from sapwood.tree.walk import flatten
 
@@ -44,19 +43,12 @@ class Loop:
 
     def __init__(self, driver: Driver) -> None:
         self.driver, self.training, self.tape = driver, driver.training, Tape()
-        self.training.names = []
-        self.recorder = Recorder(self.tape, self)
+        self.members, self.recorder = Members(driver, self.tape), Recorder(self.tape, self)
         self.updates = self.backward_passes = 0
         self.gave_up: str | None = None
-        self.rank: int | None = None
-        """This process's, once it is known to train with others."""
         self._source: TapeSource | None = None
-        self._modules: dict[int, bool] = {}  # those of the known models, and whether each has buffers
-        self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._called: set[int] = set()
-        self._local: set[int] = set()  # the optimizers that this rank may step without the others
         self._running: Entry | None = None
-        self._has_new_model = self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
+        self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
         self._update: tuple[Optimizer, FrameType, bool] | None = None
 
     # Calls that are one entry
@@ -64,7 +56,7 @@ class Loop:
     @_torch.passing_through
     def module(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         kind = self._meet(args[0], frame) if args else "call"
-        if not (args and self.rank is not None and models.is_redirected(args[0])):
+        if not (args and self.members.rank is not None and models.is_redirected(args[0])):
             return self._entry(function, args, kwargs, frame, kind)
         self.recorder.resume()
         try:
@@ -104,7 +96,7 @@ class Loop:
         with self._safely():
             if self.training.scaler is not scaler:
                 self.training.scaler = scaler
-                self._include()
+                self.members.include()
             self._open()
             self._is_scaled = True
             if name == "scale" and len(args) > 1 and isinstance(args[1], Tensor):
@@ -138,11 +130,7 @@ class Loop:
         """Let go of the models, which the loop may have deleted. Those still in use are found again."""
         if self.training.models and not self.tape.is_mid_step:
             self.step_aside()
-            self.training.optimizers.clear()
-            self.training.loose.clear()
-            self.training.scaler = None
-            models.keep_models(self.training, lambda model: False)
-            self._include()
+            self.members.forget_all()
 
     def step_aside(self) -> None:
         self.driver.abort(None)
@@ -163,13 +151,13 @@ class Loop:
         self._update = optimizer, frame, is_outermost
         self._meet_optimizer(optimizer, frame)
         if self.training.scaler is None and hasattr(optimizer, "found_inf"):  # a scaler that runs inside a module
-            self.training.scaler = scaler_among(
-                variables_of(each).get("self") for each, _ in traceback.walk_stack(frame)
-            )
-            self._include()
+            with self._safely():
+                owners = (variables_of(each).get("self") for each, _ in traceback.walk_stack(frame))
+                self.training.scaler = scaler_among(owners)
+                self.members.include()
         self._open()
-        if self._local and (call := self.driver.call):
-            call.gate.group = None if id(optimizer) in self._local else self.training.group(call.gate.plan.index)
+        if self.members.local and (call := self.driver.call):
+            call.gate.group = None if id(optimizer) in self.members.local else self.training.group(call.gate.plan.index)
         if not is_outermost:  # it is replayed with the call that it is part of
             if self._running is not None:
                 self._running.kind = "effect"
@@ -210,7 +198,7 @@ class Loop:
     def before_backward(self, roots: list[Tensor], frame: FrameType) -> None:
         with self._safely():
             if not (self.training.models or self.training.optimizers):
-                self._meet_loose_tensors()
+                self.members.meet_loose_tensors()
             self._open()
             if not self._is_scaled:
                 self._note_losses(roots)
@@ -261,6 +249,8 @@ class Loop:
             yield
         except NonFiniteError:
             raise
+        except CannotWatch as reason:
+            self._give_up(str(reason))
         except Exception as error:
             log.debug("the watch failed", exc_info=True)
             self._give_up(f"it failed with {error!r}")
@@ -289,50 +279,20 @@ class Loop:
 
     @_torch.uncompiled
     def _meet(self, module: nn.Module, frame: FrameType) -> Kind:
-        if id(module) not in self._modules and module not in self._strangers:
+        members = self.members
+        if id(module) not in members.has_buffers:
             with self._safely():
-                if models.adopt_module(self.training, module, frame):
-                    self._has_new_model = True
-                    self._include()
-                else:
-                    self._strangers.add(module)
-        if id(module) not in self._modules:
-            return "call"
-        self._called.add(id(module))
+                members.meet(module, frame)
+            if id(module) not in members.has_buffers:
+                return "call"
+        members.called.add(id(module))
         self._open()
-        return "forward" if self._modules.get(id(module)) and module.training else "call"
+        return "forward" if members.has_buffers[id(module)] and module.training else "call"
 
     def _meet_optimizer(self, optimizer: Optimizer, frame: FrameType) -> None:
-        if optimizer not in self.training.optimizers and "param_groups" in vars(optimizer):
+        if optimizer not in self.training.optimizers:
             with self._safely():
-                models.adopt_optimizer(self.training, optimizer, frame)
-                self._include()
-
-    def _meet_loose_tensors(self) -> None:
-        read = [leaf for entry in self.tape.entries for leaf in (*entry.args, *(slot.ref() for slot in entry.inputs))]
-        trained = {id(t): t for t in read if isinstance(t, Tensor) and t.requires_grad and t.is_leaf}
-        if trained.keys() != set(map(id, self.training.loose)):
-            self.training.loose[:] = trained.values()
-            self._include()
-
-    def _include(self) -> None:
-        if reason := next(filter(None, map(why_unsupported, self.training.models)), None):
-            return self._give_up(reason)
-        self._modules = {
-            id(m): next(m.buffers(), None) is not None for model in self.training.models for m in model.modules()
-        }
-        self.driver.include()
-        index = self.driver.index()
-        self.tape.devices = index.devices or None
-        if (group := self.training.group(index)) is None:
-            return None
-        if self.training.process_group is None:
-            self._local = {id(each) for each in self.training.optimizers if not ranks.is_shared(each, index)}
-        if self.rank is None:
-            self.rank = _ranks.rank()
-            if not ranks.are_all_watched(group):
-                self._give_up("not every rank is watched; start each with sapwood run, or open sw.watch() in each")
-        return None
+                self.members.meet_optimizer(optimizer, frame)
 
     def _note_losses(self, roots: list[Tensor]) -> None:
         for root in roots:
@@ -377,9 +337,7 @@ class Loop:
             finally:
                 self._source, self.recorder.is_busy = None, False
                 self.tape.end_step()
-            if self._has_new_model:
-                self._forget_idle_models()
-            self._called.clear()
+            self.members.end_step()
         return is_healthy
 
     def _close_by_hand(self, gradients: Sequence[Tensor] | None) -> None:
@@ -392,20 +350,6 @@ class Loop:
                 parameter.grad = parameter.detach().new_zeros(parameter.shape)
             for gradient in gradients or ():
                 gradient.zero_()
-
-    def _forget_idle_models(self) -> None:
-        """A loop that copies its model at each step must not have all the copies kept."""
-        self._has_new_model = False
-        index, count = self.driver.index(), len(self.training.models)
-        trained = {id(p) for p in index.parameters} - {id(p) for p in index.unowned}
-
-        def is_in_use(model: nn.Module) -> bool:
-            is_called = not self._called.isdisjoint(map(id, model.modules()))
-            return is_called or not trained.isdisjoint(map(id, model.parameters()))
-
-        models.keep_models(self.training, is_in_use)
-        if len(self.training.models) != count:
-            self._include()
 
     def _is_updating(self, frame: FrameType | None) -> bool:
         """Whether `frame` is inside the update that began last. If that has raised, it is taken as ended."""

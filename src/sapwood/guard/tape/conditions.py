@@ -23,7 +23,7 @@ from sapwood.guard.tape.tape import Tape
 _ABOUT_A_VALUE = re.compile(r"\bnans?\b|\binfs?\b|infinit|finite|invalid|converge", re.IGNORECASE)
 
 
-class Check(NamedTuple):
+class Condition(NamedTuple):
     slot: Slot
     value: bool | None
     """The truth value that the loop saw; None if it saw a NaN or Inf."""
@@ -32,9 +32,9 @@ class Check(NamedTuple):
         return not tensor.isfinite().all() if self.value is None else bool(tensor) == self.value
 
 
-def checks_behind(error: BaseException, tape: Tape) -> list[Check]:
+def conditions_behind(error: BaseException, tape: Tape) -> list[Condition]:
     """What the conditions around the raising lines, or the arguments of a solver that refused them, have read."""
-    found: list[Check] = []
+    found: list[Condition] = []
     for entry in _entries(error):
         frame = entry.tb_frame
         for node in _deciding(entry, error):
@@ -42,9 +42,9 @@ def checks_behind(error: BaseException, tape: Tape) -> list[Check]:
             here = {e.place: e for e in tape.escapes if e.place.code is frame.f_code and e.place.line in lines}
             for escape in here.values():
                 if isinstance(escape.value, bool) or not _is_finite(escape.value):
-                    found.append(Check(escape.slot, escape.value if isinstance(escape.value, bool) else None))
+                    found.append(Condition(escape.slot, escape.value if isinstance(escape.value, bool) else None))
             for name in (each.id for each in ast.walk(node) if isinstance(each, ast.Name)):
-                found += _checks_of(frame.f_locals.get(name, frame.f_globals.get(name)), tape)
+                found += _conditions_on(frame.f_locals.get(name, frame.f_globals.get(name)), tape)
     return found
 
 
@@ -75,10 +75,10 @@ def _deciding(entry: TracebackType, error: BaseException) -> Iterator[Any]:
             node = getattr(node, "parent", None)
 
 
-def _checks_of(value: Any, tape: Tape) -> list[Check]:
+def _conditions_on(value: Any, tape: Tape) -> list[Condition]:
     if isinstance(value, Tensor):
         slot = tape.known(value)
-        return [Check(slot, None)] if slot is not None and exact.find([_torch.local(value)])[0] else []
+        return [Condition(slot, None)] if slot is not None and exact.find([_torch.local(value)])[0] else []
     if not (
         exact.is_non_finite_number(value) or (isinstance(value, list) and any(map(exact.is_non_finite_number, value)))
     ):
@@ -86,7 +86,7 @@ def _checks_of(value: Any, tape: Tape) -> list[Check]:
     alike = [
         e for e in tape.escapes if isinstance(e.value, float) == isinstance(value, float) and not _is_finite(e.value)
     ]
-    return [Check(escape.slot, None) for escape in alike[-1:]]
+    return [Condition(escape.slot, None) for escape in alike[-1:]]
 
 
 def _is_finite(value: Any) -> bool:
