@@ -247,6 +247,13 @@ def test_a_callback_runs_when_the_backward_pass_has_ended():
     assert seen == [2]
 
 
+def test_a_leafs_hooks():
+    leaf = torch.ones(1, requires_grad=True)
+    with leaf.register_post_accumulate_grad_hook(print):
+        assert _torch.count_gradient_hooks(leaf) == 1
+    assert _torch.count_gradient_hooks(leaf) == _torch.count_gradient_hooks(torch.ones(1)) == 0
+
+
 def test_the_callees_of_a_function_that_passes_through_are_compiled():
     def callee(x):
         return x + 1, torch.compiler.is_compiling()

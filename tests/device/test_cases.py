@@ -48,7 +48,9 @@ def case(request, device, simulated):
 
     build.__wrapped__ = original.__wrapped__
     build.ops = original.ops | {f"foreach_{op}" for op in original.ops}  # an optimizer's default on an accelerator
-    build.raises = original.raises and (original.raises, IndexError)  # which is how a bad index is refused there
+    build.ops |= {"scatter"} if "one_hot" in original.ops else set()  # only on a CPU does it check its labels itself
+    build.raises = original.raises and (*sw.tree.leaves(original.raises), IndexError)  # as a bad index is there
+    build.says = original.says if original.nonfinite else None  # in other words, and at other operators
     return build
 
 

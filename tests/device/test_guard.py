@@ -65,6 +65,15 @@ def test_names_a_backward_fault(device, fused):
     assert origin(finding) == ORIGIN and (finding.rows, finding.weights) == ([3], "intact")
 
 
+def test_sees_an_update_that_the_backward_thread_makes(device):
+    model = nn.Linear(2, 1, bias=False).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+    guard = sw.Guard(model, optimizer)
+    guard(lambda x: model(x).sum().backward())(torch.tensor([3.0, 4]).to(device))
+    assert [step.grad_norm for step in guard.history] == [5]
+
+
 def test_replays_the_devices_random_state(device):
     model = nn.Linear(1, 1).to(device)
     torch.manual_seed(1)

@@ -16,8 +16,17 @@ from tests.integrations.watch.loops import line_of
 def test_any_way_to_update(device, simulated, loop):
     if simulated and loop is loops.recurrent:
         pytest.skip("the simulated device has no fused recurrent cells")
+    if simulated and loop is loops.updating_inside_backward:
+        pytest.skip("on the simulated device, an exception in backward aborts the process")
     with device:
         test_findings.test_any_way_to_update(loop)
+
+
+@pytest.mark.xfail(reason="the watch does not follow the backward pass to the device's thread yet")
+def test_sees_the_updates_that_the_backward_pass_makes(device):
+    with device, sw.watch() as guard:
+        loops.updating_inside_backward()
+    assert [bool(step.grad_norm) for step in guard.history] == [True] * 4
 
 
 def classifier(device, bad=False, labels=2):

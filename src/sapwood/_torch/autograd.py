@@ -50,6 +50,11 @@ def saved(node: Node, name: str) -> Any:
         return None
 
 
+def count_gradient_hooks(leaf: Tensor) -> int:
+    """How many hooks run as soon as a leaf has its gradient."""
+    return len(leaf._post_accumulate_grad_hooks or ())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From a hook inside a backward pass: call `callback` when that pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

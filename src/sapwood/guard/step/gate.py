@@ -166,6 +166,11 @@ class UpdateGate:
             self._probes.popitem()[1].remove()
         self._top = self._on_stop = None
 
+    def may_update_on_the_devices_thread(self) -> bool:
+        """Whether a parameter on an accelerator has a hook of the user's, as for an optimizer inside backward."""
+        index = self.plan.index
+        return index.is_on_accelerator and sum(map(_torch.count_gradient_hooks, index.parameters)) > len(self._probes)
+
     def after_backward(self) -> None:
         """Read the gradients of a step that updates by hand. Bad ones become zeros, since it would fail on None."""
         parameters = self.plan.index.parameters
@@ -188,7 +193,8 @@ class UpdateGate:
     @_torch.uncompiled
     def _hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _torch.leave_graph()
-        if threading.get_ident() != self._thread:
+        # An optimizer may step inside the backward pass, which an accelerator runs on a thread of its own.
+        if threading.get_ident() != self._thread and not (self.plan.index.is_on_accelerator and _torch.running_node()):
             return None
         return when_gradients_exist(lambda: self._before_update(optimizer), args, kwargs)
 
