@@ -22,7 +22,6 @@ def test_any_way_to_update(device, simulated, loop):
         test_findings.test_any_way_to_update(loop)
 
 
-@pytest.mark.xfail(reason="the watch does not follow the backward pass to the device's thread yet")
 def test_sees_the_updates_that_the_backward_pass_makes(device):
     with device, sw.watch() as guard:
         loops.updating_inside_backward()

@@ -87,6 +87,14 @@ def test_the_index_is_that_of_the_sample_whatever_the_loop_does_to_its_batch(pre
     assert finding.indices == [37] and "micro-batch" not in str(finding)
 
 
+def test_no_index_is_named_when_the_collate_function_sorts():
+    def by_label(samples):
+        return torch.utils.data.default_collate(sorted(samples, key=lambda sample: sample[1]))
+
+    finding = failure(functools.partial(loops.autoencoder, collate_fn=by_label), True, raises=RuntimeError)
+    assert len(finding.rows) == 1 and finding.indices is None
+
+
 def test_lbfgs():
     finding = failure(loops.with_closure, True, functools.partial(torch.optim.LBFGS, max_iter=2))
     assert (finding.step, finding.op, finding.weights) == (2, "sqrt", "intact")

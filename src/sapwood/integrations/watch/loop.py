@@ -19,13 +19,13 @@ from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.discovery import scaler_among
 from sapwood.guard.step.gate import closure_in, with_closure
 from sapwood.guard.step.index import gradients_of
-from sapwood.guard.tape.entries import Entry, Kind, Rows
+from sapwood.guard.tape.entries import Entry, Kind
 from sapwood.guard.tape.playback import TapeSource
 from sapwood.guard.tape.tape import Tape
 from sapwood.integrations.watch import models, ranks
+from sapwood.integrations.watch.batches import note_rows
 from sapwood.integrations.watch.members import CannotWatch, Members
 from sapwood.integrations.watch.recorder import Recorder
-from sapwood.tree.walk import flatten
 
 log = logging.getLogger("sapwood")
 
@@ -111,13 +111,7 @@ class Loop:
 
     def next_batch(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         batch = function(*args, **kwargs)
-        with contextlib.suppress(ValueError, TypeError):  # a container that cannot be taken apart
-            leaves, spec = flatten(batch, sort=False)
-            others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            rows = Rows(id(args[0]), _torch.yielded_indices(args[0]), others, spec)
-            for position, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
-                    self.tape.set_rows(leaf, (rows, position))
+        note_rows(self.tape, args[0], batch)
         return batch
 
     def new_ranks(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
@@ -202,6 +196,12 @@ class Loop:
             self._open()
             if not self._is_scaled:
                 self._note_losses(roots)
+
+    def around_backward(self) -> contextlib.AbstractContextManager[Any]:
+        """An update inside the pass must come on this thread, which is the one that is watched."""
+        call = self.driver.call
+        is_needed = call is not None and call.gate.may_update_on_the_devices_thread()
+        return torch.autograd.set_multithreading_enabled(False) if is_needed else contextlib.nullcontext()
 
     def after_backward(self, gradients: Sequence[Tensor] | None) -> None:
         self.backward_passes += 1

@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol
 
@@ -27,6 +28,8 @@ class Listener(Protocol):
     """Is told of the calls that begin and end a step."""
 
     def before_backward(self, roots: list[Tensor], frame: FrameType) -> None: ...
+
+    def around_backward(self) -> AbstractContextManager[Any]: ...
 
     def after_backward(self, gradients: Sequence[Tensor] | None) -> None: ...
 
@@ -186,7 +189,8 @@ class Recorder(TorchFunctionMode):
         trains = what.effect == "backward"
         self.listener.before_backward(roots if trains and not has_seed else [], frame)
         entry = self.begin(function, args, kwargs, frame, "effect" if trains else "call", draws=True)
-        result = self.run(entry, function, args, kwargs, frame)
+        with self.listener.around_backward():
+            result = self.run(entry, function, args, kwargs, frame)
         frees = not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
         if trains or (frees and all(map(self._is_weight, tensors_in(args[1])))):
             self.tape.differentiated(filter(None, map(self.tape.known, roots)), frees=frees)
