@@ -85,3 +85,18 @@ def test_in_the_wrong_order(acts, says):
 def test_in_a_right_order(acts):
     report = checked(ordered, *acts.split(", "))
     assert report.problems == [] and "bad-clipping" in report.checked
+
+
+@healthy
+def test_gradients_that_are_put_in_place_by_hand():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for x, y in batches():
+        gradients = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad.copy_(gradient)
+        clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    return model

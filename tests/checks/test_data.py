@@ -72,3 +72,25 @@ def test_epochs_of_a_tiny_dataset(count):
 
     report = checked(program)
     assert report.problems == [] and "repeated-data" in report.checked
+
+
+@bug("repeated-data")
+def test_a_draw_that_the_batch_only_tells_of(bug):
+    class Turned(Noisy):
+        def __getitem__(self, index):
+            angle = super().__getitem__(index)[0][0]
+            return {"x": torch.arange(D).add(index + angle).sin(), "y": index % C, "angle": angle}
+
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in from_workers(Turned(lambda: 0 if bug else get_worker_info().id)):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+        optimizer.step()
+    return model
+
+
+@healthy
+def test_labels_that_are_sorted():
+    labels = torch.cat([torch.arange(N).roll(turn).repeat(5) % C for turn in range(2)])
+    return train(mlp(), data=from_workers(TensorDataset(torch.randn(len(labels), D), labels)))

@@ -73,3 +73,17 @@ def test_pseudo_labels_and_samples_in_train_mode():
         return F.cross_entropy(model(x + 0.1), guessed)
 
     return train(model, loss)
+
+
+@bug("train-mode-in-eval", says="Call eval()")
+def test_a_validation_whose_batches_are_stacked(bug):
+    model, held_out = mlp(C, D, nn.Dropout()), batches(steps=3)
+
+    def validate():
+        model.train(bug)
+        with torch.no_grad():
+            scores = torch.stack([model(x) for x, _ in held_out]).flatten(0, 1)
+            F.cross_entropy(scores, torch.cat([y for _, y in held_out])).item()
+        model.train()
+
+    return train(model, after=validate)

@@ -162,3 +162,21 @@ def test_a_teacher_that_is_an_average():
 def test_a_penalty_that_is_met():
     model = Net(lambda m, x: (m.a(x), m.b(x)), a=mlp(), b=mlp())
     return train(model, lambda x, y: F.cross_entropy(model(x)[0], y) + (model(x)[1] - 50).relu().mean())
+
+
+@bug("no-gradient", "adapter.weight", "no_grad")
+def test_an_adapter_in_a_backbone_that_runs_under_no_grad(bug):
+    def forward(m, x):
+        with torch.set_grad_enabled(not bug):
+            x = m.body(x) + m.adapter(x)  # <- here
+        return m.head(x)
+
+    model = Net(forward, body=mlp(H).requires_grad_(False), adapter=nn.Linear(D, H, bias=False), head=nn.Linear(H, C))
+    return train(model, optimizer=torch.optim.Adam([p for p in model.parameters() if p.requires_grad]))
+
+
+@healthy
+def test_a_head_whose_result_the_model_drops():
+    return train(
+        Net(lambda m, x: (m.extra(h := m.body(x)), m.head(h))[1], body=mlp(H), extra=mlp(2, H), head=mlp(C, H))
+    )

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import sapwood as sw
 from tests.checks.programs import (
     C,
     D,
@@ -191,3 +192,15 @@ def test_a_translation_model_without_its_mask(bug):
     both = nn.Transformer(H, 2, 1, 1, 16, batch_first=True)
     model = Net(forward, embed=nn.Embedding(V, H), both=both, head=nn.Linear(H, V))
     return train(model, lambda x, _: F.cross_entropy(model(x.flip(1), x[:, :-1]).mT, x[:, 1:]), texts())
+
+
+@healthy
+def test_scores_of_pairs_beside_each_samples_own_output():
+    model = Net(lambda m, x: (h := m.body(x), h.sum(1).softmax(0), (h @ h.T).softmax(0)), body=mlp())
+    return train(model, lambda x, _: sum(output.square().mean() for output in model(x)))
+
+
+def test_a_model_that_has_gone_nan_is_not_said_to_be_checked():
+    with sw.check() as report:
+        train(mlp(), data=[(x / 0, y) for x, y in batches()])
+    assert "outputs are NaN; sapwood run explains" in report.not_checked["batch-mixing"]

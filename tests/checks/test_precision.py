@@ -113,3 +113,9 @@ def test_whole_numbers_that_are_no_positions():
         return pixels.mean(1) / lengths + audio[:, 0] / 3e4 + mask[1, 0] + torch.arange(600).sin().bfloat16()[-N:]
 
     return timed(code)
+
+
+@healthy
+def test_a_mean_over_lengths_in_bfloat16():
+    model = Net(lambda m, x, lengths: m.head(x / lengths.bfloat16()[:, None]), head=mlp())
+    return train(model, lambda x, y: torch.nn.functional.cross_entropy(model(x, torch.randint(300, 999, (N,))), y))

@@ -15,6 +15,7 @@ from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
 from sapwood.guard.step.index import gradients_of
 
+_LATE = "on gradients that an update had already used"
 _HIGHEST_LIMIT = 100
 """A higher limit is a way to read the norm, or has been multiplied by the loss's scale."""
 
@@ -54,11 +55,12 @@ class BadClipping(Check):
         elif "unscale" in op:
             for clip in self._clipped.on(inputs(call)):
                 clip.scale = 1 / float(call.named()["inv_scale"])
+        elif call.site.phase == "forward":  # the script puts gradients in place by itself
+            self._stepped.set(call.written(), None)
 
     def _begin(self, given: dict[str, Any]) -> _Clip:
         gradients = given.get("grads", [])
-        late = "on gradients that an update had already used"
-        idle = late if len(self._stepped.on(gradients)) == len(gradients) else None
+        idle = _LATE if len(self._stepped.on(gradients)) == len(gradients) else None
         limit = float(given.get("max_norm", given.get("clip_value", 0)))
         clip = _Clip(self.run.updates, limit, idle if gradients else "with no gradient to clip")
         self._clipped.set(gradients, None if clip.idle else clip)
@@ -106,6 +108,7 @@ class BadClipping(Check):
         unclipped = any(len(updates) >= ENOUGH and not any(updates[1:]) for updates in self._were_clipped.values())
         if unclipped and is_usual(clips) and all(clip.idle for clip in clips[1:]):
             count = sum(clip.idle == clips[-1].idle for clip in clips)
-            fix = "Clip between backward() and step(), and pass this optimizer's parameters afresh: a generator serves "
-            return f"In {count} of {len(clips)} calls it ran {clips[-1].idle}.", fix + "only once."
+            fix = "Clip the optimizer's parameters between backward() and step()."
+            fix += "" if clips[-1].idle == _LATE else " Pass them afresh: a generator serves only once."
+            return f"In {count} of {len(clips)} calls it ran {clips[-1].idle}.", fix
         return None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from sapwood._observe.calls import Call
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import users_frame
 from sapwood._text import counted
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs, sampled_rows
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import Check, NotMade, Run
+from sapwood.checks.run import Backward, Check, NotMade, Run
+
+_MOST_FIELDS = 16
 
 
 class RepeatedData(Check):
@@ -36,13 +41,22 @@ class RepeatedData(Check):
             return
         if site.phase == "forward" and site.op != "lift_fresh":
             for tensor in inputs(call):
-                if tensor.ndim and not tensor.requires_grad and not self._known.get(tensor):
-                    self._known.set(tensor, True)
-                    self._read(tensor)
+                self._read(tensor)
         if not call.schema.is_view or site.op == "lift_fresh":
             self._known.set(result, True)
 
-    def _read(self, tensor: Tensor) -> None:
+    def before_backward(self, backward: Backward) -> None:
+        """A field that only tells what the dataset drew, such as an angle, is read by no operator."""
+        frame = users_frame(sys._getframe())
+        for batch in variables_of(frame).values() if frame else ():
+            if type(batch) is dict and len(batch) <= _MOST_FIELDS:
+                for value in batch.values():
+                    self._read(value)
+
+    def _read(self, tensor: Any) -> None:
+        if not isinstance(tensor, Tensor) or not tensor.ndim or tensor.requires_grad or self._known.get(tensor):
+            return
+        self._known.set(tensor, True)
         if (values := sampled_rows(tensor)).numel():
             field = stack.here(), len(tensor), tensor.ndim, tensor.dtype
             self._reads[field, self.run.backwards] += 1
@@ -55,7 +69,8 @@ class RepeatedData(Check):
         for (place, rows, *_), digests in fields.items():
             runs = [len(list(run)) for digest, run in itertools.groupby(digests) if digest is not None]
             times = math.gcd(*runs[:-1])
-            if times >= 2 and runs[-1] <= times and sum(runs) > len(digests) / 2:
+            is_regular = times >= 2 and runs[-1] <= times and (len(runs) > 2 or times <= 4)
+            if is_regular and sum(runs) > len(digests) / 2:
                 message = f"A field of {counted(rows, 'row')} came {times} times in a row with the same values, in "
                 message += f"separate tensors: {len(digests)} batches held {len(set(digests))} different ones."
                 fix = "Give each DataLoader worker its own part of the data and its own seed, from get_worker_info()."
@@ -64,5 +79,5 @@ class RepeatedData(Check):
 
 def _digest(values: Tensor) -> int | None:
     """None for values so plain, such as masks, positions or sorted labels, that they may well repeat."""
-    varied = len(values.unique()) >= 3 and (len(values) == 1 or (values != values[0]).any())
+    varied = len(values.unique()) >= 4 if len(values) == 1 else (values != values[0]).any()
     return hash(values.numpy().tobytes()) if varied else None

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import linecache
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,9 +41,10 @@ class _Inference:
 
     model: nn.Module
     act: str
-    samples: set[int] = field(default_factory=set)
+    samples: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """How often each came between two updates."""
     scored: bool = False
-    on_purpose: bool = False
+    teaches: bool = False
 
 
 class TrainModeInEval(Check):
@@ -72,10 +74,10 @@ class TrainModeInEval(Check):
             return
         self._evaluated |= not module.training
         if self._act and torch.is_grad_enabled():
-            self._trained_on |= _samples(arguments)
+            self._trained_on.update(_samples(arguments))
         elif self._act:
             inference = self._inferences.setdefault(stack.here(), _Inference(module, self._act))
-            inference.samples |= _samples(arguments)
+            inference.samples.update((sample, self.run.updates) for sample in _samples(arguments))
             inference.scored |= self._scored_inside
             self._outputs.set(tensors_of(result), inference)
         self._act, self._scored_inside = None, False
@@ -84,10 +86,7 @@ class TrainModeInEval(Check):
         tensors, op = inputs(call), call.site.op
         for inference in set(self._outputs.on(tensors)):
             self._outputs.set(result, inference)
-            teaches = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-            draws = self._outputs.on([tensor for tensor in tensors if tensor.ndim > 1])
-            is_sampled = op.startswith(("var", "std")) or (op in ("stack", "add") and len(draws) > 1)
-            inference.on_purpose |= teaches or (is_sampled and not self.run.running)
+            inference.teaches |= torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
             targets = [tensor for tensor in tensors if tensor.ndim and self._outputs.get(tensor) is None]
             is_compared = op in ("eq", "sub") and len(tensors) == 2 and tensors[0].shape == tensors[1].shape
             inference.scored |= bool(targets) and (is_compared or _is_loss(call))
@@ -103,8 +102,9 @@ class TrainModeInEval(Check):
             fix = "Make it follow eval(): pass training=self.training, or a dropout_p of 0, or use a registered layer."
             yield self.problem(module, site, f"{act} although the module was in eval mode.", fix)
         for place, each in self._inferences.items():
-            is_held_out = each.samples.isdisjoint(self._trained_on)  # else it serves training, as a rollout does
-            if each.scored and is_held_out and not each.on_purpose and self.run.trains(each.model):
+            serves_training = each.teaches or any(sample in self._trained_on for sample, _ in each.samples)
+            is_monte_carlo = each.samples.total() >= 2 * len(each.samples)
+            if each.scored and not serves_training and not is_monte_carlo and self.run.trains(each.model):
                 message = f"The model was scored under no_grad, on data that it did not train on. {each.act}."
                 yield self.problem(each.model, place, message, "Call eval() before evaluating, and train() after.")
 
@@ -125,9 +125,9 @@ def _is_loss(call: Call) -> bool:
     return "loss" in call.site.op or "cross_entropy" in call.site.op
 
 
-def _samples(arguments: Any) -> set[int]:
+def _samples(arguments: Any) -> list[int]:
     """Digests of the rows of a call's first tensor."""
-    return {hash(row.tobytes()) for tensor in tensors_of(arguments)[:1] for row in sampled_rows(tensor).numpy()}
+    return [hash(row.tobytes()) for tensor in tensors_of(arguments)[:1] for row in sampled_rows(tensor).numpy()]
 
 
 def _is_asked_for() -> bool:

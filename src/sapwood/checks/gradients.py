@@ -32,6 +32,8 @@ class _Cause(NamedTuple):
     fix: str
     may_freeze: bool = False
     """Whether it is also a way to hold a teacher or a backbone still."""
+    is_unrecorded: bool = False
+    """Whether the parameter itself is used under no_grad, which is the usual way."""
 
 
 _ON_PURPOSE = _Cause(Place(), "", "")
@@ -69,11 +71,12 @@ class NoGradient(Check):
             self._zeros.after(call, result)
 
     def returned(self, module: nn.Module, arguments: Any, result: Any) -> None:
-        """An output that the caller returns or keeps is there for whoever wants it, as BERT's pooled one is."""
+        """Notes the layers whose result could take their input's place. A head's, or one passed on, may go unused."""
         if self._is_following() and torch.is_grad_enabled():
             outputs = [tensor for tensor in tensors_of(result) if tensor.numel()]
             self._used.update(self._outputs.on([*outputs, *tensors_in(list(vars(module).values()))]))
-            if self.run.running and outputs and self._is_starved(module):
+            keeps_shape = outputs and [t.shape for t in tensors_of(arguments)[:1]] == [outputs[0].shape]
+            if self.run.running and keeps_shape and self._is_starved(module):
                 self._outputs.set(outputs, module)
                 self._called_at[module] = stack.here()
 
@@ -114,13 +117,22 @@ class NoGradient(Check):
             dropped = _Cause(self._called_at[module], reason, "Use the result, or remove the call.")
             self._causes = dict.fromkeys(map(id, module.parameters()), dropped) | self._causes
         teachers = self._teachers() if any(cause.may_freeze for cause in self._causes.values()) else set()
+        adapters = self._are_adapters()
         for key, parameter in self._starved.items():
             cause = self._causes.get(key, _ON_PURPOSE)
+            if cause.is_unrecorded and not adapters:
+                continue
             is_frozen = cause.may_freeze and (key in teachers or self.run.is_in_eval_mode(parameter))
             if cause.reason and not is_frozen and key not in self._learning and self._steps[key] >= ENOUGH:
                 state = "exactly zero" if key in self._reached else "None"
                 message = f"Its gradient was {state} in all {self._steps[key]} updates: {cause.reason}."
                 yield self.problem(parameter, cause.place, message, cause.fix)
+
+    def _are_adapters(self) -> bool:
+        """Whether the parameters without a gradient are a few that were picked for the optimizer from frozen ones."""
+        parameters = [parameter for model in self.run.called.values() for parameter in model.parameters()]
+        frozen = sum(p.numel() for p in parameters if not p.requires_grad and id(p) not in self.run.optimized)
+        return frozen > sum(parameter.numel() for parameter in self._starved.values())
 
     def _teachers(self) -> set[int]:
         """The parameters of the networks that learn nothing, and are built like one that does."""
@@ -207,8 +219,9 @@ def _cut(tensor: Tensor, made: Site | None, site: Site) -> _Cause | None:
             )
     if site.op == "normal":
         return _Cause(site, "the loss depends on it only through a sample, which has no gradient", _FLAT["normal",])
-    is_frozen = made is None or tensor.is_leaf or site.function  # as a part is that runs wholly under no_grad
-    return _ON_PURPOSE if is_frozen else _lost(site, "no_grad")
+    if site.function:  # whose own backward decides
+        return _ON_PURPOSE
+    return _lost(site, "no_grad")._replace(is_unrecorded=tensor.is_leaf)
 
 
 def _lost(site: Site, op: str) -> _Cause:

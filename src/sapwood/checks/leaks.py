@@ -129,7 +129,7 @@ class _Leak(Check):
             except NotMade:
                 pass
             except Unsafe as error:
-                nothing = f"{type(probe.module).__name__} was not called again, since {error}"
+                nothing = f"{type(probe.module).__name__} was not tried, since {error}"
             except Exception as error:
                 nothing = f"{type(probe.module).__name__} raised {type(error).__name__} when it was called again"
         if not found:
@@ -155,10 +155,12 @@ class BatchMixing(_Leak):
             moves = [move for move in _moved(probe, {path: changed}) if move.shape[:1] == x.shape[:1] and move.any()]
             if not moves:
                 continue
-            mixed = [_along(move, 0) for move in moves if not _is_alone(move, len(x), row)]
+            mixed = [move for move in moves if not _is_alone(move, len(x), row)]
+            if len(mixed) < len(moves):  # beside the samples' own outputs, there may be weights or scores of pairs
+                mixed = [move for move in mixed if move.shape[1:2] not in ((), x.shape[:1])]
             if not mixed or self._is_time_first(probe, path):
                 return None
-            return self._explain(probe, path, changed, row, max(mixed, key=torch.count_nonzero))
+            return self._explain(probe, path, changed, row, _along(max(mixed, key=torch.count_nonzero), 0))
         raise NotMade
 
     def _is_time_first(self, probe: Probe, path: Any) -> bool:
@@ -189,8 +191,8 @@ class BatchMixing(_Leak):
         if op.endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
             is_one_set = step.shapes[0].numel() == size or others.max() > 2 * rows[row]  # a ranking, or a support set
             is_appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
-            if is_one_set or is_appended:  # as a discriminator appends the batch's spread
-                return None
+            if is_one_set or is_appended or "-packages" in (step.site.file or ""):
+                return None  # a discriminator appends the batch's spread, and a library has norms for graphs
         elif not (scrambled and op == "addmm") and _is_over_a_set(step, x):
             return None
         message = f"In eval mode, changing sample {row} of {size} moved the outputs of {int(others.count_nonzero())} "
@@ -210,7 +212,7 @@ def _is_over_a_set(step: _Step, x: Tensor) -> bool:
     op, pairs = step.site.op, (len(x), len(x))
     if x.ndim < (3 if x.is_floating_point() else 2) or (op == "convolution" and step.shapes[0][0] == 1):
         return True
-    if "attention" in op or "rnn" in op or (op in ("bmm", "baddbmm") and step.value.shape[-2:] == pairs):
+    if "attention" in op or "rnn" in op or ("bmm" in op and len(step.value) > 1 and step.value.shape[1:] == pairs):
         return False
     return step.value.shape[:2] == pairs or any(shape[-2:] == pairs for shape in (step.value.shape, *step.shapes))
 

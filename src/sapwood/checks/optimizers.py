@@ -98,7 +98,8 @@ class OptimizerParams(Check):
             updates = {min(unheld.updates) for unheld in made if id(unheld.parameter) not in self.run.optimized}
             if len(updates) >= ENOUGH:
                 message = f"In {len(updates)} updates this line made a new parameter, which took a gradient that no "
-                yield self.problem(None, place, message + "optimizer used.", "Make it once, in __init__.")
+                fix = "Make parameters once, in __init__. A computed weight needs no nn.Parameter around it."
+                yield self.problem(None, place, message + "optimizer used.", fix)
         left_out = [unheld.parameter for unheld in self._seen.values() if self._is_left_out(unheld)]
         for parameter in self.run.in_order(left_out):
             shape, seen = list(parameter.shape), counted(len(self._seen[id(parameter)].updates), "update")

@@ -53,7 +53,7 @@ class UpdateRounded(Check):
         self._made.clear()
 
     def after(self, call: Call, result: Any) -> None:
-        if call.site.op.removeprefix("foreach_") not in _ADDS or call.site.phase == "backward" or self.run.running:
+        if call.site.op.removeprefix("foreach_") not in _ADDS or call.site.phase == "backward":
             return
         optimizer = self.run.stepping if call.site.phase == "optimizer" else None
         if optimizer is not None and not type(optimizer).__module__.startswith(("torch.", "transformers.")):
@@ -78,7 +78,7 @@ class UpdateRounded(Check):
         each.rates.append(rate)
         each.moved |= now[0] != each.first[0]
         for term, first in zip(now[1:], each.first[1:], strict=False):
-            each.pushed |= term != first
+            each.pushed |= (term != first) & (now[0] != 0)
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates()
@@ -94,8 +94,8 @@ class UpdateRounded(Check):
             weight, pushed, stuck = named.get(each.tensor), each.pushed.sum(), (each.pushed & ~each.moved).sum()
             # Some biases, such as one before a norm, have only rounding noise for a gradient.
             is_bias = weight is not None and str(self.run.name(weight)).endswith("bias")
-            if pushed and stuck >= 0.9 * pushed and not is_bias:
-                size, dtype = each.first[0].abs().median(), str(each.tensor.dtype).removeprefix("torch.")
+            if pushed and stuck >= (0.9 if each.rates[-1] else 0.75) * pushed and not is_bias:
+                size, dtype = each.first[0][each.pushed].abs().median(), str(each.tensor.dtype).removeprefix("torch.")
                 message = f"{stuck:,} of {pushed:,} sampled elements never moved in {len(each.rates)} updates"
                 message += f" at a rate of {each.rates[-1]:.2g}." if each.rates[-1] else "."
                 message += f" Near {size:.2g}, {dtype} has steps of {size.nextafter(2 * size) - size:.2g}."
@@ -118,7 +118,6 @@ class PositionsRounded(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._looks = Counter[Site]()
-        self._counts = Marks[bool]()
         self._rounded = Marks[_Rounding]()
         self._found: dict[Site, _Rounding] = {}
 
@@ -126,12 +125,12 @@ class PositionsRounded(Check):
         op = call.site.op
         if call.site.phase != "forward" or call.schema.is_view or not isinstance(result, Tensor):
             return
-        if op == "sum":
-            self._counts.set(result, True)
         for rounding in self._rounded.on(tensors := inputs(call))[:1]:
-            if op in ("sin", "cos", "polar") or (rounding.is_per_sample and self.run.running):
+            is_feature = rounding.is_per_sample and self.run.running and op in ("addmm", "mm", "embedding", "index")
+            is_length = op == "div" and self._rounded.on(list(tensors_in(call.args[1])))
+            if op in ("sin", "cos", "polar") or is_feature:
                 self._found.setdefault(rounding.site, rounding)
-            elif not any(tensor.requires_grad for tensor in tensors):
+            elif not is_length and not any(tensor.requires_grad for tensor in tensors):
                 self._rounded.set(result, rounding)
         if result.dtype in _HALVES and op in _CASTS and self._looks[call.site] < 20:
             if op == "arange":
@@ -152,7 +151,7 @@ class PositionsRounded(Check):
         whole, left, worst = len(values.unique()), len(rounded.unique()), int((values - rounded).abs().argmax())
         message = f"{values[worst]:.0f} became {rounded[worst]:.0f} in {str(result.dtype).removeprefix('torch.')}"
         message += f", and {whole:,} distinct whole numbers became {left:,}." if left < whole else "."
-        is_per_sample = source.dtype is torch.int64 and source.numel() == len(source) and not self._counts.get(source)
+        is_per_sample = source.dtype is torch.int64 and source.numel() == len(source)
         rounding = _Rounding(site, self.module, message, is_per_sample)
         if left < whole and (values.diff() == 1).double().mean() > 0.9 and values.max() > 0:
             self._found.setdefault(site, rounding)

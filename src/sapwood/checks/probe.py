@@ -28,7 +28,7 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 
 
 class Unsafe(Exception):
-    """Says why calling a model again could disturb the run."""
+    """Says why calling a model again could disturb the run, or would tell nothing."""
 
 
 class Probe:
@@ -63,7 +63,10 @@ class Probe:
 
     @functools.cached_property
     def plain(self) -> list[Tensor]:
-        return self.outputs()
+        outputs = self.outputs()
+        if outputs and all(output.isnan().all() for output in outputs):
+            raise Unsafe("all its outputs are NaN; sapwood run explains that")
+        return outputs
 
     def module_at(self, site: Site) -> nn.Module:
         modules: dict[str | None, nn.Module] = dict(self.module.named_modules())
