@@ -36,8 +36,9 @@ def band_of(values: Sequence[float], what: What, size: float = 0.0) -> Band:
     values = [math.log(value) for value in values] if is_positive else values
     slope, noise = _line(values)
     lag = slope * min(len(values), _RECENT) / 2  # a median lags behind a trend
-    if slope < 0:  # the usual value comes down as far as the latest ones bear out, and the old ones are not common
-        usual = min(usual, max(latest, usual * math.exp(lag) if is_positive else usual + lag))
+    if slope < 0:  # the usual value follows a fall that is beyond the noise, and the old values are not common
+        fall = min(lag + 2 * noise, 0)
+        usual = min(usual, max(latest, usual * math.exp(fall) if is_positive else usual + fall))
         values = [value + slope * age for age, value in enumerate(reversed(values))]
     common = sorted(values)[-min(_COMMON, len(values))]
     if is_positive:
