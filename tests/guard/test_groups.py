@@ -42,6 +42,23 @@ def unable_to_list_its_shards(rank, wrap, folder):
         return one_fault(rank, wrap, folder)
 
 
+def raising(rank, wrap, folder):
+    """Both ranks have a bad label, since one that had none would wait for the other, with or without a guard."""
+    model, optimizer, _ = training(model=wrap(Model()))
+    guard = sw.Guard(model, optimizer, on_fault="skip", core_dir=folder)
+
+    @guard
+    def step(values, labels):
+        nn.functional.cross_entropy(model(values) * values["x"], labels).backward()
+        optimizer.step()
+
+    step(batch(), torch.zeros(8).long())
+    with pytest.raises(IndexError):
+        step(batch(), (torch.arange(8) == rank) * 9)
+    step(batch(), torch.zeros(8).long())
+    return [(finding.rows, finding.core_path.name) for finding in guard.findings]
+
+
 def joining(rank, group):
     model, optimizer, step = training(model=DistributedDataParallel(Model(), process_group=group))
     guard = sw.Guard(model, optimizer, on_fault="skip", core_dir=None)
@@ -89,6 +106,7 @@ def scenarios(rank, folder):
         "no shards": unable_to_list_its_shards(rank, sharded, folder),
         "failures": with_failures(rank, replicated, folder, FAILURES[::2])
         + with_failures(rank, sharded, folder, FAILURES[1::4]),
+        "raising": [raising(rank, wrap, folder / "raising") for wrap in (replicated, sharded)],
         "joining": joining(rank, group),
         "pipeline": pipeline(rank, group),
     }
@@ -108,7 +126,11 @@ def test_a_group_finds_its_fault_on_batches_of_their_own_sizes(results, kind):
 
 def test_a_stage_that_fails_on_one_rank_ends_in_the_same_finding_on_both(results):
     first, second = (result["failures"] for result in results)
-    assert first == second and len(first) > len(FAILURES)
+    assert first == second and len(first) > len(FAILURES[::2] + FAILURES[1::4])  # some fail on either rank
+
+
+def test_a_rank_that_raises_explains_that_alone_unless_it_needs_the_others(results):
+    assert [result["raising"] for result in results] == [[[([r], f"step-1-rank-{r}")], []] for r in (1, 2)]
 
 
 def test_under_join_each_rank_detects_by_itself_and_says_so(results):

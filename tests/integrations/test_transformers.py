@@ -106,6 +106,19 @@ def test_replays_do_not_move_what_a_subclass_counts(tmp_path):
     assert len(guard.findings) == 1 and trainer.tallies == {"train": list(range(4, 33, 4))}
 
 
+def test_an_id_out_of_range_is_explained(tmp_path):
+    class Looking(Wrapped):
+        def forward(self, x, id):
+            return super().forward(x * torch.ones(14)[id, None], id)
+
+    trainer = trainer_for(tmp_path)
+    trainer = InOrder(Looking(), arguments(tmp_path), train_dataset=trainer.train_dataset)
+    guard = guard_trainer(trainer, on_fault="skip", core_dir=None)
+    with pytest.raises(IndexError, match=r"index 14 at \[2\], \[3\]"):
+        trainer.train()
+    assert [(finding.step, finding.rows) for finding in guard.findings] == [(3, [2, 3])]
+
+
 def test_a_fault_in_the_optimizer(tmp_path):
     trainer = trainer_for(tmp_path, weight_decay=1e45, optim="adamw_torch")
     guard_trainer(trainer, snapshot=True, core_dir=None)

@@ -4,9 +4,12 @@ Any stage may fail, for lack of memory above all. The finding then says so, and 
 """
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
 
 from sapwood import _random, _ranks
 from sapwood._ranks import on_any
@@ -19,6 +22,7 @@ from sapwood.guard.blame.trace import Trace, find_origin, origin_call
 from sapwood.guard.core.write import CoreDirectory, Evidence
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.replay.replayer import Replayer, assist
+from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.report import advice, errors, unknown, wording
 from sapwood.guard.samples.search import SampleSearch
 from sapwood.guard.samples.trials import Narrowed, Trials, narrowed
@@ -97,14 +101,15 @@ class _Diagnosis:
         with self._stage("the replay"):
             if self.damage or raised.is_suspect(error):
                 self.replayer = Replayer.of(self.record)
-                with recovery.weights_rewound(self.record):
+                self.replayer.ends_at_backward = self._has_ddp_waiting(error)
+                with signals_held(), recovery.weights_rewound(self.record):
                     found = raised.find_cause(self.replayer, error, record=self.case.cores is not None)
         if found is not None and found[0].link is not None:
             self.trace = found[0]
             with recovery.schedule_kept(self.training):
                 self._undo()
                 return self._completed(self._with_origin(False)), True
-        with recovery.weights_rewound(self.record):
+        with signals_held(), recovery.weights_rewound(self.record):
             finding = self._bare_finding()
             if found is not None and found[1] is not None and raised.came_out_of_torch(error):
                 self.trace, self.refusal = found
@@ -119,6 +124,12 @@ class _Diagnosis:
                 return self._with_core(errors.unexplained(finding, error), self._gathered(True)), False
         return None
 
+    def _has_ddp_waiting(self, error: BaseException) -> bool:
+        """Whether DDP may have ended a forward pass, and would take a replay's backward pass for the one to average."""
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_replicated = bool(self.training.index().replicated)
+        return is_replicated and not self.damage and DistributedDataParallel.forward.__code__ not in codes
+
     @contextlib.contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         try:
@@ -127,7 +138,7 @@ class _Diagnosis:
             self.notes.append(f"{name} failed with {errors.summary(error)}")
 
     def _undo(self) -> None:
-        with self._stage("undoing the step"):
+        with signals_held(), self._stage("undoing the step"):
             self.recovery = recovery.undo(self.record, self.fault, unwound=self.case.unwound)
         self.recovery = replace(self.recovery, still_damaged=on_any(self.group, self.recovery.still_damaged)[0])
 
@@ -243,7 +254,7 @@ class _Diagnosis:
             call = call if alone is None or call is None else replace(call, born=alone)
         finding, cause = wording.with_origin(finding, self.trace, call, self._ending(), self.record.updates)
         del call  # the trial needs its memory
-        if cause is None or not cause.changes or origin.site is None:
+        if cause is None or not cause.changes or origin.site is None or replayer.ends_at_backward:
             return finding
         return replace(finding, fix=cause.advice(advice.tried(replayer, origin.site, cause.changes, self.damage)))
 
@@ -284,4 +295,5 @@ class _Diagnosis:
         alone = self.group is None and _ranks.world_size() > 1
         name = f"step-{finding.step}" + f"-rank-{finding.rank}" * alone
         refused = self.refusal.call if self.refusal else None
+        refused = refused if refused and refused.schema.gives_tensors else None  # linalg's check has only a code
         return cores.write(name, finding, self.record, Evidence(self.trace, call, refused, whole))

@@ -119,6 +119,24 @@ def test_ctrl_c_in_a_replay_leaves_the_live_state_and_a_guard_that_works(handle,
     assert optimizer.state[model.encoder.weight]["step"] == 2
 
 
+def test_a_signal_waits_while_a_snapshot_is_in_the_place_of_the_weights(handle):
+    model, optimizer, inner = training()
+    seen, runs = [], []
+    handle(signal.SIGTERM, lambda *_: seen.append(state_of(model)))
+
+    @sw.Guard(model, optimizer, snapshot=True)
+    def step(values, index):
+        inner(values)
+        runs.append(None)
+        if len(runs) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return values["x"][0, index]
+
+    with pytest.raises(IndexError):
+        step(batch(), torch.arange(8))
+    assert_same(seen, [state_of(model)])
+
+
 def hooks_of(model, optimizer):
     tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
     tables += [module._forward_pre_hooks for module in model.modules()]
@@ -133,7 +151,8 @@ def test_ctrl_c_at_any_call_of_a_healthy_step_leaves_no_hook(is_first):
 
         def count(frame, event, _):
             nonlocal calls
-            calls += event == "call" and "sapwood" in frame.f_code.co_filename
+            is_closing = frame.f_code.co_name == "<genexpr>"  # where Python would swallow the interrupt
+            calls += event == "call" and "sapwood" in frame.f_code.co_filename and not is_closing
             if calls == at:
                 raise KeyboardInterrupt
 

@@ -233,10 +233,9 @@ class Blame(Observer):
             return copies[id(tensor)]
 
         args, kwargs, named = substituted((call.args, call.kwargs, call.named()), keep)
-        kept = OriginCall(call.operator, args, kwargs, named, keep(output), born, position)
-        if call.schema.written:
-            is_safe = call.index == self._until and self._lines.has_made(output)
-            kept.output = output.detach() if is_safe else output.detach().clone()
+        is_safe = call.index == self._until and (not call.schema.written or self._lines.has_made(output))
+        made = output.detach() if is_safe else output.detach().clone()
+        kept = OriginCall(call.operator, args, kwargs, named, made, born, position)
         if (node := _torch.running_node()) is not None and (saved := _torch.saved_input(node)) is not None:
             kept.forward_input = keep(_torch.untransformed(_torch.local(saved)))
         if call.index - self._lost_eps[0] <= _REACH:

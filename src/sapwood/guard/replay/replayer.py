@@ -98,6 +98,7 @@ class Replayer:
     """Until a replay is seen to make no collective."""
     live_error: BaseException | None = None
     """Its frames hold the live step's activations. They are kept for a debugger unless a replay lacks their memory."""
+    ends_at_backward: bool = False
 
     @classmethod
     def of(cls, record: StepRecord) -> "Replayer":
@@ -174,6 +175,7 @@ class Replayer:
             writes.leave_gradients_of(index.parameters)
             weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
             gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed)
+            gate.ends_at_backward = self.ends_at_backward
             undoing.enter_context(self._others.kept(gate.optimizers))
             undoing.callback(_undo, index, writes, weights, outcome)
             if self.overflowed and training.scaler is not None:

@@ -36,6 +36,7 @@ class ReplayGate(Observer):
         self.damaged: DamagedTensors = {}
         self.losses: list[Tensor] = []
         self.reached = 0
+        self.ends_at_backward = False
         self.optimizers = set(training.optimizers)
         """These, and every other that has been stepped."""
         self._thread = threading.get_ident()
@@ -51,6 +52,8 @@ class ReplayGate(Observer):
                 self._after(optimizer)
 
     def before(self, call: Call) -> None:
+        if self.ends_at_backward and call.site.phase == "backward":
+            raise Stop(self)
         if call.schema.name == "ones_like" and call.site.phase == "backward" and _torch.running_node() is None:
             self.losses.append(call.args[0].detach())  # the seed of a backward pass
         elif self.scaled and call.site.op == "amp_foreach_non_finite_check_and_unscale":
