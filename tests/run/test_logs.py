@@ -182,6 +182,14 @@ def test_a_full_disk_is_said_once_and_stops_nothing(capsys):
     assert (out, err.count("cannot write to the log /dev/full")) == ("one\ntwo\n", 1)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_that_also_holds_stderr_stops_nothing():
+    script = "import logging, sapwood; sapwood.run.log_to('/dev/full'); logging.info('one'); print('went on')"
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=full, text=True)
+    assert done.stdout == "went on\n"
+
+
 @pytest.mark.parametrize(("room", "torn"), [(0, 0), (20, 1)])
 def test_when_a_full_disk_has_room_again_the_next_record_starts_a_line(path, capsys, room, torn):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

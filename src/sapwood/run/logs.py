@@ -116,7 +116,8 @@ class _FileHandler(logging.Handler):
         except OSError as error:  # a full disk must not end the run, nor fill the console
             if not self.failed:
                 self.failed = True
-                print(f"cannot write to the log {printable(self.path)}: {error}", file=sys.stderr)
+                with contextlib.suppress(OSError):  # stderr may be a file on the same disk
+                    print(f"cannot write to the log {printable(self.path)}: {error}", file=sys.stderr)
         except Exception:
             if record.levelname != "PRINT":  # the report is printed, and would come back here
                 self.handleError(record)
