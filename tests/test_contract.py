@@ -35,8 +35,8 @@ def surface():
         for name in package.__all__:
             if package is sw or name not in sw.__all__:
                 yield from described(f"{package.__name__}.{name}", getattr(package, name))
-    yield from described("sapwood.integrations.transformers.guard_trainer", transformers.guard_trainer)
-    yield from described("sapwood.integrations.lightning.GuardCallback", lightning.GuardCallback)
+    for thing in (transformers.guard_trainer, transformers.replay, lightning.GuardCallback, lightning.replay):
+        yield from described(f"{thing.__module__}.{thing.__name__}", thing)
     for command in (check, demo, draw, replay, run, show):
         command.configure(parser := argparse.ArgumentParser(add_help=False))
         name = command.__name__.rpartition(".")[2]
