@@ -8,6 +8,8 @@ from pathlib import Path
 
 from benchmarks.harness import Row
 
+HEADER = "| Work | Peer | Ratio | 95% interval | Limit | Note |\n|---|---|---|---|---|---|"
+
 
 def measure(name: str) -> list[Row]:
     return list(importlib.import_module(f"benchmarks.bench_{name}").rows())
@@ -23,7 +25,7 @@ if __name__ == "__main__":
     known = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py"))
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"no benchmark named {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
-    print("| Work | Peer | Ratio | 95% interval | Limit | Note |\n|---|---|---|---|---|---|", flush=True)
+    print(HEADER, flush=True)
     for name in sys.argv[1:] or known:
         # Imported by name, so that the new process finds it.
         task = importlib.import_module("benchmarks.__main__").measure

@@ -12,9 +12,9 @@ from benchmarks.harness import Row, compare, median_interval, seconds
 
 # Each with its limit, its number of pairs, and the steps in one timing.
 WORKLOADS = {
-    "GPT-2": (workloads.gpt2, 1.02, 100, 1),
-    "ResNet-18": (workloads.resnet18, 1.04, 100, 1),
-    "MLP": (workloads.mlp, 1.12, 300, 10),
+    "GPT-2": (workloads.gpt2, 1.01, 100, 1),
+    "ResNet-18": (workloads.resnet18, 1.025, 100, 1),
+    "MLP": (workloads.mlp, 1.08, 300, 10),
 }
 
 
@@ -63,9 +63,15 @@ def own_time(work, model, optimizer, step, batch, steps, limit=None):
     )
 
 
-def healthy(name):
-    make, limit, pairs, repeat = WORKLOADS[name]
-    model, optimizer, step, batch = make()
+def placed(name, device):
+    with torch.device(device):
+        return WORKLOADS[name][0]()
+
+
+def healthy(name, device="cpu"):
+    _, limit, pairs, repeat = WORKLOADS[name]
+    model, optimizer, step, batch = placed(name, device)
+    limit = limit if device == "cpu" else None
     guarded = sw.Guard(model, optimizer, core_dir=None)(step)
     for _ in range(3):
         guarded(batch)
@@ -76,7 +82,8 @@ def healthy(name):
         ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 12),
     ]:
         yield compare(f"{name}: {work}", ours, "plain step", lambda: step(batch), limit=bar, pairs=count, repeat=repeat)
-    yield own_time(name, model, optimizer, step, batch, pairs * repeat // 6)
+    if device == "cpu":  # elsewhere the time in the guard is mostly the wait for the step's own kernels
+        yield own_time(name, model, optimizer, step, batch, pairs * repeat // 6)
 
 
 def scaled():
@@ -86,7 +93,7 @@ def scaled():
 
 
 def poisoned(batch):
-    return batch | {"count": batch["count"].index_fill(0, torch.tensor(5), 0)}
+    return batch | {"count": batch["count"].index_fill(0, torch.tensor(5, device=batch["count"].device), 0)}
 
 
 def explain(guarded, batch):
@@ -98,15 +105,16 @@ def explain(guarded, batch):
         raise AssertionError("no fault")
 
 
-def fault_time(name):
-    model, optimizer, step, batch = WORKLOADS[name][0]()
+def fault_time(name, device="cpu"):
+    model, optimizer, step, batch = placed(name, device)
     with tempfile.TemporaryDirectory() as cores:
         guarded = sw.Guard(model, optimizer, core_dir=cores)(step)
         ours, plain = lambda: explain(guarded, batch), lambda: step(batch)
         plain(), plain()
         ratios = [seconds(ours) / seconds(plain, 3) for _ in range(5)]
+    limit = 20 if device == "cpu" else None
     note = f"with its rows and core; {min(ratios):.1f} to {max(ratios):.1f}"
-    return Row(f"{name}: time to explain a fault", "plain step", statistics.median(ratios), limit=20, note=note)
+    return Row(f"{name}: time to explain a fault", "plain step", statistics.median(ratios), None, limit, note)
 
 
 def peak_bytes(name):

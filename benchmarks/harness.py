@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,10 +21,17 @@ class Row:
 
 
 def seconds(fn: Callable[[], object], repeat: int = 1) -> float:
-    start = time.perf_counter()
+    start = _now()
     for _ in range(repeat):
         fn()
-    return (time.perf_counter() - start) / repeat
+    return (_now() - start) / repeat
+
+
+def _now() -> float:
+    """The time, once a GPU that is in use has finished its work."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def median_interval(values: list[float]) -> tuple[float, float]:
