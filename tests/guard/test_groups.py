@@ -1,5 +1,7 @@
 """Two of three real ranks train in a group of their own, and things go wrong on one. No rank may be left waiting."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sapwood as sw
 from sapwood.guard.core import write
+from sapwood.guard.replay import undo
 from tests.guard.steps import ORIGIN, Model, batch, origin, training
 from tests.guard.test_properties import FAILURES, failing, survives
 from tests.ranks import on_ranks
@@ -39,6 +42,16 @@ def one_fault(rank, wrap, folder, **options):
 
 def unable_to_list_its_shards(rank, wrap, folder):
     with failing(write, "_states", MemoryError, 0 if rank == 1 else 1 << 30):
+        return one_fault(rank, wrap, folder)
+
+
+def failing_just_before_a_collective(rank, wrap, folder):
+    def before(self, call, original=undo.CopyOnWrite.before):
+        if rank == GUILTY and call.schema.namespace == "c10d":
+            raise MemoryError
+        original(self, call)
+
+    with mock.patch.object(undo.CopyOnWrite, "before", before):
         return one_fault(rank, wrap, folder)
 
 
@@ -106,6 +119,7 @@ def scenarios(rank, folder):
         "no shards": unable_to_list_its_shards(rank, sharded, folder),
         "failures": with_failures(rank, replicated, folder, FAILURES[::2])
         + with_failures(rank, sharded, folder, FAILURES[1::4]),
+        "collective": failing_just_before_a_collective(rank, sharded, folder),
         "raising": [raising(rank, wrap, folder / "raising") for wrap in (replicated, sharded)],
         "joining": joining(rank, group),
         "pipeline": pipeline(rank, group),
@@ -127,6 +141,11 @@ def test_a_group_finds_its_fault_on_batches_of_their_own_sizes(results, kind):
 def test_a_stage_that_fails_on_one_rank_ends_in_the_same_finding_on_both(results):
     first, second = (result["failures"] for result in results)
     assert first == second and len(first) > len(FAILURES[::2] + FAILURES[1::4])  # some fail on either rank
+
+
+def test_a_rank_that_fails_just_before_a_collective_has_not_promised_it(results):
+    first, second = (result["collective"] for result in results)
+    assert first == second and (first.op, first.weights) == (None, "intact")
 
 
 def test_a_rank_that_raises_explains_that_alone_unless_it_needs_the_others(results):

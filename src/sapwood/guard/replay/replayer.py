@@ -181,9 +181,9 @@ class Replayer:
             if self.overflowed and training.scaler is not None:
                 training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": _LOW_SCALE})
 
-            watcher = Watcher(
-                [lockstep, CheckBeforeLaunch(), gate, writes, *observers], training.roots, sys._getframe()
-            )
+            # `lockstep` comes last: once it has promised a collective, no other observer may fail before it.
+            watching = [CheckBeforeLaunch(), gate, writes, *observers, lockstep]
+            watcher = Watcher(watching, training.roots, sys._getframe())
             undoing.callback(watcher.locator.close)
             result = None
             try:
