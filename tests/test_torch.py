@@ -112,6 +112,14 @@ def test_unwatched_and_faking():
         assert _torch.is_faking()
 
 
+def test_a_mode_is_back_after_a_hidden_product():
+    loss = torch.ones(3, requires_grad=True).sin().prod()
+    _torch.hide_products([loss.grad_fn])
+    with Spy(lambda operator: operator) as spy:
+        loss.backward()
+    assert aten.cos.default in spy.seen and aten.cumprod.default not in spy.seen
+
+
 def test_what_a_saved_file_names(tmp_path):
     class Noting(pickle.Unpickler):
         def find_class(self, module, name):

@@ -77,7 +77,7 @@ def test_a_check_that_fails_is_not_made_and_the_rest_go_on(method, monkeypatch):
 
 def test_all_is_undone_after_an_error_and_the_report_is_filled():
     def state():
-        hooks = nn.modules.module._has_any_global_hook()
+        hooks = nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks
         return torch.autograd.backward, nn.Module.zero_grad, torch.optim.Optimizer.zero_grad, bool(hooks)
 
     two_bugs()
@@ -159,6 +159,17 @@ def test_layers_give_the_same_bits(layer, autocast):
         return train(model, loss, batches(40, D, steps=3))
 
     assert checked(program).problems == []
+
+
+@pytest.mark.parametrize("product", [torch.prod, torch.cumprod])
+def test_a_product_keeps_the_formula_of_its_gradient(product):
+    def gradient():
+        product(x := torch.linspace(0.5, 1.5, 400).view(50, 8).requires_grad_(), 1).sum().backward()
+        return x.grad
+
+    with sw.check():
+        under_check = gradient()
+    assert torch.equal(under_check, gradient())
 
 
 @healthy

@@ -1,11 +1,12 @@
 """The modes, autocast and transforms that are on in this thread."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 from torch.utils import _python_dispatch
 
 
@@ -17,6 +18,18 @@ def is_faking() -> bool:
 def unwatched() -> AbstractContextManager[Any]:
     """A block that no dispatch mode sees."""
     return _python_dispatch._disable_current_modes()
+
+
+def hide_products(nodes: Iterable[Node]) -> None:
+    """Keep the backward of `prod` and `cumprod` from the dispatch modes, under which it would round otherwise."""
+
+    def leave_modes(_: object) -> None:  # the engine puts them back after each node
+        while torch._C._len_torch_dispatch_stack():
+            _python_dispatch._pop_mode()
+
+    for node in nodes:
+        if node.name().startswith(("ProdBackward", "CumprodBackward")):
+            node.register_prehook(leave_modes)
 
 
 def take_off_stack(mode: object) -> bool:

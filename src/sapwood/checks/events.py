@@ -176,7 +176,7 @@ class Events(Observer):
             self._stop_if_enough()
             self.run.backwards += 1
             self._updated.clear()
-        nodes = _graph(losses)
+        _torch.hide_products(nodes := _graph(losses))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         if chosen := set(map(id, tensors_in(only))):
             leaves = [leaf for leaf in leaves if id(leaf) in chosen]
