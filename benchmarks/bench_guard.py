@@ -9,6 +9,7 @@ import torch
 import sapwood as sw
 from benchmarks import workloads
 from benchmarks.harness import Row, compare, median_interval, seconds
+from benchmarks.memory import peak_bytes
 
 # Each with its limit, its number of pairs, and the steps in one timing.
 WORKLOADS = {
@@ -117,24 +118,14 @@ def fault_time(name, device="cpu"):
     return Row(f"{name}: time to explain a fault", "plain step", statistics.median(ratios), None, limit, note)
 
 
-def peak_bytes(name):
-    """The most memory that tensors hold during a plain step, and during an explained one, from the profiler."""
-    model, optimizer, step, batch = WORKLOADS[name][0]()
+def fault_memory(name):
+    model, optimizer, step, batch = placed(name, "cpu")
     step(batch)
-    optimizer.zero_grad()
-    held = sum(t.nbytes for t in sw.tree.leaves([model.state_dict(), list(optimizer.state.values())]))
-
-    def peak(run):
-        with torch.profiler.profile(profile_memory=True) as profile:
-            run()
-        optimizer.zero_grad()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        changes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
-        return held + int(changes.cumsum(0).max())
-
+    plain = peak_bytes(lambda: step(batch), model, optimizer)
     with tempfile.TemporaryDirectory() as cores:
         guarded = sw.Guard(model, optimizer, core_dir=cores)(step)
-        return peak(lambda: step(batch)), peak(lambda: explain(guarded, batch))
+        ours = peak_bytes(lambda: explain(guarded, batch), model, optimizer)
+    return Row(f"{name}: memory to explain a fault", "plain step", ours / plain, None, 1.3, f"peer {plain >> 20} MiB")
 
 
 def rows():
@@ -144,7 +135,4 @@ def rows():
     yield from scaled()
     for name in ("GPT-2", "ResNet-18"):
         yield fault_time(name)
-        plain, ours = peak_bytes(name)
-        yield Row(
-            f"{name}: memory to explain a fault", "plain step", ours / plain, limit=2, note=f"peer {plain >> 20} MiB"
-        )
+        yield fault_memory(name)
