@@ -3,8 +3,6 @@ JOBS ?= 2
 BIN := .venv/bin
 
 OLDEST := .venv/oldest
-SLOWEST := pretrained or inductor or ranks or test_groups or test_clients or test_frameworks or test_lightning \
-	or test_page or test_properties or test_rollback or test_models or test_command.py or public_reports
 
 .PHONY: demo test test-oldest lint bench gpu
 
@@ -14,10 +12,10 @@ demo: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest -q -n $(JOBS)
 
-# The guard's, the watch's and the checks' tests on the oldest torch and transformers that are supported, less the
-# slowest of them. It needs micromamba.
+# The guard's, the watch's and the checks' tests on the oldest torch and transformers that are supported, less those
+# that need a download, a C++ compiler or a browser. It needs micromamba.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -q -n $(JOBS) -k "not ($(SLOWEST))" \
+	$(OLDEST)/bin/python -m pytest -q -n $(JOBS) -k "not (pretrained or inductor)" --ignore tests/guard/test_page.py \
 		tests/test_torch.py tests/test_random.py tests/finite tests/guard tests/checks tests/integrations
 
 # It installs and downloads nothing, so it runs in the environment that has your torch: make gpu PYTHON=...

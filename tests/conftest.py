@@ -19,12 +19,6 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.parent == Path(__file__).with_name("device") and not config.getoption("device")) or None
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if torch.__version__ < "2.7" and "fsdp" in item.name:
-            item.add_marker(pytest.mark.skip(reason="in torch 2.6, FSDP2 does not run on a CPU"))
-
-
 def pytest_collection_finish():
     """What has been imported by now stays to the end, so the collector need not walk it again and again."""
     gc.freeze()

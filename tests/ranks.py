@@ -16,6 +16,8 @@ import torch.distributed as dist
 def _main(rank, world_size, folder, fn, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):  # FSDP2 calls them; torch 2.6 lacks them
+        setattr(torch.cpu.Stream, name, lambda *_: None)
     try:
         dist.init_process_group(
             "gloo", f"file://{folder}/rendezvous", datetime.timedelta(seconds=90), world_size=world_size, rank=rank

@@ -83,9 +83,8 @@ def test_a_healthy_model_under_trainer(name, tmp_path):
 def test_a_decoder_that_attends_both_ways(tmp_path):
     def unmasked(model):
         for block in model.transformer.h:
-            block.attn.is_causal = False
             block.attn.register_forward_pre_hook(
-                lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+                lambda _, args, kwargs: (args, kwargs | {"attention_mask": torch.zeros(1, 1, 1, 1)}), with_kwargs=True
             )
         return model
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from sapwood import tree
 from sapwood._state.objects import capture
-from sapwood._torch import is_sharded
+from sapwood._torch import distributed_part, is_sharded
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import flatten
 
@@ -45,7 +45,7 @@ def put_back(
         if dotted(path) in unread:
             leaves[index] = targets[dotted(path)] = _blank(saved, model)
         elif model is not None and model.shape == saved.shape:
-            leaves[index] = _split(saved, model.device_mesh, model.placements)
+            leaves[index] = distributed_part(saved, model.device_mesh, model.placements)
     if read is not None:
         read(targets)
     return dict(spec.unflatten(leaves))
@@ -68,11 +68,4 @@ def _blank(saved: torch.Tensor, model: Any) -> torch.Tensor:
     if model is not None and model.shape == saved.shape:
         return torch.empty_like(model.detach(), dtype=saved.dtype)
     whole = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
-    return whole if model is None else _split(whole, model.device_mesh, None)
-
-
-def _split(whole: torch.Tensor, mesh: Any, placements: Any) -> torch.Tensor:
-    """This rank's part of a tensor that every rank holds. With no `placements`, all of it."""
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
+    return whole if model is None else distributed_part(whole, model.device_mesh, None)

@@ -1,12 +1,26 @@
-"""The insides of DDP and FSDP2."""
+"""The insides of the process group, DDP and FSDP2."""
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+
+
+def default_store() -> "distributed.Store":
+    """The key-value store through which the ranks have met."""
+    return distributed.distributed_c10d._get_default_store()
+
+
+def distributed_part(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
+    """This rank's part of a tensor that every rank holds. With no `placements`, all of it."""
+    from torch.distributed.tensor import distribute_tensor
+
+    can_split_locally = "src_data_rank" in inspect.signature(distribute_tensor).parameters  # torch 2.6 scatters
+    return distribute_tensor(whole.detach(), mesh, placements, **{"src_data_rank": None} if can_split_locally else {})
 
 
 def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:

@@ -94,7 +94,9 @@ def test_an_eps_of_zero_is_told(train, caplog):
     assert said(caplog)[0].startswith("Adam's eps of 1e-08 is 0 in float16")
 
 
-def test_a_resumed_run_is_the_whole_run(train):
+@pytest.mark.filterwarnings("ignore:Environment variable TORCH_FORCE")
+def test_a_resumed_run_is_the_whole_run(train, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # transformers 4.46 needs it for its random state
     data = samples(20, {2: [1]})  # only the second epoch can know it for a spike
     weights, whole = train(data, {"on_spike": "skip"}, epochs=2)
     train(data, {"on_spike": "skip"}, resume=False)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sapwood as sw
+from sapwood import _torch
 from sapwood.integrations.watch import ranks
 from tests.guard.steps import ORIGIN, Model, batch, origin
 from tests.guard.test_ranks import not_syncing, weights
@@ -66,7 +67,7 @@ def _on_a_rank(rank, folder):
     results["lightning"] = lightning(rank)
     torch.distributed.barrier()
     for key in "watched/0", "watched/1", f"all-watched/{hash((0, 1))}":
-        ranks._store().delete_key(f"sapwood/{key}")
+        _torch.default_store().delete_key(f"sapwood/{key}")
     torch.distributed.barrier()
     ranks.PATIENCE, watch = 0.2, sw.watch()
     with watch if rank == 0 else contextlib.nullcontext():
