@@ -22,7 +22,12 @@ def capture(devices: Iterable[torch.device] | None = None) -> RandomState:
 
     With no `devices`, it takes those of the accelerator, unless that is idle.
     """
-    state = {"python": random.getstate(), "numpy": _numpy_state(), "cpu": torch.default_generator.get_state()}
+    return {"python": random.getstate(), "numpy": _numpy_state(), **capture_torchs(devices)}
+
+
+def capture_torchs(devices: Iterable[torch.device] | None = None) -> RandomState:
+    """The same without Python's and NumPy's, from which no function of torch draws."""
+    state = {"cpu": torch.default_generator.get_state()}
     for device in _awake_devices() if devices is None else devices:
         module: Any = getattr(torch, device.type, None)
         if hasattr(module, "get_rng_state"):  # the CPU, the meta device and some backends have none
@@ -32,10 +37,11 @@ def capture(devices: Iterable[torch.device] | None = None) -> RandomState:
 
 def restore(state: RandomState) -> None:
     """Put back what `capture` gave. The state of a device that this machine lacks is passed over."""
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(state["numpy"])
-    _numpy_state_with.cache_clear()
+    if "python" in state:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+        np.random.set_state(state["numpy"])
+        _numpy_state_with.cache_clear()
     torch.set_rng_state(state["cpu"])
     for name in filter(_torch.has_device, accelerators_in(state)):
         torch.get_device_module(name).set_rng_state(state[name], torch.device(name))

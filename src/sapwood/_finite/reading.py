@@ -132,6 +132,6 @@ def _flat(values: Tensor) -> Tensor:
     """Its values in the order of its memory, so that a channels-last tensor is not copied."""
     if values.dim() == 1:
         return values
-    if not values.is_contiguous():
-        values = values.permute(sorted(range(values.dim()), key=values.stride().__getitem__, reverse=True))
-    return values.reshape(-1)
+    if values.is_contiguous():
+        return values.view(-1)
+    return values.permute(sorted(range(values.dim()), key=values.stride().__getitem__, reverse=True)).reshape(-1)

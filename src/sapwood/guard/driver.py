@@ -48,8 +48,8 @@ class _Open:
     call: GuardedCall
     unwinds: bool
     began_damaged: bool
-    tracing: Tracing | None
-    watching: contextlib.ExitStack
+    tracing: Tracing | None = None
+    watching: contextlib.ExitStack | None = None
 
 
 class Driver:
@@ -105,7 +105,7 @@ class Driver:
 
         `top` is the frame that calls the step. `live` is the step and its own arguments, for `every_op` to name them.
         """
-        self.abort(None)
+        self._leave()
         training, options, plan = self.training, self.options, self._current_plan()
         began_damaged, number = False, self.steps if number is None else number
         if not self._weights_read:
@@ -119,10 +119,13 @@ class Driver:
         )  # fmt: skip
         if options.on_spike == "skip" or options.rollback is not None:
             call.gate.screen, call.gate.needs_loss = self.monitor.screen, options.on_spike == "skip"
-        opened = _Open(call, on_stop is not None, began_damaged, None, contextlib.ExitStack())
+        opened = _Open(call, on_stop is not None, began_damaged)
         self._open[threading.get_ident()] = opened
         self.steps, self._weights_read = self.steps + 1, True
         call.open()
+        if training.scaler is None and not traces:
+            return call
+        opened.watching = contextlib.ExitStack()
         opened.watching.enter_context(self._overflows.watching(training.scaler))
         if traces and live is not None:
             opened.tracing = Tracing(training, *live, Blame(keeps_all=True), record=True)
@@ -170,7 +173,7 @@ class Driver:
             self.monitor.write(record, "overflow")
             return True
         if record.group is not opened.call.gate.group:  # the ranks had agreed before the update, and go on together
-            record = dataclasses.replace(record, group=opened.call.gate.group)
+            record = record._replace(group=opened.call.gate.group)
         if (diverged := self.monitor.note_finite(record)) is not None and not self._rolls_back(record, diverged):
             raise NonFiniteError(self.findings[-1])
         return True
@@ -253,7 +256,8 @@ class Driver:
         _torch.leave_graph()
         opened = self._open.get(threading.get_ident())
         if opened is not None:
-            opened.watching.close()
+            if opened.watching is not None:
+                opened.watching.close()
             opened.call.leave()
             del self._open[threading.get_ident()]
         return opened

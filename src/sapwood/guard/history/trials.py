@@ -35,7 +35,7 @@ class Trial:
         """None if the step raised, or shows no such number."""
         if self.replayer is None:
             plain = Replayer.of(self.record)
-            rerun = dataclasses.replace(plain.rerun, step=lambda *a, **k: self._keep(plain.rerun.step(*a, **k)))
+            rerun = plain.rerun._replace(step=lambda *a, **k: self._keep(plain.rerun.step(*a, **k)))
             self.replayer = dataclasses.replace(plain, rerun=rerun, hold=True)
         squares: dict[int, float] = {}
 

@@ -60,7 +60,7 @@ def narrowed(replayer: Replayer, damage: Sequence[Damage], layouts: Layouts, *, 
             for start in range(0, batch.size if length < batch.size else 0, length):
                 rows = range(min(start, batch.size - length), min(start + length, batch.size))
                 inputs = Inputs(batch.take(rows), replayer.training.index())
-                part = replace(replayer, rerun=replace(replayer.rerun, inputs=inputs))
+                part = replace(replayer, rerun=replayer.rerun._replace(inputs=inputs))
                 trace = find_origin(part, damage or None, record=record)
                 if trace.link is not None:
                     return Narrowed(part, trace, batch, rows)

@@ -1,15 +1,14 @@
 """One guarded call, from what is kept when it begins to the verdict when it ends."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch
 from sapwood._finite import exact
@@ -28,8 +27,7 @@ from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
 
 
-@dataclass(frozen=True)
-class StepRecord:
+class StepRecord(NamedTuple):
     """A call that has ended: how it began, how far it came, and its verdict."""
 
     training: Training
@@ -78,7 +76,7 @@ class GuardedCall:
         self._keep_weights = keep_weights
         self._snapshot: WeightSnapshot | None = None
         self._gradients: list[tuple[Tensor, Tensor]] = []
-        self._hooks = contextlib.ExitStack()
+        self._hooks: list[RemovableHandle] = []
         self._sizes_after_update: list[float] | None = None
         self.written: list[Tensor] = []
         """In the first calls: the parameters that the step itself had changed before their update."""
@@ -89,8 +87,8 @@ class GuardedCall:
         training, plan = self.training, self.gate.plan
         if plan.is_learning:
             for optimizer in training.optimizers:
-                self._hooks.enter_context(optimizer.register_step_post_hook(self._after_early_update))
-                early = self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_early_update))
+                self._hooks.append(optimizer.register_step_post_hook(self._after_early_update))
+                self._hooks.append(early := optimizer.register_step_pre_hook(self._before_early_update))
                 # The gate may remove itself from inside an update, which only the last hook may do.
                 _torch.step_pre_hooks(optimizer).move_to_end(early.id, last=False)  # type: ignore[attr-defined]
         self.gate.install()
@@ -112,7 +110,7 @@ class GuardedCall:
         if plan.is_learning or plan.runs_backward:
             for parameter in plan.index.parameters:
                 if parameter.requires_grad and parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
-                    self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+                    self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
 
     def include(self, plan: Plan) -> None:
         """Go on with the models, optimizers and scaler that have been added to the training since the call began."""
@@ -124,7 +122,8 @@ class GuardedCall:
     def leave(self) -> None:
         """Remove the hooks. It may be called again."""
         self.gate.remove()
-        self._hooks.close()
+        for hook in self._hooks:
+            hook.remove()
 
     def abort(self, error: BaseException) -> StepRecord:
         """End a call that raised. No other rank is asked: they may be fine, and in the middle of the step."""
@@ -140,8 +139,8 @@ class GuardedCall:
         group = None if gate.is_settled and not gate.stopped else gate.group
         numbers = self._read(items, unread, group)
         self._note_loss(numbers, group)
-        if numbers.own["weights"] or numbers.own["state"]:
-            self._largest = math.sqrt(max(numbers.own["weights"] + numbers.own["state"]))
+        if sizes := numbers.own.get("weights", []) + numbers.own.get("state", []):
+            self._largest = math.sqrt(max(sizes))
         scale, scale_now = numbers.own.get("scaler", (gate.scale, gate.scale))
         gate.scale, overflowed = scale, gate.overflowed or bool(scale and scale_now is not None and scale_now < scale)
         healthy = Healthy(accumulated=bool(unread and training.optimizers and not gate.updates))
@@ -165,31 +164,43 @@ class GuardedCall:
     def _read(self, items: Items, unread: list[Tensor], group: Group | None) -> Numbers:
         """On an accelerator or with a `group`, what is added here costs a wait or a collective of its own."""
         gate, plan, training = self.gate, self.gate.plan, self.training
-        values = {name: self._value_of(leaf) for name, leaf in items if isinstance(leaf, Tensor | float)}
-        unknown = [leaf for name, leaf in items if isinstance(leaf, Tensor) and values[name] is None]
-        plan.reads_result = bool(unknown or unread)
-        is_bad = any(exact.is_non_finite_number(values.get(name) or leaf) for name, leaf in items)
-        name, loss = loss_among(items) or ("", None)
-        returned: list[Any] = [] if loss is None else [loss if values[name] is None else values[name]]
-        is_certain = all(update.is_certain for update in gate.updates) and not plan.writes_after_update
-        reads_weights = plan.is_thorough or not is_certain or not training.optimizers or self._snapshot is not None
-        reads_weights |= plan.is_learning and bool(gate.updates)
-        index = plan.index if not reads_weights or plan.index.is_current() else training.index()
-        reads_state = plan.is_thorough or not all(u.is_certain or _is_predictable(u) for u in gate.updates)
-
         reading = Reading()
-        reading.add("gradients", unread)
-        reading.add("result", [leaf for leaf in unknown if leaf is not loss])
-        reading.add_values("returned", [math.nan if is_bad else 0.0, *returned])
-        reading.add_values("loss", gate.losses)
+        plan.reads_result = self._add_result(reading, items) or bool(unread)
+        if unread or group:
+            reading.add("gradients", unread)
+        if gate.losses or group:
+            reading.add_values("loss", gate.losses)
         if not gate.measures or group:
             reading.add_values("trained", [bool(gate.losses) or (bool(unread) and self._has_run_backward())])
-        reading.add("buffers", [] if gate.all_finite and index.device.type != "cpu" else plan.buffers())
-        reading.add("weights", index.parameters if reads_weights else [])
-        reading.add("state", damage.state_tensors(training) if reads_state else [])
+        reading.add("buffers", [] if gate.all_finite and plan.index.is_on_accelerator else plan.buffers())
+        doubtful = [update for update in gate.updates if not update.is_certain]
+        reads_weights = plan.is_thorough or doubtful or plan.writes_after_update or (plan.is_learning and gate.updates)
+        reads_weights = reads_weights or not training.optimizers or self._snapshot is not None
+        if reads_weights or group:
+            index = plan.index if not reads_weights or plan.index.is_current() else training.index()
+            reads_state = plan.is_thorough or not all(map(_is_predictable, doubtful))
+            reading.add("weights", index.parameters if reads_weights else [])
+            reading.add("state", damage.state_tensors(training) if reads_state else [])
         if training.scaler and self.start.scaler and (group or len(gate.updates) < len(training.optimizers)):
             reading.add_values("scaler", [_torch.scale_in(self.start.scaler), _torch.scale_in(vars(training.scaler))])
         return reading.fetch(group)
+
+    def _add_result(self, reading: Reading, items: Items) -> bool:
+        """Add whether a number is bad, the loss, and the other tensors. True if a tensor had not been read yet."""
+        loss_name, _ = loss_among(items) or (None, None)
+        returned: list[Any] = [0.0]
+        unknown, has_unknown = [], False
+        for name, leaf in items:
+            value = self._value_of(leaf) if self.gate.scalars else leaf
+            if isinstance(value, Tensor):
+                has_unknown = True
+                unknown += [value] * (name != loss_name)
+            elif exact.is_non_finite_number(value):
+                returned[0] = math.nan
+            returned += [value] * (name == loss_name)
+        reading.add("result", unknown)
+        reading.add_values("returned", returned)
+        return has_unknown
 
     def _note_loss(self, numbers: Numbers, group: Group | None) -> None:
         """Give the loss to the call's last measure, unless that has one, or only this rank knows it."""
@@ -249,9 +260,12 @@ class GuardedCall:
     def _look_at(self, plan: Plan) -> None:
         index, optimizers = plan.index, self.training.optimizers
         self._found = [GradientMark(p) for p in index.unowned if p.grad is not None]
-        self._last = next((GradientMark(p) for p in reversed(index.parameters) if p.grad is not None), None)
-        # LBFGS moves the weights between calls of its closure, so stopping it does not keep them intact.
-        if self._keep_weights or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        self._last: GradientMark | None = None
+        for parameter in reversed(index.parameters):
+            if parameter.grad is not None:
+                self._last = GradientMark(parameter)
+                break
+        if self._keep_weights or index.has_lbfgs:
             if self._snapshot is None:
                 self._gradients = [(p, p.grad.detach().clone()) for p in index.parameters if p.grad is not None]
             self._snapshot = None  # before the next is taken, so that there are never two
@@ -264,22 +278,22 @@ class GuardedCall:
     def _unread_gradients(self) -> list[Tensor]:
         """The gradients that no update was shown. One that was there before, and is no optimizer's, is not ours."""
         gate, index = self.gate, self.gate.plan.index
-        untouched = {id(mark.parameter) for mark in self._found if mark.is_current()}
-        parameters = [p for p in index.unowned if id(p) not in untouched]
+        parameters = []
+        if index.unowned:
+            untouched = {id(mark.parameter) for mark in self._found if mark.is_current()}
+            parameters = [p for p in index.unowned if id(p) not in untouched]
         for optimizer in self.training.optimizers:
             if not (optimizer in gate.read and gate.read[optimizer].is_current()):
                 parameters += parameters_of(optimizer)
         return gradients_of(parameters) + (index.unreduced_gradients() if not gate.updates else [])
 
-    def _value_of(self, leaf: Tensor | float) -> float | None:
-        """A number of the result, if it is known without a wait."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if self.gate.scalars and type(leaf) is Tensor and leaf.numel() == 1 and leaf.layout is torch.strided:
+    def _value_of(self, leaf: Any) -> Any:
+        """A leaf of the result, or its number if that was read before the update."""
+        if type(leaf) is Tensor and leaf.numel() == 1 and leaf.layout is torch.strided:
             for scalar, version, value in self.gate.scalars:
                 if scalar.data_ptr() == leaf.data_ptr() and version == _torch.version(leaf):
                     return value
-        return None
+        return leaf
 
     @_torch.uncompiled
     def _before_early_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

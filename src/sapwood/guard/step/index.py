@@ -31,6 +31,8 @@ class ModelIndex:
         owned = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
         self.parameters: list[Tensor] = list((in_models | owned).values())
         self.unowned: list[Tensor] = [p for key, p in in_models.items() if key not in owned]
+        self.has_lbfgs = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers)
+        """It moves the weights between calls of its closure, so stopping it does not keep them intact."""
         self._optimizers = optimizers
         self._views = [table.values() for children, own, _ in members for table in (children, own)]
         self._ids = self._identities()

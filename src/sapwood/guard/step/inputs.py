@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +18,7 @@ Caption = Callable[[Arguments, int], str | None]
 _CHANGEABLE = (np.ndarray, torch.Generator, np.random.Generator, np.random.RandomState)
 
 
-@dataclass(frozen=True)
-class Rerun:
+class Rerun(NamedTuple):
     """What a replay calls, and on what."""
 
     step: Step

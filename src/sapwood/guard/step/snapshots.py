@@ -41,10 +41,14 @@ class StartState:
         self.scaler = training.scaler and _torch.scaler_state(training.scaler)
         self.parameters = _copied(parameters)
         self._modules = [_ModuleState(index)]
-        self._objects = {k: v for k, v in training.state.items() if not isinstance(v, nn.Module | Optimizer)}
+        self._objects: dict[str, Any] = {}
+        self._other_buffers: list[tuple[Tensor, Tensor]] = []
+        for name, value in training.state.items():
+            if isinstance(value, nn.Module):
+                self._other_buffers += _copied([*value.buffers()])
+            elif not isinstance(value, Optimizer):
+                self._objects[name] = value
         self._state = states.capture(self._objects, copy=True) if self._objects else {}
-        others = [value for value in training.state.values() if isinstance(value, nn.Module)]
-        self._other_buffers = _copied([buffer for module in others for buffer in module.buffers()])
 
     def include(self, index: ModelIndex, parameters: Sequence[Tensor]) -> None:
         """Keep the state of models, or of a scaler, that were found only after the step began."""
@@ -170,7 +174,7 @@ def _outline(state: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _copied(tensors: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    tensors = tensors and [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
     return list(zip(tensors, _torch.clones(tensors), strict=True)) if tensors else []
 
 

@@ -94,9 +94,11 @@ class Tape:
             self._copies -= 1
             for slot in inputs:
                 self._copy(slot.base)
-        if draws or opaque:
-            entry.random = self._random_state()
+        if draws:
+            entry.random = _random.capture_torchs(self.devices)
+            self._bytes += 5_000
         if opaque:
+            entry.random = self._random_state()
             entry.nodes = range(_torch.next_node_number(), _UNFINISHED)
         self.entries.append(entry)
         return entry
@@ -179,7 +181,7 @@ class Tape:
     def shorten(self, *, effects: bool = True) -> None:
         """Keep the step's `effects`, and the making of what is still in use and may turn out bad."""
         wanted = self._in_use()
-        if not (wanted or effects or self.result):  # as between most steps
+        if not (wanted or effects or self.result):
             return self.clear()
         reads = self.is_full or len(self.entries) > _UNREAD_ENTRIES
         if reads:  # which waits for the device
@@ -211,6 +213,10 @@ class Tape:
 
         Whole numbers cannot carry a NaN from one step to the next, so only this step's count.
         """
+        made = {slot for entry in self.entries for slot in (*entry.outputs, *entry.written) if slot is not None}
+        alive = [(slot, slot.ref()) for slot in made if not slot.is_spent and slot.role == "data"]
+        if not alive:  # as between most steps
+            return []
         for entry in self.entries:
             if len(entry.outputs) > 1 and any(slot.is_spent for slot in filter(None, entry.outputs)):
                 for slot in filter(None, entry.outputs):  # such as an RNN's state, which shares the freed graph
@@ -218,8 +224,7 @@ class Tape:
             if spent := [slot for slot in entry.inputs if slot.is_spent]:
                 for slot in (*filter(None, entry.outputs), *entry.written):  # past a `detach`, a new graph begins
                     slot.is_spent |= not slot.has_graph or any(each.has_graph for each in spent)
-        made = {slot for entry in self.entries for slot in (*entry.outputs, *entry.written) if slot is not None}
-        alive = [(slot, slot.ref()) for slot in made if not slot.is_spent and slot.role == "data"]
+        alive = [(slot, tensor) for slot, tensor in alive if not slot.is_spent]
         return [slot for slot, t in alive if isinstance(t, Tensor) and (t.is_floating_point() or not slot.is_old)]
 
     def _admit(self, value: Any, counts: bool) -> Slot:

@@ -5,7 +5,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,22 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
+class _Safely(NamedTuple):
+    """A block in which a defect of ours ends the watch, and not the run."""
+
+    give_up: Callable[[str], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+            return False
+        log.debug("the watch failed", exc_info=error)
+        self.give_up(str(error) if isinstance(error, CannotWatch) else f"it failed with {error!r}")
+        return True
+
+
 class Loop:
     """A step begins at the first call of a model after an update.
 
@@ -46,6 +62,7 @@ class Loop:
         self.members, self.recorder = Members(driver, self.tape), Recorder(self.tape, self)
         self.updates = self.backward_passes = 0
         self.gave_up: str | None = None
+        self._safely = _Safely(self._give_up)
         self._source: TapeSource | None = None
         self._running: Entry | None = None
         self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
@@ -93,7 +110,7 @@ class Loop:
         scaler, name = args[0], function.__name__
         if not scaler.is_enabled():
             return function(*args, **kwargs) if name != "step" else self._entry(function, args, kwargs, frame, "effect")
-        with self._safely():
+        with self._safely:
             if self.training.scaler is not scaler:
                 self.training.scaler = scaler
                 self.members.include()
@@ -116,7 +133,7 @@ class Loop:
 
     def new_ranks(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         result = function(*args, **kwargs)
-        with self._safely():
+        with self._safely:
             ranks.announce()
         return result
 
@@ -145,7 +162,7 @@ class Loop:
         self._update = optimizer, frame, is_outermost
         self._meet_optimizer(optimizer, frame)
         if self.training.scaler is None and hasattr(optimizer, "found_inf"):  # a scaler that runs inside a module
-            with self._safely():
+            with self._safely:
                 owners = (variables_of(each).get("self") for each, _ in traceback.walk_stack(frame))
                 self.training.scaler = scaler_among(owners)
                 self.members.include()
@@ -190,7 +207,7 @@ class Loop:
     # What the recorder tells
 
     def before_backward(self, roots: list[Tensor], frame: FrameType) -> None:
-        with self._safely():
+        with self._safely:
             if not (self.training.models or self.training.optimizers):
                 self.members.meet_loose_tensors()
             self._open()
@@ -231,7 +248,7 @@ class Loop:
 
     def leave(self, error: BaseException | None) -> None:
         """The block has ended, and the recorder is off."""
-        with self._safely():
+        with self._safely:
             if error is not None and not isinstance(error, NonFiniteError):
                 source = TapeSource(self.tape, self.training)
                 if source.explains(error) or (self.driver.options.dump_errors and self.training.models):
@@ -241,19 +258,6 @@ class Loop:
                     self.driver.abort(error)
             elif error is None and self.tape.has_backward and (call := self.driver.call) and not call.gate.group:
                 self.driver.end()
-
-    @contextlib.contextmanager
-    def _safely(self) -> Iterator[None]:
-        """A defect of ours ends the watch, and not the run."""
-        try:
-            yield
-        except NonFiniteError:
-            raise
-        except CannotWatch as reason:
-            self._give_up(str(reason))
-        except Exception as error:
-            log.debug("the watch failed", exc_info=True)
-            self._give_up(f"it failed with {error!r}")
 
     def _give_up(self, reason: str) -> None:
         if self.gave_up is None:
@@ -281,7 +285,7 @@ class Loop:
     def _meet(self, module: nn.Module, frame: FrameType) -> Kind:
         members = self.members
         if id(module) not in members.has_buffers:
-            with self._safely():
+            with self._safely:
                 members.meet(module, frame)
             if id(module) not in members.has_buffers:
                 return "call"
@@ -291,7 +295,7 @@ class Loop:
 
     def _meet_optimizer(self, optimizer: Optimizer, frame: FrameType) -> None:
         if optimizer not in self.training.optimizers:
-            with self._safely():
+            with self._safely:
                 self.members.meet_optimizer(optimizer, frame)
 
     def _note_losses(self, roots: list[Tensor]) -> None:
@@ -304,7 +308,7 @@ class Loop:
     def _open(self, shorten: bool = True) -> None:
         if self._source is not None or self.gave_up:
             return
-        with self._safely():
+        with self._safely:
             if shorten:
                 self.tape.shorten(effects=False)
             self._source = TapeSource(self.tape, self.training)
@@ -330,7 +334,7 @@ class Loop:
         is_healthy, self._is_due, self._is_scaled, self._is_unread = True, False, False, False
         if self._source is None:
             return True
-        with self._safely():
+        with self._safely:
             self.recorder.is_busy = True
             try:
                 is_healthy = self.driver.end(result)
