@@ -60,6 +60,17 @@ def test_a_loss_made_anew(bug):
     return train(model := mlp(), loss)
 
 
+@bug("no-gradient", "b.0.weight")
+def test_a_tensor_made_from_a_list_of_losses(bug):
+    def loss(x, y):
+        main, other = model(x)
+        parts = [F.cross_entropy(row, label) for row, label in zip(other, y, strict=True)]
+        parts = torch.tensor(parts) if bug else torch.stack(parts)  # <- here
+        return F.cross_entropy(main, y) + parts.mean()
+
+    return train(model := Net(lambda m, x: (m.a(x), m.b(x)), a=mlp(), b=mlp()), loss)
+
+
 @bug("no-gradient", "body.0.weight", "argmax")
 def test_an_argmax(bug):
     def forward(m, x):

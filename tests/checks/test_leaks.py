@@ -204,3 +204,9 @@ def test_a_model_that_has_gone_nan_is_not_said_to_be_checked():
     with sw.check() as report:
         train(mlp(), data=[(x / 0, y) for x, y in batches()])
     assert "outputs are NaN; sapwood run explains" in report.not_checked["batch-mixing"]
+
+
+@healthy
+def test_a_support_set_as_large_as_its_queries():
+    model = Net(lambda m, shots, x: -torch.cdist(m.body(x), m.body(shots).view(C, 2, H).mean(1)), body=mlp(H))
+    return train(model, lambda x, y: F.cross_entropy(model(x, torch.randn(N, D) / 9), y))

@@ -75,6 +75,11 @@ def test_other_losses():
     return with_loss(loss)
 
 
+@healthy
+def test_log_probabilities_weighted_by_rewards():
+    return with_loss(lambda out, x, y: F.nll_loss(out.log_softmax(1) * x[:, :1], y))
+
+
 @pytest.mark.parametrize("distance", [F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, nn.MSELoss()])
 def test_a_column_in_a_distance(distance):
     (problem,) = checked(with_loss, lambda out, x, y: distance(out, x[:, 0]), 1).problems
@@ -106,6 +111,7 @@ def test_pairs_that_are_wanted():
         nearest = (out[:, :1] - x[:, 0]).abs().min(1).values.mean()
         masked = ((out[:, :1] - x[:, 1]).square() * torch.eye(N)).mean()
         density = -(-(out[:, :1] - x[:, 2]).square()).exp().sum(1).log().mean()
-        return ranking + energy + nearest + masked + density
+        kernel = (-(out[:, :1] - x[:, 3]).square() / 2).exp().mean()
+        return ranking + energy + nearest + masked + density + kernel
 
     return with_loss(loss)

@@ -171,7 +171,7 @@ class _Cuts:
         flows.pop(_ON_PURPOSE, None)
         if flows and site.op in ("local_scalar_dense", "detach"):
             self._left = site, flows, call.args[0].numel()
-        if flows and (number := _telling_number(result)):
+        if flows and (number := _telling_number(next(tensors_in(result), result))):
             self._numbers[number] = site, flows
         detaches = site.op == "detach" and call.args[0].requires_grad
         if flows and (detaches or not call.schema.is_view or site.op == "lift_fresh"):

@@ -189,7 +189,10 @@ class BatchMixing(_Leak):
         reshapes = [(each, one) for each, (one, _) in steps[:index] if each.site.op in _RESHAPES and one.any()]
         scrambled = next((each for each, one in reshapes if _is_scrambled(one, size)), None)
         if op.endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
-            is_one_set = step.shapes[0].numel() == size or others.max() > 2 * rows[row]  # a ranking, or a support set
+            # The outputs' rows may be those of another input, such as the queries for this support set.
+            has_twin = sum(other.shape == x.shape and other.dtype == x.dtype for other in probe.inputs.values()) > 1
+            margin = 0.5 if has_twin and x.is_floating_point() else 2
+            is_one_set = step.shapes[0].numel() == size or others.max() > margin * rows[row]  # or a ranking
             is_appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
             if is_one_set or is_appended or "-packages" in (step.site.file or ""):
                 return None  # a discriminator appends the batch's spread, and a library has norms for graphs

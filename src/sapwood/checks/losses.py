@@ -40,6 +40,7 @@ class LossInput(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._squashed = Marks[tuple[Site, nn.Module | None]]()
+        self._logarithms = Marks[bool]()  # which a policy gradient multiplies by rewards of either sign
         self._looks = Counter[object]()
         self._found: dict[object, tuple[nn.Module | None, Site, str, str]] = {}
 
@@ -47,6 +48,8 @@ class LossInput(Check):
         op = call.site.op
         if call.site.phase != "forward" or call.schema.is_view:
             return
+        if op == "log_softmax" or (op in _KEEP_PROBABILITIES and self._logarithms.on(inputs(call))):
+            self._logarithms.set(result, True)
         if op in ("softmax", "sigmoid"):
             self._squashed.set(result, (call.site, self.module))
         elif op in _KEEP_PROBABILITIES or call.schema.written:
@@ -59,7 +62,7 @@ class LossInput(Check):
             loss = "cross_entropy" if stack.torch_caller("cross_entropy") else op
             self._look(call.site, call.args[0], loss, "logits", call.named().get("dim"))
         elif op in ("nll_loss_forward", "nll_loss2d_forward") and call.named()["reduction"]:  # else it is a gather
-            self._look(call.site, call.args[0], "nll_loss", "log-probabilities", 1)
+            self._look(call.site, call.args[0], "nll_loss", "log-probabilities", min(1, call.args[0].ndim - 1))
         elif op in ("xlogy", "exp") and (frame := stack.torch_caller("kl_div")):
             self._look(call.site, variables_of(frame)["input"], "kl_div", "log-probabilities", -1)
         elif op == "logsumexp" and (frame := stack.torch_caller("Categorical.__init__")):
@@ -80,7 +83,7 @@ class LossInput(Check):
             got = f"the output of {origin.op}" if origin else "probabilities that sum to 1"
             fix = "Pass the raw scores: the loss turns them into probabilities itself."
             fix = fix if expected == "logits" else "Use log_softmax in place of softmax."
-        elif expected == "log-probabilities" and high > 0.01:
+        elif expected == "log-probabilities" and high > 0.01 and not self._logarithms.get(given):
             got, fix = "positive numbers", "Apply log_softmax first."
         else:
             return
@@ -101,6 +104,7 @@ class _Pairs:
     module: nn.Module | None
     shapes: tuple[torch.Size, torch.Size]
     summed: bool = False
+    is_squared: bool = False
 
 
 class LossBroadcast(Check):
@@ -167,11 +171,14 @@ class LossBroadcast(Check):
 
     def _followed(self, call: Call, pairs: _Pairs, tensors: list[Tensor]) -> _Pairs | None:
         op = call.site.op
+        if op == "exp" and pairs.is_squared:  # a Gaussian kernel, as in MMD
+            return None
         if op in ("sum", "mean", "linalg_vector_norm"):
             return replace(pairs, summed=True)
         elementwise = torch.Tag.pointwise in getattr(call.operator, "tags", ()) or op in ("to_copy", *_DISTANCES)
         others = [tensor for tensor in tensors if self._pairs.get(tensor) is None and 0 not in tensor.stride()]
         is_unmasked = all(tensor.numel() <= pairs.shapes[0].numel() for tensor in others)
+        pairs = replace(pairs, is_squared=True) if op == "pow" else pairs
         return pairs if elementwise and is_unmasked and not pairs.summed else None
 
     def problems(self) -> Iterator[Problem]:
