@@ -10,12 +10,12 @@ demo: .venv/.runtime
 	$(BIN)/sapwood demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n $(JOBS)
+	$(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 # The guard's, the watch's and the checks' tests on the oldest torch and transformers that are supported, less those
 # that need a download, a C++ compiler or a browser. It needs micromamba.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -q -n $(JOBS) -k "not (pretrained or inductor)" --ignore tests/guard/test_page.py \
+	$(OLDEST)/bin/python -m pytest -q -n $(JOBS) --dist loadfile -k "not (pretrained or inductor)" --ignore tests/guard/test_page.py \
 		tests/test_torch.py tests/test_random.py tests/finite tests/guard tests/checks tests/integrations
 
 # It installs and downloads nothing, so it runs in the environment that has your torch: make gpu PYTHON=...
