@@ -26,6 +26,8 @@ INF = math.inf
         ("mask", None, [1, -INF], True),
         ("bound", [INF, INF], [3, INF], True),
         ("best", -INF, -INF, True),
+        ("queue", [math.nan, math.nan], [1, math.nan], True),
+        ("running_mean", [math.nan, 0], [math.nan, 0], False),
     ],
 )
 def test_the_guard_and_the_checkpoints_agree_on_a_buffer(tmp_path, name, before, after, harmless):
@@ -49,3 +51,13 @@ def test_a_checkpoint_may_keep_the_nan_that_a_buffer_began_with(tmp_path):
     model(torch.randn(4, 2))
     checkpoints.save(1)
     assert torch.load(tmp_path / "step-00000001.pt")["finite"]
+
+
+def test_a_nan_that_comes_into_a_buffer_between_steps_is_a_fault():
+    model = nn.Linear(2, 2)
+    model.register_buffer("average", torch.zeros(2))
+    guard = sw.Guard(model, on_fault="skip", core_dir=None)
+    guard(model)(torch.ones(2))
+    model.average[0] = math.nan
+    guard(model)(torch.ones(2))
+    assert [(finding.phase, finding.leaf) for finding in guard.findings] == [("state", "average")]

@@ -393,6 +393,18 @@ def ok_masks_and_bounds_in_buffers_and_parameters():
 
 
 @case(None)
+def ok_a_queue_of_nan_that_fills_slowly():
+    def fwd(m, b):
+        loss = m.enc(b["x"]).square().mean()
+        m.queue.copy_(torch.cat([m.queue[1:], loss.detach()[None]]))
+        return loss / m.queue.nanmean()
+
+    model = Net(fwd, enc=lin())
+    model.register_buffer("queue", torch.full((9,), NAN))
+    return loop(model, data())
+
+
+@case(None)
 def ok_overflow_under_a_scaler_that_the_guard_is_not_given():
     model = lin()
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0**22)

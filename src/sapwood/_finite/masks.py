@@ -1,7 +1,8 @@
 """The one rule for an Inf that is there on purpose: a mask, as on attention scores, or a bound, as for `clamp`.
 
-Each function is given a value and the non-finite kinds `found` in it, and says whether they are harmless. A NaN never
-is. "Earlier" is a time when the model was taken to be sound: the start of a step, or of a run.
+Each function is given a value and the non-finite kinds `found` in it, and says whether they are harmless. A NaN is
+so only in a buffer that waits to be filled. "Earlier" is a time when the model was taken to be sound: the start of a
+step, or of a run.
 """
 
 import math
@@ -30,9 +31,11 @@ def fits_parameter(found: NonFiniteKinds, was_masked: bool) -> bool:
 
 
 def fits_buffer(name: str, buffer: Tensor, found: NonFiniteKinds, earlier: Earlier) -> bool:
-    """A buffer may keep an Inf of a sign that it had, or become a mask. Running statistics may do neither."""
-    if found.nan or name.rpartition(".")[2] in _STATISTICS:
+    """A buffer may keep a NaN, or an Inf of a sign that it had, or become a mask. Running statistics may not."""
+    if name.rpartition(".")[2] in _STATISTICS:
         return False
+    if found.nan:  # as in a queue that has not filled yet, or in memory from `torch.empty`
+        return earlier.kinds.nan
     is_new = (found.posinf and not earlier.kinds.posinf) or (found.neginf and not earlier.kinds.neginf)
     return not is_new or (found.could_be_mask and _is_new_mask(buffer, earlier.shape))
 

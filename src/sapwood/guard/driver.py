@@ -109,7 +109,7 @@ class Driver:
         training, options, plan = self.training, self.options, self._current_plan()
         began_damaged, number = False, self.steps if number is None else number
         if not self._weights_read:
-            training.masked_parameters = damage.masked_parameters(training)
+            training.on_purpose = damage.on_purpose(training)
             began_damaged = bool(damage.in_parameters(training) or damage.in_optimizer_state(training))
             self.monitor.begin(training, number, began_damaged)
         traces = options.every_op and live is not None
@@ -136,7 +136,7 @@ class Driver:
     def include(self) -> None:
         """Take in what a client has added to `training`, also for the open call."""
         self._plan = None
-        self.training.masked_parameters |= damage.masked_parameters(self.training)
+        self.training.on_purpose |= damage.on_purpose(self.training)
         self.monitor.include(self.training)
         if (call := self.call) is not None:
             call.include(self._current_plan())

@@ -253,7 +253,7 @@ class Monitor:
 
 def _largest_weight(training: Training) -> tuple[str, float]:
     """The name and the norm of this rank's largest parameter. A mask does not count."""
-    named = [(name, p) for name, p in training.named_parameters() if name not in training.masked_parameters]
+    named = [(name, p) for name, p in training.named_parameters() if name not in training.on_purpose]
     reading = Reading()
     reading.add("weights", [parameter for _, parameter in named])
     squares = reading.fetch().own["weights"]

@@ -46,12 +46,14 @@ def in_parameters(training: Training) -> DamagedTensors:
     return {
         Damage("parameter", name, found.nan): tensor
         for name, tensor, found in _hits(training.named_parameters())
-        if not masks.fits_parameter(found, name in training.masked_parameters)
+        if not masks.fits_parameter(found, name in training.on_purpose)
     }
 
 
-def masked_parameters(training: Training) -> set[str]:
-    return {name for name, _, found in _hits(training.named_parameters()) if found.could_be_mask}
+def on_purpose(training: Training) -> set[str]:
+    """The names of the parameters that hold a mask, and of the buffers that hold NaN until they are filled."""
+    masked = {name for name, _, found in _hits(training.named_parameters()) if found.could_be_mask}
+    return masked | {name for name, _, found in _hits(training.named_buffers()) if found.nan}
 
 
 def in_optimizer_state(training: Training) -> DamagedTensors:
@@ -63,7 +65,7 @@ def in_optimizer_state(training: Training) -> DamagedTensors:
 
 
 def in_buffers(training: Training, start: StartState) -> DamagedTensors:
-    """A NaN is damage. So is an Inf, unless it is a mask or a bound that was there before the step."""
+    """An Inf is damage unless it is a mask or was there before the step; a NaN, unless it was before the run too."""
     before = start.buffers()
     buffers = {
         (prefix, name, id(module)): buffer
@@ -76,6 +78,7 @@ def in_buffers(training: Training, start: StartState) -> DamagedTensors:
     for (key, found), was in zip(hits, earlier, strict=True):
         prefix, name, module = key
         shape = before[module, name].shape if (module, name) in before else None
+        was = NonFiniteKinds() if was.nan and prefix + name not in training.on_purpose else was
         if not masks.fits_buffer(name, buffers[key], found, masks.Earlier(was, shape)):
             damaged[Damage("buffer", prefix + name, found.nan)] = buffers[key]
     return damaged

@@ -35,6 +35,7 @@ class Plan:
         self.loss_at: tuple[Optimizer, int, int] | None = None
         """At whose update the returned loss was among the step's single numbers, of how many, and where."""
         self._masks: set[int] = set()
+        self._unfilled: set[int] = set()
         self._written: set[int] = set()
         self._calls = self._updates = 0
 
@@ -50,19 +51,25 @@ class Plan:
     def buffers(self) -> list[Tensor]:
         """What is read at each step besides the gradients. Of a mask only the largest value is, which shows a NaN."""
         buffers = self.index.buffers() + self.kept
-        return [b.amax() if i in self._masks else b for i, b in enumerate(buffers)] if self._masks else buffers
+        if not (self._masks or self._unfilled):
+            return buffers
+        return [b.amax() if i in self._masks else b for i, b in enumerate(buffers) if i not in self._unfilled]
 
     def find_masks(self) -> None:
+        """After a healthy call, so that whatever the buffers hold is there on purpose."""
         buffers = self.index.buffers()
         plain = [type(b) is Tensor and b.layout is torch.strided and b.dtype.itemsize > 1 for b in buffers]
         found = exact.find(buffers)
         self._masks = {i for i, b in enumerate(buffers) if found[i].could_be_mask and plain[i] and not b.is_complex()}
+        self._unfilled = {i for i, kinds in enumerate(found) if kinds.nan}
 
     def learn(self, start: StartState, updated: bool) -> None:
         """Take note of a healthy call."""
         learning = self.is_learning
         self._calls += 1
         self._updates += updated
+        if self._unfilled and self.is_thorough:
+            self._unfilled = set()
         if learning:
             idle = [(p, saved) for p, saved in start.parameters if p.grad is None]
             self._written |= {id(p) for p, saved in idle if id(p) not in self._written and not p.equal(saved)}

@@ -40,8 +40,8 @@ class Training:
     """What the user calls the models, where that is known."""
     loose: list[Tensor] = field(default_factory=list)
     """Tensors that are trained and belong to no model or optimizer."""
-    masked_parameters: set[str] = field(default_factory=set)
-    """The parameters that held -Inf, as a mask, when the guard first saw them."""
+    on_purpose: set[str] = field(default_factory=set)
+    """The parameters that held -Inf, as a mask, and the buffers that held NaN, when the guard first saw them."""
 
     @classmethod
     def of(

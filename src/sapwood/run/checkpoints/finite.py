@@ -34,8 +34,7 @@ def _spoils_module(name: str, tensor: torch.Tensor, earlier: masks.Earlier) -> b
         return False
     if isinstance(tensor, nn.Parameter):
         return not masks.fits_parameter(found, earlier.kinds.could_be_mask)
-    is_placeholder = found.nan and earlier.kinds.nan  # as in a queue that has not filled yet
-    return not (is_placeholder or masks.fits_buffer(name, tensor, found, earlier))
+    return not masks.fits_buffer(name, tensor, found, earlier)
 
 
 def _spoils(owner: object, leaf: object) -> bool:
