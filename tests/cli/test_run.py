@@ -69,6 +69,16 @@ def test_a_skip_lets_the_script_end_well():
     assert (status, out, errors.count("skipped: step")) == (0, "done True\n", 1) and not os.path.exists("cores")
 
 
+def test_a_divergence_that_ends_in_pythons_own_overflow_is_told():
+    lines = ["import math, torch", "w = torch.ones(1, requires_grad=True)", "sgd = torch.optim.SGD([w], lr=2)"]
+    lines += ["for _ in range(6):", " sgd.zero_grad(); (loss := w.square().sum()).backward(); sgd.step()"]
+    Path("steep.py").write_text("\n".join([*lines, "math.exp(loss.item())"]), encoding="utf-8")
+    status, _, errors = run("steep.py")
+    *_, error, account, last = errors.splitlines()
+    assert (status, error) == (1, "OverflowError: math range error") and "found a loss that ends far above" in last
+    assert "the loss has been growing since step 1, from 1 to 5.905e+04" in account and "rate stayed at 2" in account
+
+
 def test_a_healthy_run_gets_one_line():
     assert run("train.py", "") == (0, "done True\n", "sapwood: watched 4 updates; found no fault.\n")
 

@@ -52,7 +52,7 @@ def _in_child(options: dict[str, Any], fn: Callable[..., Any], index: int, *args
         with block:
             return fn(index, *args)
     finally:
-        sum_up(block, index)
+        sum_up(block, index, isinstance(sys.exception(), Exception))
 
 
 def _is_this_script(command: Any) -> bool:

@@ -41,13 +41,18 @@ def run(args: argparse.Namespace) -> int:
 
         def sum_up() -> None:
             if os.getpid() == process and (watched.loop.updates or not spawned):  # else its children have spoken
-                summary.sum_up(watched, rank)
+                summary.sum_up(watched, rank, has_raised)
 
         watched = watch(**options)
         spawned: list[object] = []
+        has_raised = False
         after_the_traceback.callback(sum_up)
-        with children.watched(options, flags, spawned), watched:
-            yield
+        try:
+            with children.watched(options, flags, spawned), watched:
+                yield
+        except Exception:
+            has_raised = True
+            raise
 
     with contextlib.ExitStack() as after_the_traceback:
         return script.run(args, block())

@@ -122,6 +122,30 @@ def test_a_minibatch_of_one():
     assert (finding.step, finding.op, finding.module) == (3, "std", None) and finding.indices is None
 
 
+def test_a_nan_that_becomes_an_index_late_in_a_long_step():
+    model = nn.Linear(4, 5)
+
+    def loop(rewards):
+        bins, target = (rewards / rewards).floor(), torch.zeros(100, 5)
+        for row in range(100):
+            target[row].index_add_(0, bins[row].long(), torch.ones(1))
+        (model(torch.ones(100, 4)) * target).sum().backward()
+
+    finding = failure(loop, (torch.arange(100.0) - 90)[:, None], raises=IndexError)
+    assert (finding.op, finding.error) == ("div", "IndexError")
+
+
+def test_a_batch_in_a_variable_keeps_its_indices():
+    model, optimizer, _ = training(model=nn.Linear(4, 1))
+
+    def loop():
+        for x in DataLoader(torch.arange(32.0)[:, None].expand(32, 4).sub(19).reciprocal(), 8, shuffle=True):
+            model(torch.autograd.Variable(x.type(torch.FloatTensor))).sum().backward()
+            optimizer.step()
+
+    assert failure(loop).indices == [19]
+
+
 def test_a_batch_made_from_numpy():
     model, optimizer, _ = training(model=nn.Linear(4, 1))
 

@@ -122,6 +122,14 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
     return finding
 
 
+def at_the_end(history: Sequence[Step], has_raised: bool) -> list[str]:
+    """The account of a loss that ends far above where it was. A run that has ended well gets it only beyond doubt."""
+    growth = growth_in(history)
+    if growth is None or growth.what != "loss" or growth.factor < (_DIVERGED["loss"] if has_raised else _BEYOND_DOUBT):
+        return []
+    return growth.lines()
+
+
 def finding_of(history: Sequence[Step], usual: float) -> Finding:
     """For weights that have diverged with no NaN or Inf."""
     number, growth = history[-1].step, growth_in(history, is_proven=True)

@@ -67,8 +67,14 @@ def _at_hand(slots: set[Slot], entry: Entry) -> dict[Slot, Tensor] | None:
             return None
         if not (tensor.dim() or entry.is_old or entry.kind == "selection"):  # a lone number is no batch
             return None
+        if not tensor.is_floating_point() and not entry.is_old and entry.kind != "selection" and _is_cast(entry):
+            return None  # which may have made an index of a NaN
         values[slot] = tensor
     return values if only_fetches(entry) or not any(exact.find(list(values.values()))) else None
+
+
+def _is_cast(entry: Entry) -> bool:
+    return getattr(entry.function, "__name__", None) in ("long", "int", "to", "type", "type_as")
 
 
 def only_fetches(entry: Entry) -> bool:

@@ -5,7 +5,8 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ _MOST_ENTRIES, _MOST_BYTES = 100_000, 256 << 20
 _UNREAD_ENTRIES = 128
 """So many entries are carried over an update without a look at whether their values are finite."""
 _COPIED_CALLS = 8
+_LATEST_FIELDS = 8
 _UNFINISHED = sys.maxsize
 
 
@@ -239,10 +241,18 @@ class Tape:
                 slot.parents, maker.unreturned[source] = maker.inputs, slot
                 maker.outputs.append(slot)
                 return slot
-        slot.initial, slot.rows = value if value.grad_fn is None else value.detach(), self.rows_of(value)
+        slot.initial = value if value.grad_fn is None else value.detach()
+        slot.rows = self.rows_of(value) or self._rows_of_alias(value)
         if counts:
             self._count(value)
         return slot
+
+    def _rows_of_alias(self, tensor: Tensor) -> tuple[Rows, Any] | None:
+        """`Variable(x)` makes another tensor of the same memory, and no mode sees that."""
+        for ref, rows in [*islice(reversed(self._rows.values()), _LATEST_FIELDS)] if _is_plain(tensor) else ():
+            if _is_plain(other := ref()) and other.device == tensor.device and other.is_set_to(tensor):
+                return rows
+        return None
 
     def _pin(self, slot: Slot, tensor: Tensor) -> None:
         if not slot.has_graph and slot.role == "data":
@@ -274,3 +284,7 @@ class Tape:
         self._bytes += 5_000
         self._random = state
         return state
+
+
+def _is_plain(value: Any) -> TypeGuard[Tensor]:
+    return type(value) is Tensor and value.layout is torch.strided and not (value.is_nested or value.is_meta)
