@@ -36,7 +36,7 @@ class Search:
         self.size, self._replay, self._budget = size, replay, budget
         self._tile = fixed
         self._innocent: list[int] = []
-        self._all_failed = True
+        self._all_failed = self._all_ran = True
         self.spent = 0
 
     def run(self, suspects: list[int] | None = None, hints: Sequence[int] = ()) -> GuiltyRows:
@@ -56,7 +56,7 @@ class Search:
                 raise _GiveUp("every row fails on its own, so no sample is to blame")
             guilty = [row for row, company in found if self._is_guilty(row, company)]
             if not guilty or self._fails([row for row in range(self.size) if row not in guilty], exactly=True):
-                raise _GiveUp(_INTERACT)
+                raise _GiveUp(_INTERACT if self._all_ran else _NOT_RUN)
         except _GiveUp as reason:
             return GuiltyRows(None, str(reason), everywhere=self._all_failed)
         return GuiltyRows(guilty)
@@ -93,7 +93,7 @@ class Search:
         halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
         outcomes = [self._fails([*half, *company]) for half in halves]
         if outcomes == [None, None]:
-            raise _GiveUp("the step does not run on a part of the batch, so the samples to blame are not known")
+            raise _GiveUp(_NOT_RUN)
         if not any(outcomes):
             # An outlier needs another row to stand out from. Any will do, which tells it from one of a pair.
             others = [row for row in self._innocent if row not in rows]
@@ -116,7 +116,12 @@ class Search:
         if self._fails([row, *company], exactly=True):
             return True
         others = self._innocent
-        return len(others) > 1 and all(self._fails([row, other], exactly=True) for other in (others[0], others[-1]))
+        outcomes = set()  # a step with lengths of its own may not run beside one of them, which shows nothing
+        for other in (others[0], others[-1]) if len(others) > 1 else ():
+            outcomes.add(self._fails([row, other], exactly=True))
+            if False in outcomes:
+                return False
+        return True in outcomes
 
     def _fails(self, rows: list[int], exactly: bool = False) -> bool | None:
         outcome = None if self._tile else self._spend(rows, exactly)
@@ -124,6 +129,7 @@ class Search:
             self._tile |= len(rows) > 1
             kept, filling = set(rows), itertools.cycle(rows)  # in their places, so that an index of a row still holds
             outcome = self._spend([row if row in kept else next(filling) for row in range(self.size)], exactly)
+        self._all_ran &= outcome is not None
         return outcome
 
     def _spend(self, rows: list[int], exactly: bool) -> bool | None:
@@ -135,4 +141,5 @@ class Search:
         return outcome
 
 
+_NOT_RUN = "the step does not run on a part of the batch, so the samples to blame are not known"
 _INTERACT = "no row fails on its own: rows interact, or the fault does not depend on the data"
