@@ -146,6 +146,37 @@ def test_a_batch_in_a_variable_keeps_its_indices():
     assert failure(loop).indices == [19]
 
 
+@pytest.mark.parametrize("clears", ["model", "optimizer"])
+@pytest.mark.parametrize("bad", [2, 4])
+def test_a_loop_that_leaves_out_a_bad_batch_by_itself_is_not_stopped(clears, bad):
+    def loop():
+        torch.manual_seed(0)
+        model, optimizer, _ = training(model=nn.Linear(4, 1, bias=False))
+        for step in range(5):
+            (model if clears == "model" else optimizer).zero_grad()
+            (loss := model(torch.randn(3, 4) * (step != bad)).square().log().mean()).backward()
+            if math.isfinite(loss.item()):
+                optimizer.step()
+        return model.weight
+
+    with sw.watch(core_dir=None) as guard:
+        watched = loop()
+    assert torch.equal(watched, loop())
+    assert [finding.op for finding in guard.findings] == ["log"] * (bad == 4)  # nothing has cleared the last
+
+
+def test_a_sequence_of_a_packed_batch():
+    model, optimizer, _ = training(model=nn.GRU(4, 4, bias=False))
+    sequences = [torch.randn(length, 4) for length in (5, 4, 4, 3, 4, 3, 2, 2)]
+    sequences[5].zero_()
+
+    def loop():
+        model(nn.utils.rnn.pack_sequence(sequences, False))[1][0].square().sum(1).sqrt().mean().backward()
+        optimizer.step()
+
+    assert failure(loop).rows == [5]
+
+
 def test_a_batch_made_from_numpy():
     model, optimizer, _ = training(model=nn.Linear(4, 1))
 

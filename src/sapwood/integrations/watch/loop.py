@@ -95,8 +95,14 @@ class Loop:
         return function(*args, **kwargs)
 
     def zero_grad(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
-        self._meet_optimizer(args[0], frame)
-        return self.effect(function, args, kwargs, frame)
+        if isinstance(args[0], Optimizer):
+            self._meet_optimizer(args[0], frame)
+        result = self.effect(function, args, kwargs, frame)
+        call = self.driver.call if self.tape.has_backward else None
+        if call is not None and call.gate.losses and not gradients_of(call.gate.plan.index.parameters):
+            call.gate.losses = []  # no update will use them: the loop may have left a bad batch out by itself
+            self.tape.result.pop("loss", None)
+        return result
 
     def clip(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         if args and isinstance(args[0], Iterator):
@@ -257,7 +263,12 @@ class Loop:
                     self._source.error = error
                     self.driver.abort(error)
             elif error is None and self.tape.has_backward and (call := self.driver.call) and not call.gate.group:
-                self.driver.end()
+                try:
+                    self.driver.end()
+                except NonFiniteError as found:
+                    if not self.updates:
+                        raise
+                    log.warning("the loop ended with no update on its last gradients: %s", found.finding)
 
     def _give_up(self, reason: str) -> None:
         if self.gave_up is None:

@@ -91,7 +91,7 @@ class Watch:
         handlers: list[tuple[Any, str, Handler]] = [
             (nn.Module, "__call__", loop.module),
             (nn.Module, "train", loop.effect),
-            (nn.Module, "zero_grad", loop.effect),
+            (nn.Module, "zero_grad", loop.zero_grad),
             (nn.Module, "state_dict", loop.unseen),
             (nn.Module, "load_state_dict", loop.unseen),
             (Optimizer, "zero_grad", loop.zero_grad),
