@@ -226,3 +226,9 @@ def test_each_optimizer_has_its_own_usual_values():
 def test_bad_options(option, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Run(**option)
+
+
+def test_the_small_mistakes_of_a_converged_run_are_not_told_for_ever():
+    mistakes = ([1e-7] * 19 + [2e-2]) * 30
+    guard = played([1.0] * 20 + mistakes + [1e-7] * 9 + [0.5])
+    assert [spike.value for spike in guard.spikes] == pytest.approx([2e-2] * 10 + [0.5])

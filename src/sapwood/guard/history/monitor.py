@@ -35,6 +35,7 @@ log = logging.getLogger("sapwood")
 
 _USUAL_FROM = 32
 _SWOLLEN = 1_000_000
+_MANY = 10
 
 
 class Monitor:
@@ -232,6 +233,8 @@ class Monitor:
         skips = self._on_spike == "skip" and (record.left_out or accumulates)
         if (excess := next((each for each in found if skips or each.new), None)) is None:
             return
+        if excess.minor and not skips and len(self.spikes) >= _MANY:
+            return  # a model that knows its data by heart has a loss near 0, and a spike at each small mistake
         history, group = self.history, record.group
         *before, step = [step for step in history if step.optimizer == history[-1].optimizer]
         module = next(iter(grown_modules(before[-_USUAL_FROM:], step, 2)), None)

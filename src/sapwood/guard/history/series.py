@@ -64,10 +64,15 @@ def _line(values: Sequence[float]) -> tuple[float, float]:
 
 
 class Series:
-    """The latest values of a loss or of a gradient norm, spikes included. `calm` counts those since the last spike."""
+    """The latest values of a loss or of a gradient norm, spikes included. `calm` counts those since the last spike.
 
-    def __init__(self, what: What, values: Sequence[float] = (), size: float = 0.0, calm: int = _WINDOW) -> None:
-        self.what, self.size, self.calm = what, size, calm
+    `size` is that of the usual value some hundred steps ago, and `top` the largest that it has been.
+    """
+
+    def __init__(
+        self, what: What, values: Sequence[float] = (), size: float = 0.0, calm: int = _WINDOW, top: float = 0.0
+    ) -> None:
+        self.what, self.size, self.calm, self.top = what, size, calm, top
         self._values = deque(values, _WINDOW)
         self._plain = self._surely_plain()
 
@@ -88,10 +93,11 @@ class Series:
         self._plain = self._surely_plain()
         if len(self._values) >= FEWEST:
             self.size = max(self.size * _FORGETTING, abs(self._plain) / _LEAST[self.what])
+            self.top = max(self.top, self.size)
         return band
 
     def state_dict(self) -> dict[str, Any]:
-        return {"what": self.what, "values": list(self._values), "size": self.size, "calm": self.calm}
+        return {"what": self.what, "values": list(self._values), "size": self.size, "calm": self.calm, "top": self.top}
 
     def _surely_plain(self) -> float:
         """A quick bound on the limit, which spares most values the band."""

@@ -15,6 +15,7 @@ NOUNS: dict[What, str] = {"loss": "the loss", "gradient": "the gradient norm"}
 
 _EPISODE = 5
 """An episode is over after this many ordinary values."""
+_MINOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,13 @@ class Spike:
 
 
 class Excess(NamedTuple):
-    """A value above its band. It is `new` if it begins an episode of its series."""
+    """A value above its band. It is `new` if it begins an episode, and `minor` if the series was once far higher."""
 
     what: What
     value: float
     band: Band
     new: bool
+    minor: bool
 
 
 class Detector:
@@ -82,7 +84,7 @@ class Detector:
             if value is not None and math.isfinite(value):
                 calm = series.calm
                 if band := series.add(value):
-                    found.append(Excess(series.what, value, band, calm >= _EPISODE))
+                    found.append(Excess(series.what, value, band, calm >= _EPISODE, 0 < value < _MINOR * series.top))
         self._calm = 0 if found else self._calm + 1
         return found
 
