@@ -85,7 +85,8 @@ def test_the_running_node_and_its_input():
     x = torch.full((1,), 0.5, requires_grad=True)
     y = x.acos()
     assert _torch.running_node() is None and _torch.saved_input(y.grad_fn).equal(x)
-    assert _torch.saved_input(x.sqrt().grad_fn) is None
+    assert _torch.saved_input(x.exp().grad_fn) is None and _torch.saved_input((-x).sqrt().grad_fn) is None
+    assert torch.allclose(_torch.saved_input(x.sqrt().grad_fn), x)
     with Spy(lambda _: _torch.running_node()) as spy:
         y.backward()
     assert y.grad_fn in spy.seen

@@ -1,6 +1,5 @@
 import dataclasses
 import re
-from unittest import mock
 
 import pygraphviz
 import pytest
@@ -218,10 +217,10 @@ def test_the_statistics_keep_all_their_columns(browser, folded, width):
         assert overflowing(shown, "html, #finding, .card:has(table), tr, td, th") == 0
 
 
-def test_a_backward_fault_shows_the_forward_input_first_and_says_what_the_operands_are(core, browser, tmp_path):
-    known = mock.Mock(wraps=core, **{name: getattr(core, name) for name in dir(core) if not name.startswith("_")})
-    known.forward_inputs = {"self": torch.tensor([0.0, 9.0])}
-    page.draw(known, tmp_path / "a.html")
+def test_a_backward_fault_shows_the_forward_input_first_and_says_what_the_operands_are(browser, tmp_path):
+    weights = nn.ParameterList([torch.ones(2)])
+    core = core_of(tmp_path, weights, lambda x, _: (weights[0] * x).sqrt().sum(), torch.tensor([0.0, 9.0]))
+    page.draw(core, tmp_path / "a.html")
     with opened(browser, tmp_path / "a.html") as shown:
         assert shown.locator("#finding h2").all_text_contents()[1:3] == [
             "What sqrt was given in the forward pass",

@@ -32,11 +32,11 @@ def next_node_number() -> int:
 
 def saved_input(node: Node) -> Tensor | None:
     """The first argument of a node's forward call, if the node kept it and reading it has no side effect."""
-    saved = getattr(node, "_raw_saved_self", None)
-    if saved is None or getattr(saved, "unpack_hook", None) is not None:
-        return None
-    with contextlib.suppress(Exception):  # torch 2.6 does not show the hook, which may refuse a second reading
-        return cast(Tensor, node._saved_self)  # type: ignore[attr-defined]
+    with contextlib.suppress(Exception):  # torch 2.6 does not show a hook, which may refuse a second reading
+        if node.name() != "SqrtBackward0":
+            return cast(Tensor | None, saved(node, "self"))
+        root: Tensor = saved(node, "result").detach()  # which keeps only its result
+        return None if root.isnan().any() else root.square()
     return None
 
 
