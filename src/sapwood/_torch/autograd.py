@@ -13,6 +13,8 @@ CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 
+_MOST_TO_SQUARE = 1 << 20  # bytes, since explaining a fault must fit in little more memory than the step
+
 
 def running_node() -> Node | None:
     """The autograd node that this thread is running."""
@@ -36,7 +38,7 @@ def saved_input(node: Node) -> Tensor | None:
         if node.name() != "SqrtBackward0":
             return cast(Tensor | None, saved(node, "self"))
         root: Tensor = saved(node, "result").detach()  # which keeps only its result
-        return None if root.isnan().any() else root.square()
+        return None if root.nbytes > _MOST_TO_SQUARE or root.isnan().any() else root.square()
     return None
 
 
