@@ -172,3 +172,20 @@ def test_a_forward_pass_in_other_threads_gets_no_origin(loss, through_module):
 
     finding = fault(step, batch(3)["x"])
     assert (finding.phase, finding.op, finding.line) == (None, None, None) and "thread" in finding.origin, finding
+
+
+def test_an_overflow_inside_a_derivative_is_not_told_as_the_operators_input():
+    weight = nn.ParameterList([torch.ones(2)])
+    guard = sw.Guard(weight, on_fault="skip", core_dir=None)
+    guard(lambda x: torch.atan2(weight[0] * x, x).sum().backward())(torch.tensor([1e-22, 9]))
+    assert "the derivative took reciprocal(" in guard.findings[0].because
+
+
+def test_a_learning_rate_of_nan_has_not_risen():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = sw.Guard(model, optimizer, on_fault="skip", snapshot=True, core_dir=None)
+    for rate in 0.1, 0.1, 0.1, float("nan"):
+        optimizer.param_groups[0]["lr"] = rate
+        guard(lambda: (model(torch.ones(2)).backward(), optimizer.step()))()
+    assert "the learning rate went from 0.1 to NaN at step 3" in guard.findings[0].history

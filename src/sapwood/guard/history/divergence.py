@@ -113,7 +113,9 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
     lines = [in_a_line(history), *(growth.lines() if growth else ()), swollen]
     rate = next((step.lr for step in reversed(history) if step.lr is not None), None)
     if growth is None and surge is not None:
-        lines.append(f"the learning rate rose from {surge[0]:.3g} to {surge[1].lr:.3g} at step {surge[1].step}")
+        usual, first = surge
+        did = f"went from {usual:.3g} to NaN" if first.lr != first.lr else f"rose from {usual:.3g} to {first.lr:.3g}"
+        lines.append(f"the learning rate {did} at step {first.step}")
     elif growth is None and swollen and rate is not None:
         lines.append(f"the learning rate was {rate:.3g}")
     finding = dataclasses.replace(finding, history=tuple(filter(None, lines)))

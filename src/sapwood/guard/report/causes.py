@@ -277,6 +277,8 @@ def _overflow(f: Facts) -> Explanation | None:
         return None
     at = here[0] if len(here) == 1 else None
     inputs = f"its inputs reached {number(largest)}" if at is None else f"its input was {number(at)}"
+    if f.backward and at is not None:  # which is no value that the user's line has seen
+        inputs = f"the derivative took {f.operator}({number(at)})"
     name = str(dtype).removeprefix("torch.")
     limit = torch.finfo(dtype).max
     because = f"the result overflowed {name} (largest value {number(limit)}){f.where}; {inputs}"
