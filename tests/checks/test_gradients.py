@@ -170,6 +170,12 @@ def test_a_teacher_that_is_an_average():
 
 
 @healthy
+def test_a_random_network_that_is_a_target():
+    model = Net(lambda m, x: (m.learner(x), m.target(x).detach()), learner=mlp(), target=mlp(C, D, nn.Linear(H, H)))
+    return train(model, lambda x, _: F.mse_loss(*model(x)))
+
+
+@healthy
 def test_a_penalty_that_is_met():
     model = Net(lambda m, x: (m.a(x), m.b(x)), a=mlp(), b=mlp())
     return train(model, lambda x, y: F.cross_entropy(model(x)[0], y) + (model(x)[1] - 50).relu().mean())

@@ -162,11 +162,14 @@ class _Cuts:
         if not self.sources or site.phase != "forward" or site.op.endswith("_like") or site.op.startswith("new_"):
             return
         flows = self._from_python(call)
+        has_target = site.op.endswith("_loss") and any(tensor.requires_grad for tensor in inputs(call))
         for tensor in inputs(call):
             made, behind = self._flows.get(tensor) or (None, {})
             for cause, keys in behind.items():
                 if cause is None and not call.schema.is_view:
                     cause = _cut(tensor, made, site)
+                if has_target and cause is not None and cause.may_freeze:  # a fixed network that another imitates
+                    continue
                 flows[cause] = flows.get(cause, frozenset()) | keys
         flows.pop(_ON_PURPOSE, None)
         if flows and site.op in ("local_scalar_dense", "detach"):
