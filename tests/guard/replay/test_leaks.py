@@ -44,8 +44,9 @@ def test_an_optimizer_that_a_helper_steps_is_updated_once(kind, is_guarded):
 
 
 def test_accelerates_window_does_not_move():
-    from accelerate import Accelerator
+    from accelerate import Accelerator, state
 
+    state.AcceleratorState._reset_state(True), state.GradientState._reset_state()  # an earlier Trainer's
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
     model, optimizer = accelerator.prepare(*training()[:2])
     guard = sw.Guard(model, optimizer, on_fault="skip", core_dir=None)

@@ -103,7 +103,8 @@ def test_the_fast_path_of_attention_is_taken_as_without_it():
     assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in profile.events()}
 
 
-def test_a_default_device_can_be_set_and_unset_inside():
+def test_a_default_device_can_be_set_and_unset_inside(request):
+    request.addfinalizer(vars(torch._GLOBAL_DEVICE_CONTEXT).clear)  # torch 2.6 leaves a None there, and trips on it
     with sw.watch():
         with torch.device("meta"):
             assert nn.Linear(2, 2)(torch.ones(2)).is_meta

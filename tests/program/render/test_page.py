@@ -96,7 +96,7 @@ def test_escape_leaves_the_search_box_and_then_ends_the_search(browser, path):
 def long_folds(tmp_path_factory):
     """Two folds of 700 statements. Statement `i` is at line `i`."""
     path = tmp_path_factory.mktemp("page") / "folds.html"
-    files = {"a": "/work/net.py", "b": "C:\\work\\resnet.py"}
+    files = {"a": "/models/net.py", "b": "C:\\work\\resnet.py"}
     places = [{"module": module, "file": file, "line": i} for module, file in files.items() for i in range(700)]
     operators = [op("f", [f"v{i}"], [f"v{i + 1}"], **place) for i, place in enumerate(places)]
     program_of(*operators).draw(path, depth=1)
@@ -108,7 +108,7 @@ def test_a_search_marks_its_statement_in_a_fold_and_scrolls_to_it(browser, long_
     with opened(browser, long_folds, **screen(width)) as page:
         for wanted, statement in [
             ("net.py:12", "v13 = f(X=v12)"),
-            ("/work/net.py:650", "v651 = f(X=v650)"),
+            ("/models/net.py:650", "v651 = f(X=v650)"),
             ("work\\ResNet.py:90", "v791 = f(X=v790)"),
             ("v1400", "v1400 = f(X=v1399)"),
         ]:
