@@ -177,6 +177,25 @@ def test_a_sequence_of_a_packed_batch():
     assert failure(loop).rows == [5]
 
 
+@pytest.mark.parametrize(
+    "window", [lambda text, at: text[at], lambda text, at: torch.from_numpy(text.numpy()[at].copy())]
+)
+@pytest.mark.parametrize("bad", [99, math.nan])
+def test_a_batch_that_the_loop_stacks_has_its_samples_as_rows(window, bad):
+    model, optimizer, _ = training(model=nn.Embedding(9, 2) if bad == 99 else nn.Linear(8, 2))
+    text = torch.ones(96, dtype=torch.tensor(bad).dtype)
+    text[64 + 2 * 8 + 6] = bad
+
+    def loop():
+        for start in 0, 32, 64:
+            x = torch.stack([window(text, slice(at, at + 8)) for at in range(start, start + 32, 8)])
+            model(x).sum().backward()
+            optimizer.step()
+
+    finding = failure(loop, raises=IndexError if bad == 99 else sw.NonFiniteError)
+    assert (finding.step, finding.samples) == (2, ("row 2 of 4",))
+
+
 def test_a_batch_made_from_numpy():
     model, optimizer, _ = training(model=nn.Linear(4, 1))
 

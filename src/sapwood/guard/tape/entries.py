@@ -20,7 +20,7 @@ _MOST_ATTRIBUTES = 64
 _DEEPEST_OBJECT = 3
 
 Kind = Literal["call", "selection", "forward", "effect"]
-"""A selection takes rows from a tensor. A forward may write buffers. An effect is replayed for its own sake."""
+"""A selection takes or stacks rows. A forward may write buffers. An effect is replayed for its own sake."""
 
 
 class Rows(NamedTuple):

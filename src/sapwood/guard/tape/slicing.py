@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sapwood import _torch
@@ -78,10 +79,12 @@ def _is_cast(entry: Entry) -> bool:
 
 
 def only_fetches(entry: Entry) -> bool:
-    """Whether it takes rows of a tensor that the tape did not make, or converts an array that nothing holds any more.
+    """Whether it takes or stacks rows that the tape did not make, or converts an array that nothing holds any more.
 
     A bad value in its result is then an input, since no entry made it.
     """
+    if entry.kind == "selection" and entry.function is torch.stack:
+        return all(slot.base.initial is not None and not slot.base.parents for slot in entry.inputs)
     if entry.kind == "selection":
         return entry.inputs[0].initial is not None and not entry.inputs[0].parents
     return bool(entry.inputs) and all(isinstance(s.initial, np.ndarray) and s.ref() is None for s in entry.inputs)

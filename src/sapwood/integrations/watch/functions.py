@@ -57,6 +57,12 @@ class Function(NamedTuple):
         return list(tensors_in(kwargs["out"])) if "out" in kwargs else []
 
 
+def stacks_samples(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of `stack` may make a batch. Two tensors with rows of their own are more likely two views."""
+    is_first_dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) == 0
+    return bool(args) and is_first_dim and (args[0][0].ndim == 1 or (len(args[0]) > 2 and args[0][0].ndim > 1))
+
+
 def takes_all_rows(index: Any) -> bool:
     """Whether `tensor[index]` has every entry along the first dimension, in order."""
     first = index[0] if type(index) is tuple and index else index

@@ -17,7 +17,7 @@ from sapwood._observe.calls import tensors_in
 from sapwood.guard.tape.entries import Entry, Kind, tensors_of
 from sapwood.guard.tape.places import Places
 from sapwood.guard.tape.tape import Escape, Tape
-from sapwood.integrations.watch.functions import Function, takes_all_rows
+from sapwood.integrations.watch.functions import Function, stacks_samples, takes_all_rows
 
 log = logging.getLogger("sapwood")
 
@@ -176,6 +176,8 @@ class Recorder(TorchFunctionMode):
         if what.effect == "index":  # a step begins from a loader's whole batch, whose rows have known indices
             keeps_rows = takes_all_rows(args[1])
             takes = not (keeps_rows or rows or first.requires_grad)
+        elif what.name == "stack" and not result.requires_grad and stacks_samples(args, kwargs):
+            takes = not any(map(self.tape.rows_of, first))
         is_weight = self._is_weight(first)
         entry = self.begin(function, args, kwargs, frame, "selection" if takes and not is_weight else "call")
         self.finish(entry, result, _PART_OF_A_WEIGHT.get(what.name, "data") if is_weight else "data")
