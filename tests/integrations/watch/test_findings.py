@@ -196,6 +196,25 @@ def test_a_batch_that_the_loop_stacks_has_its_samples_as_rows(window, bad):
     assert (finding.step, finding.samples) == (2, ("row 2 of 4",))
 
 
+ASSEMBLIES = {
+    "cat": lambda text: torch.cat([row[None] for row in text.split(8)]),
+    "pad": lambda text: nn.utils.rnn.pad_sequence(text.split(8), batch_first=True),
+    "view": lambda text: text.view(4, 8),
+    "computed": lambda text: torch.stack([row * 1 for row in text.split(8)]),
+}
+
+
+@pytest.mark.parametrize("how", ASSEMBLIES)
+@pytest.mark.parametrize("bad", [99, math.nan])
+def test_a_position_in_a_piece_of_a_batch_is_never_called_a_row(how, bad):
+    model = nn.Embedding(9, 2) if bad == 99 else nn.Linear(8, 2)
+    text = torch.ones(32, dtype=torch.tensor(bad).dtype)
+    text[2 * 8 + 6] = bad
+    raises = IndexError if bad == 99 else sw.NonFiniteError
+    finding = failure(lambda: model(ASSEMBLIES[how](text)).sum().backward(), raises=raises)
+    assert finding.rows == ([2] if bad == 99 else None)
+
+
 def test_a_batch_made_from_numpy():
     model, optimizer, _ = training(model=nn.Linear(4, 1))
 

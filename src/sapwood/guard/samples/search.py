@@ -39,6 +39,8 @@ class SampleSearch:
     """Whether the search has named some rows, and not all."""
 
     def run(self) -> Samples:
+        if not self.rerun.has_rows:
+            return Samples()
         arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
         leaf = self.origin.leaf if self.origin is not None and self.origin.phase == "input" else None
         parts = micro_batches(self.rerun, self.layouts)

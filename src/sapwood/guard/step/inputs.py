@@ -35,6 +35,8 @@ class Rerun(NamedTuple):
     """The position or name of an argument that is known to be a list of micro-batches."""
     iterators: Sequence[int | str] = ()
     """Those of the lists that stand for iterators."""
+    has_rows: bool = True
+    """False if the inputs are the pieces that a batch is put together from, so that their rows are no samples."""
 
     def rerun(self) -> "Rerun":
         return self

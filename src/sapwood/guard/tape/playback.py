@@ -22,7 +22,7 @@ from sapwood.guard.tape import inputs as naming
 from sapwood.guard.tape.conditions import Condition, conditions_behind, raising_place
 from sapwood.guard.tape.entries import Entry, Slot, Source, decoded, tensors_of
 from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.slicing import only_fetches, sliced
+from sapwood.guard.tape.slicing import only_fetches, sliced, starts_from_rows
 from sapwood.guard.tape.tape import Tape
 from sapwood.tree.paths import Path
 
@@ -73,7 +73,7 @@ class TapeSource:
             return entry.is_old or entry.kind == "selection" or is_made_up or only_fetches(entry)
 
         kept, inputs = sliced(entries, wanted, is_root, is_data)
-        if len(kept) > _SHORT:
+        if len(kept) > _SHORT or not starts_from_rows(kept):
             kept, inputs = sliced(entries, wanted, is_root, lambda entry: True)
         index = self.training.index()
         own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
@@ -93,7 +93,8 @@ class TapeSource:
         is_rollout = len(values) > _MOST_PARTS and any(entry.kind == "selection" for entry in kept)
         is_long = is_rollout or len(kept) > _LONG
         parts = "batches" if "batches" in values else None
-        return Rerun(step.run if is_whole else _refuse, Inputs(arguments, index), None, True, indices, is_long, parts)
+        run = step.run if is_whole else _refuse
+        return Rerun(run, Inputs(arguments, index), None, True, indices, is_long, parts, (), starts_from_rows(kept))
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sapwood import _torch
 from sapwood._finite import exact
@@ -58,6 +58,21 @@ def sliced(
         slot: slot.ref() if slot.initial is None else slot.initial for group in needed.values() for slot in group
     }
     return Slice(kept[::-1], outside | inputs)
+
+
+def starts_from_rows(entries: Sequence[Entry]) -> bool:
+    """Whether the batch that the first model is given has the rows of a value that `entries` start from."""
+    calls = [entry.args[1] for entry in entries if len(entry.args) > 1 and isinstance(entry.args[0], nn.Module)]
+    if not (calls and isinstance(calls[0], Slot) and (batch := calls[0].pin) is not None and batch.ndim > 1):
+        return True
+    sources = sliced(entries, calls[:1], lambda entry: False).inputs
+    shapes = [value.shape for value in sources.values() if getattr(value, "ndim", 0) and len(value)]
+    if len(batch) == 1 or not shapes or any(slot.rows for slot in sources):
+        return True
+    wide = [shape[0] for shape in shapes if len(shape) >= batch.ndim]  # which may be flattened, or put time first
+    return any(shape[0] == len(batch) for shape in shapes) or any(
+        not len(batch) % n or n == batch.shape[1] for n in wide
+    )
 
 
 def _at_hand(slots: set[Slot], entry: Entry) -> dict[Slot, Tensor] | None:
