@@ -161,9 +161,9 @@ class _Cuts:
         site = call.site
         if not self.sources or site.phase != "forward" or site.op.endswith("_like") or site.op.startswith("new_"):
             return
-        flows = self._from_python(call)
-        has_target = site.op.endswith("_loss") and any(tensor.requires_grad for tensor in inputs(call))
-        for tensor in inputs(call):
+        flows, tensors = self._from_python(call), inputs(call)
+        has_target = site.op.endswith("_loss") and any(tensor.requires_grad for tensor in tensors)
+        for tensor in tensors:
             made, behind = self._flows.get(tensor) or (None, {})
             for cause, keys in behind.items():
                 if cause is None and not call.schema.is_view:

@@ -174,8 +174,7 @@ class Replayer:
             writes = CopyOnWrite(scratch, self._others.gradients())
             writes.leave_gradients_of(index.parameters)
             weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
-            gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed)
-            gate.ends_at_backward = self.ends_at_backward
+            gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed, self.ends_at_backward)
             undoing.enter_context(self._others.kept(gate.optimizers))
             undoing.callback(_undo, index, writes, weights, outcome)
             if self.overflowed and training.scaler is not None:

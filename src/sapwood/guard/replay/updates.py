@@ -25,18 +25,26 @@ class ReplayGate(Observer):
     """Ends a replay at bad gradients, or before update number `stop_at`, counted from 1.
 
     With `hold`, the training's own updates are left out. Those of any other optimizer always are. With `scaled`, the
-    gradients are also read when a scaler reads them, since it would keep bad ones from the optimizer.
+    gradients are also read when a scaler reads them, since it would keep bad ones from the optimizer. With
+    `ends_at_backward`, the replay ends where its first backward pass begins.
     """
 
     def __init__(
-        self, training: Training, index: ModelIndex, writes: CopyOnWrite, hold: bool, stop_at: int | None, scaled: bool
+        self,
+        training: Training,
+        index: ModelIndex,
+        writes: CopyOnWrite,
+        hold: bool,
+        stop_at: int | None,
+        scaled: bool,
+        ends_at_backward: bool,
     ) -> None:
         self.training, self.index, self.writes = training, index, writes
         self.hold, self.stop_at, self.scaled = hold, stop_at, scaled
         self.damaged: DamagedTensors = {}
         self.losses: list[Tensor] = []
         self.reached = 0
-        self.ends_at_backward = False
+        self.ends_at_backward = ends_at_backward
         self.optimizers = set(training.optimizers)
         """These, and every other that has been stepped."""
         self._thread = threading.get_ident()

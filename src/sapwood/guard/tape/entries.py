@@ -118,9 +118,9 @@ def encoded(value: Any, slot_of: Callable[[Any], Slot], depth: int = 0) -> Any:
     if isinstance(value, Tensor):
         return value if isinstance(value, nn.Parameter) else slot_of(value)
     if kind is tuple or kind is list:
-        return kind([item if type(item) in _CONSTANTS else encoded(item, slot_of, depth) for item in value])
+        return kind([encoded(item, slot_of, depth) for item in value])
     if kind is dict:
-        return {key: item if type(item) in _CONSTANTS else encoded(item, slot_of, depth) for key, item in value.items()}
+        return {key: encoded(item, slot_of, depth) for key, item in value.items()}
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return value
     if kind is np.ndarray:

@@ -73,8 +73,9 @@ class TapeSource:
             return entry.is_old or entry.kind == "selection" or is_made_up or only_fetches(entry)
 
         kept, inputs = sliced(entries, wanted, is_root, is_data)
-        if len(kept) > _SHORT or not starts_from_rows(kept):
+        if not (has_rows := len(kept) <= _SHORT and starts_from_rows(kept)):
             kept, inputs = sliced(entries, wanted, is_root, lambda entry: True)
+            has_rows = starts_from_rows(kept)
         index = self.training.index()
         own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
         live = {slot: slot.ref() for slot in inputs if id(slot.ref()) in own}
@@ -92,9 +93,15 @@ class TapeSource:
         # A batch that was taken from a buffer which the tape filled, piece by piece, is not among the inputs.
         is_rollout = len(values) > _MOST_PARTS and any(entry.kind == "selection" for entry in kept)
         is_long = is_rollout or len(kept) > _LONG
-        parts = "batches" if "batches" in values else None
-        run = step.run if is_whole else _refuse
-        return Rerun(run, Inputs(arguments, index), None, True, indices, is_long, parts, (), starts_from_rows(kept))
+        return Rerun(
+            step.run if is_whole else _refuse,
+            Inputs(arguments, index),
+            fixed_shapes=True,
+            indices=indices,
+            is_long=is_long,
+            micro_batches="batches" if "batches" in values else None,
+            has_rows=has_rows,
+        )
 
 
 @dataclass

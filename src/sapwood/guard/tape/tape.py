@@ -249,7 +249,9 @@ class Tape:
 
     def _rows_of_alias(self, tensor: Tensor) -> tuple[Rows, Any] | None:
         """`Variable(x)` makes another tensor of the same memory, and no mode sees that."""
-        for ref, rows in [*islice(reversed(self._rows.values()), _LATEST_FIELDS)] if _is_plain(tensor) else ():
+        if not (self._rows and _is_plain(tensor)):
+            return None
+        for ref, rows in list(islice(reversed(self._rows.values()), _LATEST_FIELDS)):
             if _is_plain(other := ref()) and other.device == tensor.device and other.is_set_to(tensor):
                 return rows
         return None
