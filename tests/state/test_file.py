@@ -4,6 +4,7 @@ import itertools
 import os
 import resource
 import signal
+import threading
 import zipfile
 import zlib
 
@@ -142,3 +143,16 @@ def test_a_whole_archive_that_lacks_a_tensor_is_damaged(path):
             archive.writestr(name, record)
     with pytest.raises(file.DamagedError, match="its archive is not as torch writes them"):
         file.read(path, "core", 2)
+
+
+@pytest.mark.parametrize("threads", [True, False])
+def test_a_large_file_is_summed_beside_the_write_or_without_a_thread(path, monkeypatch, threads):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    if not threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    before = threading.active_count()
+    file.write(path, "core", 2, {"x": torch.arange(300_000), "y": torch.arange(400_000)})
+    assert threading.active_count() <= before
+    assert file.read(path, "core", 2)["y"][-1] == 399_999

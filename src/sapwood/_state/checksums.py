@@ -5,13 +5,23 @@ import errno
 import os
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, BinaryIO, Self
+
+import torch
 
 from sapwood._files import start_sync
 
 _PIECE = 1 << 20
 _STRETCH = 1 << 24
 """The disk is set to work after each this many bytes, so that little is left for the sync at the end."""
+
+
+def of_tensor(tensor: torch.Tensor) -> str:
+    """A text that tells whether two dense tensors are the same."""
+    values = tensor.detach().cpu().flatten().contiguous()
+    data = values.as_strided(values.shape, [1]).view(torch.uint8)  # a lone element may have any stride
+    return f"{tensor.dtype} {list(tensor.shape)} crc32={zlib.crc32(data.numpy().data):08x}"
 
 
 class _Watched:
@@ -46,21 +56,43 @@ class _Watched:
 class SummingWriter(_Watched):
     """A file for `torch.save` that passes the bytes on to `file` and sums them."""
 
-    checksum = 0
-    _unsent = 0
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.checksum = self._unsent = 0
+        self._helper = ThreadPoolExecutor(1, "sapwood")
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data)
         with self.watching():
             for start in range(0, len(view), _STRETCH):
                 stretch = view[start : start + _STRETCH]
-                self.file.write(stretch)
-                self._unsent += len(stretch)
-                if self._unsent >= _STRETCH:
-                    self._unsent = 0
-                    start_sync(self.file)
-                self.checksum = zlib.crc32(stretch, self.checksum)
+                summing = self._start_sum(stretch)
+                try:
+                    self._send(stretch)
+                    self.checksum = summing.result() if summing else zlib.crc32(stretch, self.checksum)
+                finally:
+                    if summing:
+                        wait([summing])  # after a failure or Ctrl-C too, since torch may then free the memory
         return len(view)
+
+    def _start_sum(self, data: memoryview) -> Future[int] | None:
+        """Summing takes as long as writing, so another thread sums a large piece meanwhile, if one can be had."""
+        try:
+            return self._helper.submit(zlib.crc32, data, self.checksum) if len(data) >= _PIECE else None
+        except RuntimeError:  # the script has reached its end, or the system its limit
+            self._helper.shutdown(cancel_futures=True)
+            return None
+
+    def _send(self, data: memoryview) -> None:
+        self.file.write(data)
+        self._unsent += len(data)
+        if self._unsent >= _STRETCH:
+            self._unsent = 0
+            start_sync(self.file)
+
+    def __exit__(self, *exception: object) -> None:
+        self._helper.shutdown()
+        super().__exit__()
 
     def flush(self) -> None:
         """Left to the owner of `file`."""

@@ -1,13 +1,12 @@
 """What the reader and the writer of a core agree on. `docs/formats.md` lists its keys."""
 
 import pathlib
-import zlib
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood._state import checksums
 from sapwood.guard.step.training import Training
 
 KIND = "core"
@@ -27,9 +26,7 @@ def stateful_objects(training: Training) -> dict[str, Any]:
 
 def checksum(tensor: Tensor) -> str:
     """What stands for a frozen weight."""
-    values = tensor.full_tensor() if _torch.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-    data = values.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return f"{tensor.dtype} {list(tensor.shape)} crc32={zlib.crc32(data):08x}"  # type: ignore[arg-type]
+    return checksums.of_tensor(tensor.full_tensor() if _torch.is_sharded(tensor) else tensor)  # type: ignore[attr-defined]
 
 
 def stand_in(name: str) -> str:

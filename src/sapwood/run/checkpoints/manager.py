@@ -5,8 +5,10 @@ import functools
 import logging
 import numbers
 import operator
+import threading
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, Literal, SupportsFloat, SupportsIndex
 
 import torch
@@ -21,7 +23,6 @@ from sapwood._state.objects import capture, check, restoring
 from sapwood._state.storages import Staging
 from sapwood._text import printable
 from sapwood.run.checkpoints import finite
-from sapwood.run.checkpoints.background import Background
 from sapwood.run.checkpoints.directory import Directory, Entry, best_of, new_shards_name
 from sapwood.run.checkpoints.replicas import collect, on_first, together
 from sapwood.tree.paths import quoted
@@ -60,7 +61,7 @@ class Checkpoints:
         self._files = Directory(self.directory)
         self._damaged: set[Entry] = set()
         self._staging = Staging()
-        self._writing: Background | None = None
+        self._writing: Future[None] | None = None
 
     def save(self, step: SupportsIndex, *, metric: SupportsFloat | None = None, wait: bool = True) -> None:
         """Write a checkpoint, then delete those that are no longer wanted.
@@ -73,7 +74,7 @@ class Checkpoints:
         if wait:
             together(write)
         else:
-            self._writing = Background(f"saving step {number} to {printable(self.directory)}", write)
+            self._writing = _in_background(write, f"saving step {number} to {printable(self.directory)}")
 
     def restore(self, which: Literal["latest", "best"] | SupportsIndex = "latest") -> int | None:
         """Load a checkpoint into the objects and the random generators, and return its step; None if there is none.
@@ -99,8 +100,9 @@ class Checkpoints:
     def wait(self) -> None:
         """Wait for a write in the background, and raise its failure if it had one."""
         if self._writing is not None:
-            error, self._writing = self._writing.join(), None
-            together(functools.partial(_raise, error))
+            self._writing.exception()  # waits; after Ctrl-C the write is still ours to wait for
+            ended, self._writing = self._writing, None
+            together(ended.result)
 
     def __repr__(self) -> str:
         return f"<Checkpoints of {quoted(list(self.objects))} in {printable(self.directory)}>"
@@ -194,11 +196,9 @@ class Checkpoints:
                 return {}, error
 
         content, damage = together(read)  # any other error comes first, so that no rank falls back alone
-        try:
-            together(functools.partial(_raise, damage))
-        except DamagedError:
+        if damage := next(filter(None, _ranks.gather(damage)), None):
             self._damaged.add(entry)  # so that it does not count as one that is kept
-            raise
+            raise damage
         self._damaged.discard(entry)
         return content
 
@@ -249,6 +249,19 @@ def _metric(metric: Any) -> float | None:
     raise TypeError(f"metric: expected one number, found {printable(repr(metric), 60)}")
 
 
-def _raise(error: BaseException | None) -> None:
-    if error is not None:
-        raise error
+def _in_background(write: Callable[[], None], what: str) -> Future[None]:
+    """Start `write` in a thread that the interpreter waits for at exit."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(write())
+        except BaseException as error:
+            error.add_note(f"raised in the background, while {what}")
+            try:
+                logger.error("%s failed: %s", what, error)  # there may be no next call to raise it
+            finally:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="sapwood", daemon=False).start()
+    return future

@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sapwood import _ranks
+from sapwood._state import checksums
 from sapwood.tree.paths import Path
 from sapwood.tree.walk import Spec, flatten
 
@@ -84,9 +84,7 @@ def _mark(leaf: Any) -> object:
         return repr(leaf)
     if leaf.layout != torch.strided or leaf.is_quantized or leaf.is_nested:
         return _ranks.rank()  # rare enough to keep for each rank
-    data = leaf.detach().cpu().flatten().contiguous()
-    data = data.as_strided(data.shape, [1]).view(torch.uint8)  # a lone element may have any stride
-    return leaf.dtype, leaf.shape, zlib.crc32(data.numpy().data)
+    return checksums.of_tensor(leaf)
 
 
 def _portable(error: Exception) -> Any:
