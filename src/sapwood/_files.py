@@ -124,6 +124,11 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
             _move(fs, partial, name, overwrite)
 
 
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(data)
+
+
 def remove_dead_partials(folder: str, names: re.Pattern[str], torn: Collection[str] = ()) -> None:
     """Delete what killed writers of the files `names` left in `folder`, and nothing of a writer that is at work.
 

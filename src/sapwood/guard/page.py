@@ -15,14 +15,13 @@ from sapwood._text import printable
 from sapwood.guard.core.read import Core
 from sapwood.guard.history.charts import plot_of
 from sapwood.guard.history.divergence import in_a_line
-from sapwood.program.graph.routes import Route, route_through
 from sapwood.program.inputs import Input, named_inputs
-from sapwood.program.record import Record
 from sapwood.program.render import drawing
 from sapwood.program.render.listing import file_and_line
-from sapwood.program.render.page import page, templates
+from sapwood.program.render.page import page
 from sapwood.program.render.picture import BUDGET, Picture
-from sapwood.program.render.view import Patterns, View, compiled
+from sapwood.program.render.routes import route_through
+from sapwood.program.render.view import Patterns, Route, View, compiled
 from sapwood.tree.rows import Row, row_of
 
 _MAX_ROWS = 40
@@ -91,17 +90,17 @@ def _variable_of_leaf(core: Core) -> str:
     return core.finding.leaf or ""
 
 
-def _page(core: Core, program: Record, picture: Picture, svg: str) -> str:
+def _page(core: Core, picture: Picture, svg: str) -> str:
     title, _, outcome = printable(core.finding.headline).partition(". ")
     links = _Links(core, picture)
     history, diverged_since = core.history, core.finding.diverged_since
     bars = in_a_line(history)  # the plot takes their place
     shown = replace(core.finding, core_path=None, history=tuple(line for line in core.finding.history if line != bars))
     return page(
-        program,
         picture,
         svg,
-        templates("sapwood.guard").get_template("core.html"),
+        "core.html",
+        "sapwood.guard",
         title=title,
         outcome=outcome,
         weights="diverged" if diverged_since is not None and shown.weights != "damaged" else shown.weights,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sapwood._files import PathLike, atomic_write
+from sapwood._files import PathLike, write_bytes
 from sapwood._observe.mode import Watcher
 from sapwood._observe.sites import Models
 from sapwood._text import counted
@@ -15,7 +15,9 @@ from sapwood.program.formats import export, saved
 from sapwood.program.formats.load import load
 from sapwood.program.record import Record
 from sapwood.program.render import drawing
+from sapwood.program.render.dot import dot
 from sapwood.program.render.listing import listing
+from sapwood.program.render.picture import picture
 from sapwood.program.render.view import Patterns, View, compiled
 from sapwood.program.tracing.recorder import Recorder
 
@@ -51,18 +53,17 @@ class Program(Record):
 
     def save(self, path: PathLike) -> None:
         """Write the program as versioned JSON, for `Program.load`."""
-        with atomic_write(path) as file:
-            file.write(self.to_json().encode())
+        write_bytes(path, self.to_json().encode())
 
     def listing(self, *, backward: bool = False, block: int | None = None) -> str:
         """The program as pseudo-code. `backward` adds gradients and the backward and optimizer operators."""
-        return listing(self, backward=backward, block=block)
+        return listing(self, View(backward=backward, block=block))
 
     def to_dot(
         self, *, highlight: Patterns = (), depth: int | None = None, backward: bool = False, block: int | None = None
     ) -> str:
         """The drawing in Graphviz's DOT language. The options are those of `draw`."""
-        return drawing.to_dot(self, View(compiled(highlight), depth, backward, block))
+        return dot(picture(self, View(compiled(highlight), depth, backward, block)))
 
     def draw(
         self,

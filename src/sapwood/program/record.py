@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+
 MAX_NESTING = 32
 """How deep blocks may lie inside blocks, and lists inside an attribute."""
 
@@ -96,6 +98,14 @@ class Record:
                 for body in operator.blocks:
                     if not 0 <= body < len(self.blocks):
                         raise ValueError(f"truncated or damaged: block {index} runs block {body}, which is missing")
+
+
+def described(tensor: torch.Tensor) -> Variable:
+    """The kind, dtype and shape of a real or fake tensor, without a name."""
+    if tensor.is_nested:
+        return Variable("", "nested", attribute(tensor.dtype))
+    kind = "dense" if tensor.layout == torch.strided else attribute(tensor.layout).strip("_")
+    return Variable("", kind, attribute(tensor.dtype), tuple(n if type(n) is int else str(n) for n in tensor.size()))
 
 
 def check_nesting(depth: int, what: str) -> None:

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import sapwood as sw
 from sapwood.program import Block, Variable
-from sapwood.program.graph.routes import route_through
 from sapwood.program.render import drawing, graphviz
 from sapwood.program.render.picture import BUDGET, picture
+from sapwood.program.render.routes import route_through
 from sapwood.program.render.view import View
 from tests.program.helpers import (
     HOSTILE,

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from sapwood import _torch
-from sapwood.program.formats.stacks import source_line
+from sapwood.program.formats.common import begin_block, source_line
 from sapwood.program.inputs import parameter_names
-from sapwood.program.record import UNTYPED, Block, Operator, Record, Role, Slots, Variable, attribute, check_nesting
-from sapwood.program.tensors import described
+from sapwood.program.record import UNTYPED, Block, Operator, Record, Role, Slots, Variable, attribute, described
 
 _ROLES: dict[str, Role] = {"PARAMETER": "parameter", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant"}
 
@@ -26,10 +25,10 @@ def from_torch(program: object) -> Record:
             for spec in program.graph_signature.input_specs
             if spec.target and spec.kind.name in _ROLES
         }
-        _Graph(program.graph_module, blocks, -1, 0).read(lifted)
+        _Graph(program.graph_module, blocks, -1).read(lifted)
         return Record(tuple(blocks), "export")
     if isinstance(program, nn.Module) and isinstance(getattr(program, "graph", None), fx.Graph):
-        _Graph(program, blocks, -1, 0).read({})
+        _Graph(program, blocks, -1).read({})
         return Record(tuple(blocks), "fx")
     raise TypeError(
         f"expected a torch.export.ExportedProgram or a torch.fx.GraphModule, found a {type(program).__name__}; "
@@ -40,11 +39,9 @@ def from_torch(program: object) -> Record:
 class _Graph:
     """Reads one graph into a new block at the end of `blocks`."""
 
-    def __init__(self, module: Any, blocks: list[Block], parent: int, depth: int, around: str = "") -> None:
-        check_nesting(depth, "blocks")
-        self.module, self.blocks, self.depth, self.around = module, blocks, depth, around
-        self.index = len(blocks)
-        blocks.append(Block(self.index, parent))
+    def __init__(self, module: Any, blocks: list[Block], parent: int, around: str = "") -> None:
+        self.module, self.blocks, self.parent, self.around = module, blocks, parent, around
+        self.index = begin_block(blocks, parent)
         self.names: dict[fx.Node, str] = {}
         self.bodies: dict[fx.Node, nn.Module] = {}
         self.variables: dict[str, Variable] = {}
@@ -66,7 +63,7 @@ class _Graph:
             else:
                 operators.append(self._operator(node))
         parts = tuple(self.variables.values()), tuple(operators), tuple(results)
-        self.blocks[self.index] = Block(self.index, self.blocks[self.index].parent, *parts)
+        self.blocks[self.index] = Block(self.index, self.parent, *parts)
         return self.index
 
     def _attribute(self, node: fx.Node) -> None:
@@ -111,7 +108,7 @@ class _Graph:
         positional = [(slots[i] if i < len(slots) else str(i), value) for i, value in enumerate(node.args)]
         for slot, value in (*positional, *node.kwargs.items()):
             if isinstance(value, fx.Node) and value in self.bodies:
-                bodies.append(_Graph(self.bodies[value], self.blocks, self.index, self.depth + 1, module).read({}))
+                bodies.append(_Graph(self.bodies[value], self.blocks, self.index, module).read({}))
                 attributes[slot] = bodies[-1]
             elif used := self._used(value):
                 inputs[slot] = tuple(used)

@@ -12,7 +12,7 @@ from sapwood._text import printable
 from sapwood.program.formats import saved
 from sapwood.program.formats.onnx import read_onnx
 from sapwood.program.formats.paddle_desc import read_program_desc
-from sapwood.program.formats.paddle_pir import is_pir, read_pir
+from sapwood.program.formats.paddle_pir import read_pir
 from sapwood.program.record import Record
 
 EXPECTED = "expected an ONNX model, a Paddle program or a program saved by Sapwood"
@@ -72,9 +72,9 @@ def _holds_exported_program(archive: BinaryIO) -> bool:
 
 
 def _read_json(content: bytes) -> Record:
-    document = saved.parse_json(content)
-    if saved.is_saved(document):
-        return saved.read(document)
-    if is_pir(document):
-        return read_pir(document)
+    match document := saved.parse_json(content):
+        case {"format": saved.FORMAT}:
+            return saved.read(document)
+        case {"base_code": {"magic": "pir"}}:
+            return read_pir(document)
     raise ValueError(f"{EXPECTED}, found JSON of another kind")

@@ -1,33 +1,17 @@
 """ONNX models. Weights kept in other files are never opened."""
 
+import contextlib
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from sapwood.program import dtypes
-from sapwood.program.formats.stacks import source_line
-from sapwood.program.record import (
-    MAX_NESTING,
-    UNKNOWN,
-    UNTYPED,
-    Block,
-    Operator,
-    Record,
-    Role,
-    Slots,
-    Variable,
-    attribute,
-)
+from sapwood.program.formats.common import begin_block, source_line
+from sapwood.program.record import MAX_NESTING, UNKNOWN, UNTYPED, Block, Operator, Record, Slots, Variable, attribute
 
 _MAX_SHOWN_ELEMENTS = 64
+_NO_TYPE = UNTYPED, None, None
 _KINDS = {"tensor_type": "dense", "sparse_tensor_type": "sparse_coo"}
-
-
-@dataclass
-class _Reading:
-    opsets: dict[str, int]
-    blocks: list[Block] = field(default_factory=list)
 
 
 def read_onnx(content: bytes) -> Record:
@@ -46,32 +30,30 @@ def read_onnx(content: bytes) -> Record:
         raise ValueError(
             f"it starts like an ONNX model, but has no {missing}: it is truncated, or another kind of file"
         )
-    reading = _Reading({_domain(opset.domain): opset.version for opset in model.opset_import})
-    _graph(model.graph, -1, reading)
-    return Record(tuple(reading.blocks), "onnx")
+    blocks: list[Block] = []
+    _graph(model.graph, -1, blocks, {_domain(opset.domain): opset.version for opset in model.opset_import})
+    return Record(tuple(blocks), "onnx")
 
 
 def _domain(name: str | bytes) -> str:
     return "" if name == "ai.onnx" else str(attribute(name))
 
 
-def _graph(graph: Any, parent: int, reading: _Reading) -> int:
-    """Read a graph and the graphs inside it, and give its block's index."""
-    index = len(reading.blocks)
-    reading.blocks.append(Block(index))  # holds the place, since inner graphs are numbered after this one
-    operators = tuple(_operator(node, index, reading) for node in graph.node)
+def _graph(graph: Any, parent: int, blocks: list[Block], opsets: dict[str, int]) -> int:
+    """Add a graph and the graphs inside it to `blocks`, and give its index."""
+    index = begin_block(blocks, parent)
+    operators = tuple(_operator(node, index, blocks, opsets) for node in graph.node)
 
-    described = {attribute(value.name): value for value in (*graph.value_info, *graph.output)}
-    declared = [_variable(value, "input") for value in graph.input]
+    types = {attribute(value.name): _type(value.type) for value in (*graph.value_info, *graph.output)}
+    declared = [Variable(attribute(value.name), *_type(value.type), role="input") for value in graph.input]
     declared += [_weight(tensor, "dense", tensor.dims) for tensor in graph.initializer]
     declared += [_weight(sparse.values, "sparse_coo", sparse.dims) for sparse in graph.sparse_initializer]
-    for name in (name for operator in operators for name in operator.writes):
-        declared.append(_variable(described[name]) if name in described else Variable(name, UNTYPED))
+    declared += [Variable(name, *types.get(name, _NO_TYPE)) for operator in operators for name in operator.writes]
     declared += [variable for node in graph.node if node.op_type == "Constant" for variable in _constant(node)]
     variables = {variable.name: variable for variable in declared}  # old models list their weights as inputs too
 
     results = tuple(attribute(value.name) for value in graph.output)
-    reading.blocks[index] = Block(index, parent, tuple(variables.values()), operators, results)
+    blocks[index] = Block(index, parent, tuple(variables.values()), operators, results)
     return index
 
 
@@ -93,16 +75,11 @@ def _constant(node: Any) -> list[Variable]:
     ]
 
 
-def _variable(value: Any, role: Role | None = None) -> Variable:
-    kind, dtype, shape = _type(value.type)
-    return Variable(attribute(value.name), kind, dtype, shape, role=role)
-
-
 def _type(type_: Any) -> tuple[str, str | None, tuple[int | str, ...] | None]:
     """Kind, dtype and shape. A container has the dtype and shape of its elements."""
     which = type_.WhichOneof("value")
     if which is None:
-        return UNTYPED, None, None
+        return _NO_TYPE
     inner = getattr(type_, which)
     if which in _KINDS:
         sizes = (d.dim_value if d.HasField("dim_value") else attribute(d.dim_param) or -1 for d in inner.shape.dim)
@@ -111,19 +88,19 @@ def _type(type_: Any) -> tuple[str, str | None, tuple[int | str, ...] | None]:
     return (which.removesuffix("_type"), *(_type(element)[1:] if element else (None, None)))
 
 
-def _operator(node: Any, block: int, reading: _Reading) -> Operator:
+def _operator(node: Any, block: int, blocks: list[Block], opsets: dict[str, int]) -> Operator:
     attributes: dict[str, Any] = {}
     bodies: list[int] = []
     for attr in node.attribute:
         if graphs := [attr.g] if attr.HasField("g") else attr.graphs:
-            indices = [_graph(graph, block, reading) for graph in graphs]
+            indices = [_graph(graph, block, blocks, opsets) for graph in graphs]
             attributes[attribute(attr.name)] = indices[0] if attr.HasField("g") else indices
             bodies += indices
         else:
             attributes[attribute(attr.name)] = attribute(_value(attr))
     notes = {entry.key: attribute(entry.value) for entry in node.metadata_props}
     file, line = source_line(notes.get("pkg.torch.onnx.stack_trace") or attribute(node.doc_string))
-    input_slots, output_slots = _slot_names(node, reading)
+    input_slots, output_slots = _slot_names(node, opsets)
     inputs, outputs = _slots(node.input, input_slots), _slots(node.output, output_slots)
     module = _module(attribute(node.name), notes.get("pkg.torch.onnx.name_scopes"))
     type_ = attribute(node.op_type)
@@ -144,12 +121,12 @@ def _module(node_name: str, name_scopes: str | None) -> str | None:
     return ".".join(kept) or None
 
 
-def _slot_names(node: Any, reading: _Reading) -> tuple[list[str], list[str]]:
+def _slot_names(node: Any, opsets: dict[str, int]) -> tuple[list[str], list[str]]:
     from onnx import defs
 
     domain = _domain(node.domain)
     try:
-        schema = defs.get_schema(attribute(node.op_type), min(max(reading.opsets.get(domain, 1), 1), 2**31 - 1), domain)
+        schema = defs.get_schema(attribute(node.op_type), min(max(opsets.get(domain, 1), 1), 2**31 - 1), domain)
     except defs.SchemaError:  # an operator of the model's own
         return [], []
     return [slot.name for slot in schema.inputs], [slot.name for slot in schema.outputs]
@@ -191,8 +168,6 @@ def _tensor(tensor: Any) -> object:
 
     small = len(tensor.dims) <= 8 and math.prod(max(size, 1) for size in tensor.dims) <= _MAX_SHOWN_ELEMENTS
     if small and tensor.data_location != tensor.EXTERNAL:
-        try:
+        with contextlib.suppress(ValueError, TypeError, KeyError, IndexError):  # data that fits no dtype or shape
             return numpy_helper.to_array(tensor).tolist()
-        except (ValueError, TypeError, KeyError, IndexError):  # data that does not fit its dtype or shape
-            pass
     return f"<{_summary(tensor, tensor.dims)}>"

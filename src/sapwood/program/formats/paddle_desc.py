@@ -3,8 +3,8 @@
 from typing import Any
 
 from sapwood.program import dtypes
-from sapwood.program.formats.paddle_schema import program_message
-from sapwood.program.formats.stacks import scope_module, source_line
+from sapwood.program.formats.common import source_line
+from sapwood.program.formats.paddle_schema import ATTRIBUTE_FIELDS, program_message
 from sapwood.program.record import UNKNOWN, Block, Operator, Phase, Record, Role, Slots, Variable, attribute
 
 _KINDS = {
@@ -26,11 +26,6 @@ _KINDS = {
     30: "sparse_coo",
     31: "sparse_csr",
 }
-_VALUE_FIELDS = """
-    int float string ints floats strings boolean booleans block long blocks longs float64s
-    var vars float64 scalar scalars
-"""
-_FIELD_OF_TYPE = dict(enumerate(_VALUE_FIELDS.split()))
 _BACKWARD, _OPTIMIZER, _LR_SCHEDULE = 1, 2, 16  # bits of `op_role`
 
 
@@ -77,7 +72,7 @@ def _operator(op: Any) -> Operator:
     bodies = [
         index
         for attr in op.attrs
-        for index in {"block": [attr.block], "blocks": attr.blocks}.get(_FIELD_OF_TYPE.get(attr.type, ""), ())
+        for index in {"block": [attr.block], "blocks": attr.blocks}.get(ATTRIBUTE_FIELDS.get(attr.type, ""), ())
     ]
     file, line = source_line(attributes.get("op_callstack"))
     phase = phase_of_role(attributes.get("op_role")) or _phase_from_names(name, op)
@@ -94,6 +89,15 @@ def phase_of_role(role: object) -> Phase | None:
     return "optimizer" if role & (_OPTIMIZER | _LR_SCHEDULE) else "backward" if role & _BACKWARD else "forward"
 
 
+def scope_module(scope: object) -> str | None:
+    """A scope with slashes as a module's dotted name.
+
+    >>> scope_module("/Sequential/Linear_1/"), scope_module("/")
+    ('Sequential.Linear_1', None)
+    """
+    return scope.strip("/").replace("/", ".") or None if isinstance(scope, str) else None
+
+
 def _phase_from_names(name: str, op: Any) -> Phase:
     """Files from before `op_role` tell the phase only by what an operator is called and what it writes."""
     if any(slot.name == b"ParamOut" for slot in op.outputs):
@@ -107,7 +111,7 @@ def _slots(slots: Any) -> Slots:
 
 
 def _value(attr: Any) -> Any:
-    field = _FIELD_OF_TYPE.get(attr.type)
+    field = ATTRIBUTE_FIELDS.get(attr.type)
     if field is None:
         return f"<unknown attribute type {attr.type}>"
     value = getattr(attr, field)

@@ -1,12 +1,12 @@
 """PaddlePaddle's PIR JSON, the default since Paddle 3, read without Paddle."""
 
 import contextlib
-import itertools
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from sapwood.program.formats.paddle_desc import phase_of_role
-from sapwood.program.formats.stacks import scope_module, source_line
+from sapwood.program.formats.common import begin_block, source_line
+from sapwood.program.formats.paddle_desc import phase_of_role, scope_module
 from sapwood.program.record import (
     UNKNOWN,
     Block,
@@ -47,27 +47,12 @@ _OPTIMIZER_NAMES = """
 """
 _OPTIMIZERS = {f"pd_op.{name}" for name in _OPTIMIZER_NAMES.split()}
 _FILLS = {"pd_op.full", "pd_op.full_like", "pd_op.full_int_array", "builtin.combine"}
-_NOT_GIVEN = 0  # as the id of an operand
-
-
-@dataclass
-class _Reading:
-    blocks: dict[int, Block] = field(default_factory=dict)
-    names: dict[int, str] = field(default_factory=dict)
-    indices: "itertools.count[int]" = field(default_factory=itertools.count)
-
-
-def is_pir(document: Any) -> bool:
-    match document:
-        case {"base_code": {"magic": "pir"}}:
-            return True
-    return False
 
 
 def read_pir(document: dict[str, Any]) -> Record:
-    reading = _Reading()
-    _regions(_get(document, "program", dict), reading, parent=-1, depth=0)
-    return Record(_with_phases([reading.blocks[index] for index in sorted(reading.blocks)]), "paddle")
+    reader = _Reader()
+    roots = reader.regions(_get(document, "program", dict), -1)
+    return Record(_with_phases(reader.blocks, roots), "paddle")
 
 
 def _get(holder: Any, key: str, expected: type[T], default: T | None = None) -> T:
@@ -78,75 +63,77 @@ def _get(holder: Any, key: str, expected: type[T], default: T | None = None) -> 
     return value
 
 
-def _regions(owner: Any, reading: _Reading, parent: int, depth: int) -> tuple[int, ...]:
-    """Read the blocks in the regions of `owner`, and give their indices."""
-    indices = []
-    for region in _get(owner, "regions", list, []):
-        for block in _get(region, "blocks", list):
-            check_nesting(depth, "blocks")
-            index = next(reading.indices)
-            arguments = [(_get(argument, "#", int), argument) for argument in _get(block, "args", list, [])]
-            variables = [_declare(reading, id, f"%arg{abs(id)}", value, role="input") for id, value in arguments]
-            operators = [_operator(op, reading, variables, index, depth) for op in _get(block, "ops", list)]
-            reading.blocks[index] = Block(index, parent, tuple(variables), tuple(operators))
-            indices.append(index)
-    return tuple(indices)
+class _Reader:
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.names: dict[int, str] = {}
+
+    def regions(self, owner: Any, parent: int) -> tuple[int, ...]:
+        """Read the blocks in the regions of `owner`, and give their indices."""
+        regions = _get(owner, "regions", list, [])
+        return tuple(self._block(block, parent) for region in regions for block in _get(region, "blocks", list))
+
+    def _block(self, block: Any, parent: int) -> int:
+        index = begin_block(self.blocks, parent)
+        arguments = [(_get(argument, "#", int), argument) for argument in _get(block, "args", list, [])]
+        variables = [self._declare(id, f"%arg{abs(id)}", value, "input") for id, value in arguments]
+        operators = [self._operator(op, variables, index) for op in _get(block, "ops", list)]
+        self.blocks[index] = Block(index, parent, tuple(variables), tuple(operators))
+        return index
+
+    def _operator(self, op: Any, variables: list[Variable], block: int) -> Operator:
+        """Read one operator, and add its results to `variables`."""
+        dialect, dot, name = _get(op, "#", str).partition(".")
+        if (dialect, dot) == ("p", ""):
+            variables.append(parameter := self._parameter(op))
+            return Operator("builtin.parameter", {}, {"0": (parameter.name,)})
+        type_ = _DIALECTS.get(dialect, dialect) + dot + name
+        attributes = _attributes(_get(op, "A", list, []))
+        operands = [_get(operand, "%", int) for operand in _get(op, "I", list, [])]
+        given = {str(slot): id for slot, id in enumerate(operands) if id}  # 0 stands for an operand that is left out
+        inputs: Slots = {slot: (self.names.get(id, f"%{id}"),) for slot, id in given.items()}
+        bodies = self.regions(op, block)
+
+        persistable = _attributes(_get(op, "OA", list, [])).get("persistable")
+        named = attributes.get("name") if type_ in ("pd_op.data", "pd_op.feed", "pd_op.fetch") else None
+        outputs: Slots = {}
+        for slot, result in enumerate(_get(op, "O", list, [])):
+            if _get(_get(result, "TT", dict), "#", str) == "NULL":
+                continue
+            id = _get(result, "%", int)
+            # An unnamed result that is marked persistable is a parameter written in place, not another parameter.
+            keeps = isinstance(persistable, list) and persistable[slot : slot + 1] == [True]
+            role: Role | None = None if not named or type_ == "pd_op.fetch" else "buffer" if keeps else "input"
+            variables.append(self._declare(id, str(named or f"%{id}"), result, role, role == "buffer"))
+            outputs[str(slot)] = (variables[-1].name,)
+
+        file, line = source_line(attributes.get("op_callstack"))
+        module = scope_module(attributes.get("struct_name"))
+        return Operator(type_, inputs, outputs, attributes, module=module, file=file, line=line, blocks=bodies)
+
+    def _parameter(self, op: Any) -> Variable:
+        match _get(op, "A", list), _get(op, "OA", list, []):
+            case [_, _, _, str(name), *_], flags:
+                result = _get(op, "O", dict)
+                role: Role = "buffer" if flags[2:3] == [0] else "parameter"
+                return self._declare(_get(result, "%", int), name, result, role, flags[:1] != [0])
+        raise ValueError('the PIR program is damaged: expected a parameter\'s name as the fourth item of "A"')
+
+    def _declare(self, id: int, name: str, value: Any, role: Role | None, persistable: bool = False) -> Variable:
+        self.names[id] = name
+        return Variable(name, *_type(_get(value, "TT", dict)), persistable, role)
 
 
-def _operator(op: Any, reading: _Reading, variables: list[Variable], block: int, depth: int) -> Operator:
-    """Read one operator, and add its results to `variables`."""
-    dialect, dot, name = _get(op, "#", str).partition(".")
-    if (dialect, dot) == ("p", ""):
-        variables.append(parameter := _parameter(op, reading))
-        return Operator("builtin.parameter", {}, {"0": (parameter.name,)})
-    type_ = _DIALECTS.get(dialect, dialect) + dot + name
-    attributes = _attributes(_get(op, "A", list, []))
-    operands = [_get(operand, "%", int) for operand in _get(op, "I", list, [])]
-    inputs: Slots = {
-        str(slot): (reading.names.get(id, f"%{id}"),) for slot, id in enumerate(operands) if id != _NOT_GIVEN
-    }
-    bodies = _regions(op, reading, block, depth + 1)
-
-    persistable = _attributes(_get(op, "OA", list, [])).get("persistable")
-    named = attributes.get("name") if type_ in ("pd_op.data", "pd_op.feed", "pd_op.fetch") else None
-    outputs: Slots = {}
-    for slot, result in enumerate(_get(op, "O", list, [])):
-        if _get(_get(result, "TT", dict), "#", str) == "NULL":
-            continue
-        id = _get(result, "%", int)
-        # An unnamed result that is marked persistable is a parameter written in place, not another parameter.
-        keeps = bool(named) and isinstance(persistable, list) and persistable[slot : slot + 1] == [True]
-        role: Role | None = None if not named or type_ == "pd_op.fetch" else "buffer" if keeps else "input"
-        variables.append(_declare(reading, id, str(named or f"%{id}"), result, keeps and role is not None, role))
-        outputs[str(slot)] = (variables[-1].name,)
-
-    file, line = source_line(attributes.get("op_callstack"))
-    module = scope_module(attributes.get("struct_name"))
-    return Operator(type_, inputs, outputs, attributes, module=module, file=file, line=line, blocks=bodies)
-
-
-def _parameter(op: Any, reading: _Reading) -> Variable:
-    match _get(op, "A", list), _get(op, "OA", list, []):
-        case [_, _, _, str(name), *_], flags:
-            result = _get(op, "O", dict)
-            role: Role = "buffer" if flags[2:3] == [0] else "parameter"
-            return _declare(reading, _get(result, "%", int), name, result, flags[:1] != [0], role)
-    raise ValueError('the PIR program is damaged: expected a parameter\'s name as the fourth item of "A"')
-
-
-def _declare(
-    reading: _Reading, id: int, name: str, value: Any, persistable: bool = False, role: Role | None = None
-) -> Variable:
-    reading.names[id] = name
-    type_ = _get(value, "TT", dict)
+def _type(type_: Any) -> tuple[str, str | None, tuple[int, ...] | None, int]:
+    """Kind, dtype, shape and LoD level."""
     tag = _get(type_, "#", str).partition(".t_")[2]
     if tag not in _KINDS:
-        return Variable(name, {"vec": "vector", "": UNKNOWN}.get(tag, tag), persistable=persistable, role=role)
+        return {"vec": "vector", "": UNKNOWN}.get(tag, tag), None, None, 0
     match type_.get("D"):
         case [element, list(dims), *rest] if all(type(size) is int for size in dims):
             lod_level = len(rest[1]) if tag == "dtensor" and rest[1:] and isinstance(rest[1], list) else 0
-            return Variable(name, _KINDS[tag], _dtype(element), tuple(dims), lod_level, persistable, role)
-    return Variable(name, _KINDS[tag], UNKNOWN, persistable=persistable, role=role)
+            return _KINDS[tag], _dtype(element), tuple(dims), lod_level
+    return _KINDS[tag], UNKNOWN, None, 0
 
 
 def _dtype(type_: Any) -> str:
@@ -180,29 +167,25 @@ def _value(entry: Any, depth: int) -> object:
     return f"<unknown attribute type {tag}>"
 
 
-def _with_phases(blocks: list[Block]) -> tuple[Block, ...]:
+def _with_phases(blocks: list[Block], roots: tuple[int, ...]) -> tuple[Block, ...]:
     """PIR seldom records phases: work them out from the operators' names and from the data that flows between them."""
     made_in: dict[str, Phase] = {}
-    phases: dict[int, list[Phase]] = {}
-    phase_of_body: dict[int, Phase] = {}
 
-    def visit(block: Block, around: Phase) -> None:
-        own = phases[block.index] = []
+    def phases_of(block: Block, around: Phase) -> Iterator[Phase]:
         for op in block.operators:
             inherited = {around, *(made_in.get(name, "forward") for name in op.reads)}
             phase = phase_of_role(op.attributes.get("op_role")) or _phase(op.type, inherited)
-            for body in op.blocks:
-                visit(blocks[body], phase)
-            if phase == "forward" and any("backward" in phases[body] for body in op.blocks):
+            bodies = {body: list(phases_of(blocks[body], phase)) for body in op.blocks}
+            if phase == "forward" and any("backward" in phases for phases in bodies.values()):
                 phase = "backward"  # the gradient of control flow is more control flow
-            phase_of_body.update(dict.fromkeys(op.blocks, phase))
+            for body, phases in bodies.items():
+                blocks[body] = _phased(blocks[body], phases, phase)
             made_in.update(dict.fromkeys(op.writes, phase))
-            own.append(phase)
+            yield phase
 
-    for block in blocks:
-        if block.parent == -1:
-            visit(block, "forward")
-    return tuple(_phased(block, phases[block.index], phase_of_body.get(block.index, "forward")) for block in blocks)
+    for root in roots:
+        blocks[root] = _phased(blocks[root], list(phases_of(blocks[root], "forward")), "forward")
+    return tuple(blocks)
 
 
 def _phase(type_: str, inherited: set[Phase]) -> Phase:

@@ -59,6 +59,9 @@ _MESSAGES = {
     "Complex": {1: "double real", 2: "double imaginary"},
 }
 
+ATTRIBUTE_FIELDS = dict(enumerate(field.split()[1] for number, field in _MESSAGES["Attr"].items() if number > 2))
+"""The field that holds an attribute's value, by its type. Paddle numbers the types in the order of these fields."""
+
 
 @functools.cache
 def program_message() -> Any:

@@ -3,14 +3,11 @@
 import contextlib
 import functools
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sapwood._text import printable
 from sapwood.program.record import MAX_NESTING, Block, Record, attribute
 from sapwood.tree.plain import to_json
-
-if TYPE_CHECKING:
-    import pydantic
 
 FORMAT = "sapwood.program"
 VERSION = 1
@@ -34,14 +31,10 @@ def parse_json(text: str | bytes) -> Any:
         raise ValueError(f"its JSON is truncated or damaged ({error})") from None
 
 
-def is_saved(document: Any) -> bool:
-    return isinstance(document, dict) and document.get("format") == FORMAT
-
-
 def read(document: Any) -> Record:
     import pydantic
 
-    if not is_saved(document):
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'expected a saved program, which is a JSON object with "format": "{FORMAT}"')
     version = document.get("version")
     if type(version) is not int or version < 1:
@@ -63,7 +56,7 @@ def read(document: Any) -> Record:
 
 
 @functools.cache
-def _schema() -> "pydantic.TypeAdapter[tuple[Block, ...]]":
+def _schema() -> Any:
     import pydantic
 
     return pydantic.TypeAdapter(tuple[Block, ...])

@@ -5,8 +5,8 @@ import textwrap
 from collections import Counter
 
 from sapwood._text import counted, printable
-from sapwood.program.graph.flow import Value
 from sapwood.program.record import UNTYPED
+from sapwood.program.render.flow import Value
 from sapwood.program.render.folding import Box, shared_start
 from sapwood.program.render.listing import tensor_type
 

@@ -1,11 +1,12 @@
 """From a program to a file: picture, DOT, layout, and for HTML the page."""
 
+import contextlib
 import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import replace
 
-from sapwood._files import PathLike, atomic_write
+from sapwood._files import PathLike, write_bytes
 from sapwood._text import printable
 from sapwood.program.record import Record
 from sapwood.program.render.dot import dot
@@ -19,24 +20,19 @@ _HOPELESS = 2500
 """Nodes that Graphviz will not lay out within its time."""
 
 
-def to_dot(program: Record, view: View) -> str:
-    return dot(picture(program, view))
-
-
-def draw(program: Record, path: PathLike, view: View, make_page: Callable[[Record, Picture, str], str] = page) -> None:
-    """`make_page` turns the program, its picture and the SVG into HTML."""
+def draw(program: Record, path: PathLike, view: View, make_page: Callable[[Picture, str], str] = page) -> None:
+    """`make_page` turns the picture and its SVG into HTML."""
     suffix = posixpath.splitext(os.fspath(path))[1].lower()
     if suffix not in SUFFIXES:
         raise ValueError(f"{printable(os.fspath(path))}: expected a name that ends in one of {', '.join(SUFFIXES)}")
     if suffix == ".dot":
-        content = to_dot(program, view).encode()
+        content = dot(picture(program, view)).encode()
     elif suffix == ".html":
         drawn, svg = _laid_out(program, view, "svg")
-        content = make_page(program, drawn, svg.decode()).encode(errors="backslashreplace")
+        content = make_page(drawn, svg.decode()).encode(errors="backslashreplace")
     else:
         _, content = _laid_out(program, view, suffix[1:])
-    with atomic_write(path) as file:
-        file.write(content)
+    write_bytes(path, content)
 
 
 def notebook_svg(program: Record) -> str | None:
@@ -52,10 +48,8 @@ def _laid_out(program: Record, view: View, format: str) -> tuple[Picture, bytes]
     """Lay the picture out. If that is too much for Graphviz, fold further and say so."""
     drawn = picture(program, view)
     if len(drawn.nodes) <= _HOPELESS:
-        try:
+        with contextlib.suppress(LayoutError):
             return drawn, lay_out(dot(drawn), format)
-        except LayoutError:
-            pass
     drawn = picture(program, replace(view, depth=None), BUDGET // 3 if view.depth is None else BUDGET)
-    drawn = replace(drawn, note=f"Graphviz could not lay out more. {drawn.note}".strip())
+    drawn.note = f"Graphviz could not lay out more. {drawn.note}".strip()
     return drawn, lay_out(dot(drawn), format)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from sapwood.program.graph.flow import FlowOperator
+from sapwood.program.render.flow import FlowOperator
 
 MAX_DEPTH = 12
 MAX_SIDE_BY_SIDE = 4

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from sapwood._text import counted, printable
 from sapwood.program import dtypes
-from sapwood.program.graph.selection import chosen_blocks, is_shown, shown_variables
 from sapwood.program.record import UNKNOWN, Block, Operator, Record, Variable
+from sapwood.program.render.view import View
 
 _MAX_NAME, _MAX_TEXT, _MAX_ITEMS, _MAX_LIST_TEXT = 200, 60, 8, 120
 _MAX_NAME_COLUMN, _COMMENT_COLUMN = 48, 72
@@ -28,20 +28,20 @@ _CONSTANTS = {
 _FILLED_WITH = {"aten.ones.default": 1, "aten.zeros.default": 0}
 
 
-def listing(program: Record, *, backward: bool, block: int | None) -> str:
-    variables = shown_variables(program, backward)
-    blocks = chosen_blocks(program, block)
-    return "\n\n".join("\n".join(_block(each, variables[each.index], program.source, backward)) for each in blocks)
+def listing(program: Record, view: View) -> str:
+    variables = view.variables(program)
+    blocks = (_block(block, variables[block.index], program.source, view) for block in view.blocks(program))
+    return "\n\n".join(map("\n".join, blocks))
 
 
-def _block(block: Block, variables: list[Variable], source: str, backward: bool) -> Iterator[str]:
+def _block(block: Block, variables: list[Variable], source: str, view: View) -> Iterator[str]:
     yield f"block {block.index} (parent {block.parent})"
     names = [printable(variable.name, _MAX_NAME) for variable in variables]
     width = max((len(name) for name in names if len(name) <= _MAX_NAME_COLUMN), default=0)
     for name, variable in zip(names, variables, strict=True):
         yield f"  var {name:{width}} : {declaration(variable)}"
 
-    operators = [operator for operator in block.operators if is_shown(operator, backward)]
+    operators = list(filter(view.shows, block.operators))
     if variables and operators:
         yield ""
     declared = {variable.name: variable for variable in block.variables}
@@ -53,8 +53,8 @@ def _block(block: Block, variables: list[Variable], source: str, backward: bool)
         text = statement(operator, source, declared.get(operator.writes[0]) if operator.writes else None)
         notes = ", ".join(filter(None, ["target" * operator.is_target, place(operator)]))
         yield f"  {text:{_COMMENT_COLUMN}}  # {notes}" if notes else f"  {text}"
-    results = [name for name in block.results if backward or name not in declared or declared[name].role != "gradient"]
-    if results:
+    gradients = {name for name, variable in declared.items() if variable.role == "gradient"}
+    if results := [name for name in block.results if view.backward or name not in gradients]:
         yield f"  return {_names(results)}"
     if hidden := len(block.operators) - len(operators):
         yield f"  # not shown: {counted(hidden, 'operator')} after the forward pass"

@@ -2,47 +2,39 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sapwood._text import counted, printable
-from sapwood.program.graph.flow import FlowOperator, Value
-from sapwood.program.graph.routes import Route
-from sapwood.program.record import Record
+from sapwood.program.render.flow import FlowOperator, Value
 from sapwood.program.render.listing import declaration, place, statement
 from sapwood.program.render.picture import Node, Picture
 
-if TYPE_CHECKING:
-    import jinja2
-
+_PACKAGE = "sapwood.program.render"
 _MAX_STATEMENT = 500
 
 
-def page(program: Record, picture: Picture, svg: str, template: "jinja2.Template | None" = None, **context: Any) -> str:
-    """`template` extends page.html, and `context` fills what it adds."""
+def page(picture: Picture, svg: str, template: str = "page.html", package: str = _PACKAGE, **context: Any) -> str:
+    """`template`, in the `templates` folder of `package`, extends page.html, and `context` fills what it adds."""
+    import jinja2
+
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader(_PACKAGE)])
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     # Graphviz's titles are node ids, of no use as tooltips, and inline SVG needs no namespaces.
     svg = re.sub(r'<title>[^<]*</title>|<!--[^<>]*-->|\sxmlns(:xlink)?="[^"<>]*"', "", svg[svg.index("<svg") :])
     steps = [step for node in picture.nodes for step in node.steps]
     files = {file: index for index, file in enumerate(dict.fromkeys(step.operator.file for step in steps))}
-    return (template or templates().get_template("page.html")).render(
+    return templates.get_template(template).render(
         svg=svg,
         data={
             "nodes": list(map(_details, picture.nodes)),
-            "statements": {_key(step): _statement(step, program.source, picture.route, files) for step in steps},
+            "statements": {_key(step): _statement(step, picture, files) for step in steps},
             "files": [printable((file or "").replace("\\", "/")) for file in files],
         },
-        summary=f"{program.source} · {counted(len(steps), 'operator')}",
+        summary=f"{picture.program.source} · {counted(len(steps), 'operator')}",
         note=picture.note,
         kinds=list(dict.fromkeys(node.kind for node in picture.nodes)),
         **context,
     )
-
-
-def templates(*packages: str) -> "jinja2.Environment":
-    """The templates of the page, and those in the `templates` folder of each package."""
-    import jinja2
-
-    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(package) for package in (*packages, "sapwood.program.render")])
-    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
 
 
 def _details(node: Node) -> dict[str, Any]:
@@ -79,9 +71,9 @@ def _key(step: FlowOperator) -> str:
     return f"{step.block}.{step.position}".removeprefix("0.")
 
 
-def _statement(step: FlowOperator, source: str, route: Route, files: dict[str | None, int]) -> dict[str, Any]:
+def _statement(step: FlowOperator, picture: Picture, files: dict[str | None, int]) -> dict[str, Any]:
     """`words` are the names that a search finds in the operator and that its `code` does not show."""
-    operator = step.operator
+    operator, source = step.operator, picture.program.source
     code = printable(statement(operator, source, step.writes[0].variable if step.writes else None), _MAX_STATEMENT)
     names = map(printable, [operator.type, operator.module or "", *operator.writes, *operator.reads])
     row = {
@@ -91,7 +83,7 @@ def _statement(step: FlowOperator, source: str, route: Route, files: dict[str | 
         "file": files[operator.file],
         "line": operator.line,
     }
-    return row | {"route": True} if step.block == 0 and step.position in route.operators else row
+    return row | {"route": True} if step.block == 0 and step.position in picture.route.operators else row
 
 
 def _declared(values: list[Value]) -> list[dict[str, str]]:

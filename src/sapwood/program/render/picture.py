@@ -1,14 +1,12 @@
 """What a drawing holds, whatever it is written as: nodes, edges, the clusters around them, and marks."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from sapwood._text import counted, printable
-from sapwood.program.graph.flow import Flow, FlowOperator, Value, flow
-from sapwood.program.graph.routes import Route
 from sapwood.program.record import Record
 from sapwood.program.render import captions, folding
+from sapwood.program.render.flow import Flow, FlowOperator, Value
 from sapwood.program.render.folding import Box
 from sapwood.program.render.view import View
 
@@ -33,15 +31,11 @@ class Node:
     values: list[Value] = field(default_factory=list)
     marks: set[Literal["highlight", "route", "damage", "start"]] = field(default_factory=set)
 
-    def names(self) -> Iterable[str]:
+    def names(self) -> list[str]:
         """All that a highlight or a search looks in."""
-        operators = [step.operator for step in self.steps]
-        names = [
-            *(op.type for op in operators),
-            *(op.module for op in operators),
-            *(v.variable.name for v in self.values),
-        ]
-        return filter(None, dict.fromkeys(names))
+        types = [step.operator.type for step in self.steps]
+        modules = [step.operator.module for step in self.steps]
+        return [name for name in dict.fromkeys([*types, *modules, *(v.variable.name for v in self.values)]) if name]
 
 
 @dataclass(slots=True)
@@ -54,55 +48,40 @@ class Edge:
     on_route: bool = False
 
 
-@dataclass(frozen=True)
-class Picture:
-    """`note` says how the program was folded, if that was not asked for."""
-
-    nodes: list[Node]
-    edges: list[Edge]
-    route: Route
-    note: str = ""
-
-
-def picture(program: Record, view: View, budget: int = BUDGET) -> Picture:
-    data = flow(program, backward=view.backward, block=view.block)
+def picture(program: Record, view: View, budget: int = BUDGET) -> "Picture":
+    """The program whole if that fits the budget, and otherwise compact, in ever fewer boxes."""
+    data = Flow(program, view)
     pinned = {step for step in data.steps if step.block == 0 and step.position == view.route.start}
     boxes = folding.with_unconnected_together(folding.unfolded(data.steps, pinned), pinned)
     if view.depth is not None:
         boxes = folding.by_module(boxes, view.depth, pinned)
-
     apart = folding.with_feeders_apart(boxes)
-    drawn = _Builder(program, view.route, compact=False).build(data, apart) if len(apart) <= budget else None
+    if len(apart) <= budget and (whole := Picture(data, apart)).fits(budget):
+        return whole
     most = budget
-    while drawn is None or not _fits(drawn, budget):
+    while True:
         fewer, depth = folding.to_fit(boxes, most, pinned) if view.depth is None else (boxes, view.depth)
         how = f"{counted(len(data.steps), 'operator')} in {len(fewer):,} boxes"
         how += "" if depth is None else f", at module depth {depth}"
-        note = f"Folded to fit: {how}, without intermediate variables."
-        drawn = _Builder(program, view.route, compact=True).build(data, fewer, note)
+        compact = Picture(data, fewer, f"Folded to fit: {how}, without intermediate variables.")
         most //= 2
-        if view.depth is not None or most < _FEWEST_BOXES:
-            break
-    for node in drawn.nodes:
-        if any(pattern.search(name) for pattern in view.highlight for name in node.names()):
-            node.marks.add("highlight")
-    return drawn
+        if compact.fits(budget) or view.depth is not None or most < _FEWEST_BOXES:
+            return compact
 
 
-def _fits(drawn: Picture, budget: int) -> bool:
-    return len(drawn.nodes) <= budget * _NODES_PER_BOX and len(drawn.edges) <= budget * _EDGES_PER_BOX
+class Picture:
+    """The nodes and edges of `boxes`.
 
+    With a `note`, which says how the program was folded, it is compact: it has nodes only for the values that enter
+    or leave the program.
+    """
 
-class _Builder:
-    """Makes the nodes and edges. A compact picture has nodes only for the values that enter or leave the program."""
-
-    def __init__(self, program: Record, route: Route, *, compact: bool) -> None:
-        self.program, self.route, self.compact = program, route, compact
+    def __init__(self, data: Flow, boxes: list[Box], note: str = "") -> None:
+        self.program, self.route, self.note, self.compact = data.program, data.view.route, note, bool(note)
         self.nodes: list[Node] = []
-        self.edges: dict[tuple[Node, Node], Edge] = {}
+        self._edges: dict[tuple[Node, Node], Edge] = {}
+        self.edges = self._edges.values()
         self.node_of: dict[FlowOperator, Node] = {}
-
-    def build(self, data: Flow, boxes: list[Box], note: str = "") -> Picture:
         several_phases = len({box.section[0] for box in boxes}) > 1
         for box in boxes:
             self._add_box(box, several_phases)
@@ -110,8 +89,21 @@ class _Builder:
             self.node_of[step].steps.append(step)
             for end in step.bodies:
                 self._link(self.node_of[end], self.node_of[step], control=True)
+        self._place(data.values)
+        for step in data.steps:
+            if (step.block, step.position) == (0, self.route.end):
+                self._mark_damage(step)
+        for node in self.nodes:
+            if any(pattern.search(name) for pattern in data.view.highlight for name in node.names()):
+                node.marks.add("highlight")
+
+    def fits(self, budget: int) -> bool:
+        return len(self.nodes) <= budget * _NODES_PER_BOX and len(self.edges) <= budget * _EDGES_PER_BOX
+
+    def _place(self, values: list[Value]) -> None:
+        """Give the values their nodes. Many that go into one box, or come out of it, may share one."""
         ends: dict[tuple[Node | None, bool], list[tuple[Value, list[FlowOperator]]]] = {}
-        for value in data.values:
+        for value in values:
             for readers in self._appearances(value):
                 beside = self.node_of[value.writer or readers[0]] if value.writer or readers else None
                 ends.setdefault((beside, value.writer is None), []).append((value, readers))
@@ -122,10 +114,6 @@ class _Builder:
                 found = [each for each in found if not self._may_bundle(each[0], beside)]
             for each in found:
                 self._add_values([each], beside)
-        for step in data.steps:
-            if (step.block, step.position) == (0, self.route.end):
-                self._mark_damage(step)
-        return Picture(self.nodes, list(self.edges.values()), self.route, note)
 
     def _may_bundle(self, value: Value, beside: Node | None) -> bool:
         unconnected = beside is None and value.variable.role != "input"
@@ -154,18 +142,18 @@ class _Builder:
         self.nodes.append(node)
 
     def _block_clusters(self, block: int) -> list[Cluster]:
-        return (
-            [*self._block_clusters(self.program.blocks[block].parent), ("block", f"block {block}")] if block > 0 else []
-        )
+        if block <= 0:
+            return []
+        return [*self._block_clusters(self.program.blocks[block].parent), ("block", f"block {block}")]
 
     def _appearances(self, value: Value) -> list[list[FlowOperator]]:
         """The readers of each node that `value` gets. Where it gets none, it goes into a box and becomes edges."""
         variable = value.variable
-        always = variable.role == "input" or variable.name == self.route.start or value.is_result
+        if variable.role == "input" or value.is_result:
+            return [value.readers]
         if value.writer:
             tail = self.node_of[value.writer]
-            plain = tail.kind == "operator" and (not self.compact or (variable.name in self.route.variables))
-            if plain or value.is_result or variable.role == "input":
+            if tail.kind == "operator" and (not self.compact or variable.name in self.route.variables):
                 return [value.readers]
             tail.values.append(value)
             if tail.kind == "operator" and value.writer is not tail.steps[-1]:
@@ -173,13 +161,12 @@ class _Builder:
             for reader in value.readers:
                 self._link(tail, self.node_of[reader], self._on_route(value.writer) and self._on_route(reader))
             return []
-        if always or not value.declared:
+        if variable.name == self.route.start or not value.declared:
             return [value.readers]
         if not value.readers:
             return [] if self.compact else [[]]
-        by_phase: dict[
-            str, list[FlowOperator]
-        ] = {}  # a weight stands once in each phase, which saves the longest edges
+        # A weight stands once in each phase, which saves the longest edges.
+        by_phase: dict[str, list[FlowOperator]] = {}
         for reader in value.readers:
             if (node := self.node_of[reader]).kind == "fold":
                 node.values.append(value)
@@ -210,7 +197,7 @@ class _Builder:
 
     def _link(self, tail: Node, head: Node, on_route: bool = False, *, control: bool = False) -> None:
         if tail is not head:
-            self.edges.setdefault((tail, head), Edge(tail, head, control)).on_route |= on_route
+            self._edges.setdefault((tail, head), Edge(tail, head, control)).on_route |= on_route
 
     def _on_route(self, step: FlowOperator) -> bool:
         return step.block == 0 and (step.position in self.route.operators or step.position == self.route.start)

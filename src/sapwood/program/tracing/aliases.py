@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.program.record import Phase, Role, Variable
-from sapwood.program.tensors import described
+from sapwood.program.record import Operator, Role, Variable, described
 
 
 @dataclass(slots=True, eq=False)
@@ -38,16 +37,11 @@ class Held:
 
 @dataclass(slots=True, eq=False)
 class Traced:
-    """An operator whose variables have no names yet. Its results will be named after `stem`."""
+    """An operator whose slots are still empty, since its values have no names yet. `stem` will name its results."""
 
     position: int
-    type: str
     stem: str
-    phase: Phase
-    module: str | None
-    file: str | None
-    line: int | None
-    attributes: dict[str, Any] = field(default_factory=dict)
+    operator: Operator
     inputs: dict[str, list[Held]] = field(default_factory=dict)
     outputs: dict[str, list[Held]] = field(default_factory=dict)
 

@@ -23,7 +23,7 @@ def block(traced: list[Traced], known: list[Held], results: list[Held]) -> Block
     for held in sources:
         namer.name(held)
     for step in traced:
-        if step.module is None:
+        if step.operator.module is None:
             _settle(step)
     operators = tuple(map(namer.operator, traced))
     return Block(0, -1, tuple(namer.variables.values()), operators, tuple(map(namer.name, results)))
@@ -47,9 +47,7 @@ class _Namer:
     def operator(self, step: Traced) -> Operator:
         inputs = {slot: tuple(map(self.name, helds)) for slot, helds in step.inputs.items()}
         outputs = {slot: tuple(map(self.name, helds)) for slot, helds in step.outputs.items()}
-        return Operator(
-            step.type, inputs, outputs, step.attributes, False, step.phase, step.module, step.file, step.line
-        )
+        return replace(step.operator, inputs=inputs, outputs=outputs)
 
     def name(self, held: Held) -> str:
         if held not in self._names:
@@ -88,12 +86,14 @@ def _settle(step: Traced) -> None:
     module that computed it.
     """
     reads = [held for slot in step.inputs.values() for held in slot]
-    if step.phase == "forward":
-        updating = (held.writer and held.writer.phase == "optimizer" and not held.named for held in reads)
+    writes = [held for slot in step.outputs.values() for held in slot]
+    if step.operator.phase == "forward":
+        updating = (held.writer and held.writer.operator.phase == "optimizer" and not held.named for held in reads)
         if any(map(_is_stored_gradient, reads)) or any(updating):
-            step.phase = "optimizer"
-    elif step.phase == "backward" and any(_is_stored_gradient(held) for slot in step.outputs.values() for held in slot):
-        step.module = next((held.writer.module for held in reversed(reads) if held.writer), None)
+            step.operator = replace(step.operator, phase="optimizer")
+    elif step.operator.phase == "backward" and any(map(_is_stored_gradient, writes)):
+        module = next((held.writer.operator.module for held in reversed(reads) if held.writer), None)
+        step.operator = replace(step.operator, module=module)
 
 
 def _is_stored_gradient(held: Held) -> bool:

@@ -1,5 +1,6 @@
 """Recording a real run as a program."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.sites import Locator, Models, plain
 from sapwood._state.names import plain_name
 from sapwood.program.inputs import named_inputs, parameter_names
-from sapwood.program.record import Phase, Record, Role, attribute
+from sapwood.program.record import Operator, Phase, Record, Role, attribute
 from sapwood.program.tracing import naming
 from sapwood.program.tracing.aliases import Held, Label, Tensors, Traced
 
@@ -38,8 +39,9 @@ class Recorder(Observer):
         self._traced: dict[int, Traced] = {}
         self._known: list[Held] = []
         self._hooked: set[Held] = set()
-        self._hooks = [register_optimizer_step_post_hook(functools.partial(_label_state, self._tensors))]
-        self.close = weakref.finalize(self, _remove, self._hooks)
+        self._hooks = contextlib.ExitStack()
+        self._hooks.enter_context(register_optimizer_step_post_hook(functools.partial(_label_state, self._tensors)))
+        self.close = weakref.finalize(self, self._hooks.close)
         with _torch.unwatched():
             self._label_weights()
             for name, leaf, _ in named_inputs((args, kwargs), parameter_names(fn)):
@@ -50,9 +52,11 @@ class Recorder(Observer):
     def before(self, call: Call) -> None:
         if len(self.roots) != self._labelled_roots:
             self._label_weights()
-        site, (type_, stem) = call.site, _type_and_stem(call.operator)
-        traced = Traced(len(self._traced), type_, stem, cast(Phase, site.phase), site.path, site.file, site.line)
-        self._traced[call.index] = traced
+        site = call.site
+        operator = Operator(
+            str(call.operator), phase=cast(Phase, site.phase), module=site.path, file=site.file, line=site.line
+        )
+        traced = self._traced[call.index] = Traced(len(self._traced), plain(call.schema.name), operator)
         for name, value in call.named().items():
             if isinstance(value, Tensor):
                 traced.inputs[name] = [self._read(value)]
@@ -60,7 +64,7 @@ class Recorder(Observer):
                 if tensors := list(tensors_in(value)):
                     traced.inputs[name] = [self._read(tensor) for tensor in tensors]
                 if not tensors or len(tensors) != len(value):
-                    traced.attributes[name] = _attribute(value)
+                    operator.attributes[name] = _attribute(value)
 
     def after(self, call: Call, result: Any) -> None:
         traced, write = self._traced[call.index], self._tensors.write
@@ -98,13 +102,9 @@ class Recorder(Observer):
         # A tensor from outside may be read only where gradients are off, as by a custom Function, and still get one.
         if held not in self._hooked and tensor.requires_grad and (torch.is_grad_enabled() or not held.writer):
             self._hooked.add(held)
-            self._hooks += _gradient_hooks(self._tensors, tensor, held)
+            for hook in _gradient_hooks(self._tensors, tensor, held):
+                self._hooks.enter_context(hook)
         return held
-
-
-@functools.cache
-def _type_and_stem(operator: Any) -> tuple[str, str]:
-    return str(operator), plain(_torch.schema(operator).name)
 
 
 def _attribute(value: object) -> Any:
@@ -151,8 +151,8 @@ def _label_gradient(tensors: Tensors, owner: Held, gradient: Tensor | None) -> N
     if gradient is None:
         return
     held = tensors.read(_torch.local(gradient))
-    after = owner.writer.position if owner.writer else -1
-    if held.writer and held.writer.phase == "backward" and held.writer.position > after:  # not one that the user gave
+    writer, after = held.writer, owner.writer.position if owner.writer else -1
+    if writer and writer.operator.phase == "backward" and writer.position > after:  # not one that the user gave
         held.label = held.label or Label("grad", "gradient", owner)
 
 
@@ -168,8 +168,3 @@ def _label_state(tensors: Tensors, optimizer: torch.optim.Optimizer, *_: object)
             for name, value in state.items():
                 if isinstance(value, Tensor):
                     _keep(tensors, value, Label(str(name), "state", owner.first or owner))
-
-
-def _remove(hooks: list[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()

@@ -255,7 +255,8 @@ def _in_background(write: Callable[[], None], what: str) -> Future[None]:
 
     def run() -> None:
         try:
-            future.set_result(write())
+            write()
+            future.set_result(None)
         except BaseException as error:
             error.add_note(f"raised in the background, while {what}")
             try:

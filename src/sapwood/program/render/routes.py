@@ -2,26 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from sapwood.program.graph.flow import FlowOperator, Value, flow
 from sapwood.program.record import Record
-
-
-@dataclass(frozen=True)
-class Route:
-    """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
-
-    `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
-    `damage` is written on what the operator at the position `end` makes.
-    """
-
-    start: int | str | None = None
-    operators: frozenset[int] = frozenset()
-    variables: frozenset[str] = frozenset()
-    caption: str = ""
-    end: int | None = None
-    damage: str = ""
+from sapwood.program.render.flow import Flow, FlowOperator, Value
+from sapwood.program.render.view import Route, View
 
 
 def route_through(program: Record, positions: Sequence[int], variable: str | None = None) -> Route:
@@ -30,7 +14,7 @@ def route_through(program: Record, positions: Sequence[int], variable: str | Non
     Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
     gradient, if only views and other operators of one input lie between.
     """
-    data = flow(program, backward=True, block=0)
+    data = Flow(program, View(backward=True, block=0))
     values = [value for value in data.values if value.variable.name == variable and not value.writer]
     known = bool(values)
     steps: list[FlowOperator] = []

@@ -1,6 +1,8 @@
-"""Where an operator came from, read from the text that exporters leave beside it."""
+"""What the readers of model files share."""
 
 import re
+
+from sapwood.program.record import Block, check_nesting
 
 _FRAME = re.compile(r'^ *File "([^"\n]+)", line (\d{1,9})', re.MULTILINE)
 _FRAMEWORK = re.compile(
@@ -21,10 +23,11 @@ def source_line(traceback: object) -> tuple[str | None, int | None]:
     return None, None
 
 
-def scope_module(scope: object) -> str | None:
-    """A scope with slashes as a module's dotted name.
-
-    >>> scope_module("/Sequential/Linear_1/"), scope_module("/")
-    ('Sequential.Linear_1', None)
-    """
-    return scope.strip("/").replace("/", ".") or None if isinstance(scope, str) else None
+def begin_block(blocks: list[Block], parent: int) -> int:
+    """Add an empty block and give its index. It holds the place, since the blocks inside it are read first."""
+    depth, around = 0, parent
+    while around != -1:
+        depth, around = depth + 1, blocks[around].parent
+    check_nesting(depth, "blocks")
+    blocks.append(Block(len(blocks), parent))
+    return len(blocks) - 1

@@ -1,4 +1,4 @@
-from sapwood.program.graph.routes import route_through
+from sapwood.program.render.routes import route_through
 from tests.program.helpers import traced_training
 
 

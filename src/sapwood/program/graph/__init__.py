@@ -1,1 +1,0 @@
-"""Questions about a record, for drawings and for checks."""
