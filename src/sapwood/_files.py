@@ -53,6 +53,22 @@ def open_binary(path: PathLike, *, block_size: int | None = None) -> BinaryIO:
     return cast(BinaryIO, fs.open(name, "rb", block_size=block_size))
 
 
+def exists(path: PathLike) -> bool:
+    """Whether something is at `path` now."""
+    fs, name = resolve(path)
+    fs.invalidate_cache()
+    return bool(fs.exists(name))
+
+
+def modified(path: PathLike) -> float | None:
+    """When the file last changed, in seconds; None if its store does not say."""
+    fs, name = resolve(path)
+    try:
+        return float(fs.modified(name).timestamp())
+    except NotImplementedError:
+        return None
+
+
 def names_in(folder: PathLike) -> list[str]:
     """What is in `folder` now, in order; nothing if there is no such folder."""
     fs, path = resolve(folder)
@@ -138,7 +154,7 @@ def remove_dead_partials(folder: str, names: re.Pattern[str], torn: Collection[s
     present = names_in(folder)
     for partial in filter(None, map(PARTIAL.fullmatch, present)):
         with contextlib.suppress(OSError):  # left for the next time
-            if names.fullmatch(name := partial["name"]) and _is_dead(fs, path, partial):
+            if names.fullmatch(name := partial["name"]) and _is_dead(folder, partial):
                 if name in torn or (name in present and _is_claimed_by(fs, posixpath.join(path, name), partial[0])):
                     remove(posixpath.join(folder, name))
                 remove(posixpath.join(folder, partial[0]))
@@ -171,13 +187,12 @@ def _host() -> str:
     return f"{zlib.crc32(os.fsencode(socket.gethostname() + namespace)):08x}"
 
 
-def _is_dead(fs: fsspec.AbstractFileSystem, folder: str, partial: re.Match[str]) -> bool:
+def _is_dead(folder: str, partial: re.Match[str]) -> bool:
     if partial["host"] is None:
         return True
     if partial["host"] != _host() or os.name != "posix":
-        with contextlib.suppress(NotImplementedError):
-            return bool(time.time() - fs.modified(posixpath.join(folder, partial[0])).timestamp() > _PATIENCE)
-        return False
+        changed = modified(posixpath.join(folder, partial[0]))
+        return changed is not None and time.time() - changed > _PATIENCE
     if int(partial["pid"]) == os.getpid():  # a restarted container gives out the same ids
         return partial[0] not in _writing
     try:

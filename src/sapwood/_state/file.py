@@ -84,12 +84,9 @@ def check_sum(path: str, checksum: int) -> None:
 
 def kind_of(path: PathLike) -> str | None:
     """The kind that a file claims in its first bytes; None for anything that is not ours."""
-    try:
-        with _reading(path, _HEAD_SIZE) as file:
-            found = _header(file)
-    except OSError:
-        return None
-    return found["format"].removeprefix("sapwood ") if found else None
+    with contextlib.suppress(OSError), _reading(path, _HEAD_SIZE) as file:
+        return _header(file).get("format", "").removeprefix("sapwood ") or None
+    return None
 
 
 def peek(path: PathLike) -> tuple[dict[str, Any], bool]:

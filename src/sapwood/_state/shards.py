@@ -27,7 +27,7 @@ def take_out(states: dict[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Te
 
 
 def put_back(
-    states: dict[str, Any], objects: Mapping[str, Any], read: Reader | None, unread: Collection[str]
+    states: dict[str, Any], objects: Mapping[str, Any], read: Reader | None = None, unread: Collection[str] = ()
 ) -> dict[str, Any]:
     """`states` with its tensors split as those of `objects` are.
 

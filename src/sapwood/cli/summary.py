@@ -45,9 +45,8 @@ def _page(finding: Finding) -> str | None:
     from sapwood.guard import page
 
     path = os.fspath(finding.core_path or "")
-    fs, name = _files.resolve(path)
     try:
-        if not fs.exists(name):  # newer ones have taken its place
+        if not _files.exists(path):  # newer ones have taken its place
             return None
         page.draw(Core.load(path), f"{path}.html")
     except (ImportError, OSError, ValueError) as error:

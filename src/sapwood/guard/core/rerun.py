@@ -1,8 +1,7 @@
 """Runs one recorded operator call again: on its own device if that is here, and otherwise on the CPU."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
@@ -11,19 +10,21 @@ from torch import Tensor
 from sapwood import _torch, tree
 from sapwood._observe.calls import Call
 from sapwood._observe.sites import Site, plain
+from sapwood._text import printable
 from sapwood.guard.blame.attribution import same_random_state, substituted
-from sapwood.guard.core.devices import kind
+from sapwood.guard.core.restore import kind
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 
 _ATTENTION = {f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")}
+_READS_FILES = {"from_file"}
+_ADVICE = "replay the whole step with guard.replay(core, step)"
 
 
-class NoKernel(Exception):
-    """The operator ran on a kind of device that is not here, and nothing on the CPU does the same."""
-
-
-def rerun(operator: Any, origin: dict[str, Any]) -> Any:
-    """The outputs of `operator` on copies of the arguments in a core's `origin`, and then what else it wrote."""
+def rerun(origin: dict[str, Any] | None, path: str) -> Any:
+    """The outputs of the `origin` of the core at `path` on copies of its arguments, and then what else it wrote."""
+    if not origin or origin.get("operator") is None:
+        raise ValueError(f"{path} has no operator to run again, since no operator computed the bad value; {_ADVICE}")
+    operator = _pure_operator(str(origin["operator"]), path)
     recorded = origin.get("devices", [])
     places = map(_here, recorded)
     args, kwargs = substituted(
@@ -43,12 +44,33 @@ def rerun(operator: Any, origin: dict[str, Any]) -> Any:
         except RuntimeError as error:
             if not _lacks_kernel(error):
                 raise
-            if (equivalent := _equivalent(call)) is None:
-                raise NoKernel(next((kind(name) for name in recorded if name != "cpu"), "an accelerator")) from error
-            result = equivalent()
+            if schema.name.removesuffix("_backward") in _ATTENTION:
+                result = _attention(call.named())
+            elif simpler := _torch.decomposition(operator):
+                result = simpler(*args, **kwargs)
+            else:
+                device = printable(next((kind(name) for name in recorded if name != "cpu"), "an accelerator"))
+                raise ValueError(
+                    f"{path} names {origin['operator']}, which ran on {device} and has no kernel for the CPU; "
+                    f"open the core on such a machine, or {_ADVICE}"
+                ) from error
     returned = tree.leaves(result)
     unreturned = [tensor for tensor in call.written() if not any(tensor is other for other in returned)]
     return (*returned, *unreturned) if unreturned else result
+
+
+def _pure_operator(name: str, path: str) -> Any:
+    """The operator `name`, if it is one of torch's own that takes and gives tensors and does nothing else."""
+    match = re.fullmatch(r"aten\.(\w+)\.(\w+)", name)
+    operator = match and getattr(getattr(torch.ops.aten, match[1], None), match[2], None)
+    if _torch.is_dispatched(operator):
+        schema = _torch.schema(operator)
+        if schema.gives_tensors and schema.name not in _READS_FILES:
+            return operator
+    raise ValueError(
+        f"{path} names {printable(name, 80)}, which is not one of torch's pure tensor operators, so it is not run; "
+        f"{_ADVICE}"
+    )
 
 
 def _here(name: str) -> str:
@@ -58,13 +80,6 @@ def _here(name: str) -> str:
 def _lacks_kernel(error: RuntimeError) -> bool:
     words = ("not compiled with", "not supported on CPU", "not implemented for")
     return isinstance(error, NotImplementedError) or any(word in str(error) for word in words)
-
-
-def _equivalent(call: Call) -> Callable[[], Any] | None:
-    if call.schema.name.removesuffix("_backward") in _ATTENTION:
-        return functools.partial(_attention, call.named())
-    simpler = _torch.decomposition(call.operator)
-    return simpler and functools.partial(simpler, *call.args, **call.kwargs)
 
 
 def _attention(named: dict[str, Any]) -> tuple[Tensor, ...]:

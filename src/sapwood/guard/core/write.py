@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import linecache
-import os
 import platform
 import posixpath
 import re
@@ -79,12 +78,11 @@ class CoreDirectory:
                     return finding
                 path = self._write(content, name)
         except Exception as error:  # whatever goes wrong here, the finding matters more
-            outcome = (
-                "the core was not brought up to date" if finding.core_path else f"no core was written to {self.path}"
-            )
-            return noted(finding, f"{outcome}: {error}")
+            if finding.core_path:
+                return noted(finding, f"the core was not brought up to date: {error}")
+            return noted(finding, f"no core was written to {self.path}: {error}")
         with contextlib.suppress(OSError):
-            self._prune(posixpath.basename(path))
+            self._prune(path)
         return dataclasses.replace(finding, core_path=contents.location(path))
 
     def gather(self, training: Training, group: Group, *, mine: bool) -> dict[str, Any]:
@@ -112,30 +110,27 @@ class CoreDirectory:
         return whole
 
     def _write(self, content: dict[str, Any], name: str) -> str:
-        fs, folder = _files.resolve(self.path)
-        for count in itertools.count(1):
-            base = name if count == 1 else f"{name}-{count}"
-            if not fs.exists(posixpath.join(folder, base)):
-                path = posixpath.join(self.path, base)
-                try:
+        names = (name if count == 1 else f"{name}-{count}" for count in itertools.count(1))
+        while True:
+            path = posixpath.join(self.path, next(names))
+            try:
+                if not _files.exists(path):
                     stored.write(path, contents.KIND, contents.VERSION, content, overwrite=False)
                     return path
-                except FileExistsError:
-                    if not fs.exists(posixpath.join(folder, base)):  # it is the folder's name that a file has
-                        raise
-        raise AssertionError("unreachable")
+            except FileExistsError:
+                if not _files.exists(path):  # it is the folder's name that a file has
+                    raise
 
     def _prune(self, newest: str) -> None:
+        """Where a store keeps no times, the step numbers decide."""
         _files.remove_dead_partials(self.path, _NAME)
-        fs, folder = _files.resolve(self.path)
         older = []
-        for file in fs.ls(folder, detail=False):
-            base = posixpath.basename(file)
-            match = _NAME.fullmatch(base)
-            if match and base != newest and stored.kind_of(posixpath.join(self.path, base)) == contents.KIND:
-                older.append((_modified(fs, file), int(match[1]), int(match[2] or 0), file))
-        for *_, file in sorted(older, reverse=True)[self.keep - 1 :]:
-            fs.rm_file(file)
+        for match in filter(None, map(_NAME.fullmatch, _files.names_in(self.path))):
+            path = posixpath.join(self.path, match[0])
+            if path != newest and stored.kind_of(path) == contents.KIND:
+                older.append((_files.modified(path) or 0, int(match[1]), int(match[2] or 0), path))
+        for *_, path in sorted(older, reverse=True)[self.keep - 1 :]:
+            _files.remove(path)
 
 
 def _states(training: Training) -> dict[str, Any]:
@@ -169,9 +164,7 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
     held = _states(training)
     if evidence.whole:
         leaves, spec = flatten(held, sort=False)
-        held = spec.unflatten(
-            [evidence.whole.get(dotted(p), leaf) for p, leaf in zip(spec.paths(), leaves, strict=True)]
-        )
+        held = spec.unflatten(map(evidence.whole.get, map(dotted, spec.paths()), leaves))
     frozen = _take_frozen(training, held) if weights == "trainable" else {}
     call, origin = evidence.origin or evidence.refused, None
     if call is not None:
@@ -226,9 +219,8 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
 def _carried(module: torch.nn.Module) -> dict[str, Any]:
     """A module's own tensors that its `state_dict` leaves out."""
     buffers = _torch.members(module)[2]
-    return {name: buffers[name] for name in _torch.unsaved_buffers(module) if name in buffers} | plain_attributes(
-        module
-    )
+    unsaved = {name: buffers[name] for name in _torch.unsaved_buffers(module) if name in buffers}
+    return unsaved | plain_attributes(module)
 
 
 def _sources(finding: Finding, trace: Trace) -> dict[str, dict[int, str]]:
@@ -242,12 +234,3 @@ def _sources(finding: Finding, trace: Trace) -> dict[str, dict[int, str]]:
             around = {n: linecache.getline(file, n) for n in range(max(1, line - _CONTEXT), line + _CONTEXT + 1)}
             sources.setdefault(file, {}).update({n: text.rstrip() for n, text in around.items() if text})
     return sources
-
-
-def _modified(fs: Any, file: str) -> float:
-    if "file" in fs.protocol:
-        return os.stat(file).st_mtime_ns
-    try:
-        return float(fs.modified(file).timestamp())
-    except NotImplementedError:
-        return 0  # the step numbers decide

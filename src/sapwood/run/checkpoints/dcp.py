@@ -16,7 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from sapwood import _ranks, _torch
-from sapwood._files import atomic_write, open_binary, remove, resolve
+from sapwood._files import atomic_write, exists, open_binary, remove, write_bytes
 from sapwood._state.checksums import SummingWriter
 from sapwood._state.file import DamagedError
 from sapwood._text import printable
@@ -160,9 +160,7 @@ class _Files:
         self.rm_file(name)
 
     def exists(self, name: str) -> bool:
-        fs, path = resolve(join(self.folder, name))
-        fs.invalidate_cache()
-        return bool(fs.exists(path))
+        return exists(join(self.folder, name))
 
     def rm_file(self, name: str) -> None:
         remove(join(self.folder, name))
@@ -172,8 +170,7 @@ class _Files:
             return file.read()
 
     def write(self, name: str, data: bytes) -> None:
-        with atomic_write(join(self.folder, name)) as file:
-            file.write(data)
+        write_bytes(join(self.folder, name), data)
 
 
 def _receipt(rank: int) -> str:
