@@ -72,6 +72,14 @@ def test_a_link_and_a_mode_stay(tmp_path):
     assert ((tmp_path / "real").read_bytes(), (tmp_path / "real").stat().st_mode & 0o777) == (b"new", 0o600)
 
 
+def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write(tmp_path / "pipe", b"x")
+        assert pipe.read() == b"x"
+    assert [path.is_fifo() for path in tmp_path.iterdir()] == [True]
+
+
 def test_parents_from_many_threads(folder):
     paths = [f"{folder}/{n // 8}/deep/er/{n}" for n in range(64)]
     with ThreadPoolExecutor(8) as pool:

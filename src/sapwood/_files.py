@@ -127,6 +127,10 @@ def atomic_write(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO
     local = isinstance(fs, LocalFileSystem)
     if fs.isdir(name):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
+    if local and overwrite and os.path.exists(name) and not os.path.isfile(name):
+        with open(name, "wb") as stream:  # a pipe, or a device such as /dev/null, must not be replaced by a file
+            yield stream
+        return
     name = os.path.realpath(name) if local else name  # write through a symbolic link, not over it
     with _partial_beside(fs, name) as partial:
         with open(partial, "xb") if local else fs.open(partial, "wb") as file:
