@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, Literal, get_origin
 
-from sapwood._files import PathLike
-from sapwood.data.errors import described, manifest_error
-from sapwood.data.escaping import unescape
+from sapwood.data.errors import described
 from sapwood.data.fields import Field
 from sapwood.data.layout import Layout
 from sapwood.data.notation import COMMA, POINT, Notation, notation_of
 from sapwood.data.scalars import SCALARS
+from sapwood.data.source import Source
+from sapwood.data.spelling import unescape
 from sapwood.data.table import QUOTED_EMPTY, Table
-from sapwood.data.totals import says_total
 
 
-def read_columns(path: PathLike, layout: Layout, table: Table) -> list[Sequence[Any]]:
+def read_columns(source: Source, layout: Layout, table: Table) -> list[Sequence[Any]]:
     """The values of each of the layout's columns."""
     notations = _notations(layout, table)
     try:
@@ -30,9 +29,8 @@ def read_columns(path: PathLike, layout: Layout, table: Table) -> list[Sequence[
                 try:
                     _read_cell(column.field, cell, notation)
                 except Exception as error:
-                    is_total = line == table.lines[-1] and says_total(table.last)
-                    cause = described(error) + _advice(cell, column.title, is_total)
-                    raise manifest_error(path, cause, line, column.title) from error.__cause__
+                    cause = described(error) + _advice(cell, column.title, line == table.lines[-1] and table.says_total)
+                    raise source.error(cause, line, column.title) from error.__cause__
         raise
 
 
@@ -46,20 +44,23 @@ def _advice(cell: str, title: str, is_total: bool) -> str:
 
 def _notations(layout: Layout, table: Table) -> list[Notation | None]:
     notations = [None if column.field.parse else notation_of(column.field.kind) for column in layout.columns]
-    for notation, cells in zip(notations, table.cells, strict=True):
-        if notation:
-            notation.observe(table.lines, cells)
-    shown = {notation.convention for notation in notations if notation}
+    telling = [
+        (column.field.kind is int, notation, cells)
+        for column, notation, cells in zip(layout.columns, notations, table.cells, strict=True)
+        if notation and not (notation.default and "".join(cells).replace("-", "").isdigit())  # integers show nothing
+    ]
+    for _, notation, cells in telling:
+        notation.observe(table.lines, cells)
+    shown = {notation.convention for _, notation, _ in telling}
     semicolons = layout.dialect.delimiter == ";"
-    for column, notation, cells in zip(layout.columns, notations, table.cells, strict=True):
-        is_int = column.field.kind is int
+    for is_int, notation, cells in telling:
         # Beside decimal commas, 1.234 is as doubtful as 1,234. So is the integer 45.000 where semicolons are used.
-        if notation and (COMMA in shown or (is_int and semicolons)):
+        if COMMA in shown or (is_int and semicolons):
             notation.default = None
         # A mark that is a decimal one elsewhere in the file is not taken for a group's, whatever the field's type.
-        if notation and is_int and COMMA not in shown:
+        if is_int and not notation.convention and COMMA not in shown:
             notation.observe_integers(table.lines, cells, POINT, zeros=not semicolons)
-        if notation and is_int and POINT not in shown and (semicolons or COMMA in shown):
+        if is_int and not notation.convention and POINT not in shown and (semicolons or COMMA in shown):
             notation.observe_integers(table.lines, cells, COMMA, zeros=False)
     return notations
 

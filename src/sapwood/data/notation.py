@@ -41,8 +41,6 @@ class Notation:
 
     def observe(self, lines: Iterable[int], cells: Sequence[str]) -> None:
         """Take the convention from the first cell that has only one reading."""
-        if "".join(cells).replace("-", "").isdigit() and self.default:  # whole numbers show nothing
-            return
         for line, cell in zip(lines, cells, strict=True):
             if len(readings := self.readings(cell)) == 1:
                 self.convention, self.evidence = next(iter(readings)), f"{quoted(cell)} on line {line}"
@@ -51,8 +49,6 @@ class Notation:
     def observe_integers(self, lines: Iterable[int], cells: Sequence[str], convention: str, zeros: bool) -> None:
         """Take `convention` if a cell such as 1,417 is whole only under it. With `zeros`, 1,000 counts too."""
         mark = "," if convention == POINT else "."
-        if self.convention or mark not in "".join(cells):
-            return
         for line, cell in zip(lines, cells, strict=True):
             if mark in cell and self.readings(cell) and (zeros or not cell.strip().endswith("000")):
                 self.convention, self.evidence = convention, f"{quoted(cell)} on line {line}"
@@ -92,6 +88,12 @@ def notation_of(kind: Any) -> Notation | None:
     if kind in (int, float, Decimal, Fraction, timedelta):
         return Notation(_number_readings, default=POINT)
     return Notation(_date_readings) if kind in (date, datetime) else None
+
+
+def has_notation(kind: Any, cell: str) -> bool:
+    """Whether `cell` is a value of this type in some local notation."""
+    notation = notation_of(kind)
+    return bool(notation and notation.readings(cell))
 
 
 def _number_readings(cell: str) -> Readings:

@@ -4,8 +4,8 @@ Speech corpora join sentences with tabs or pipes and escape nothing, so that a c
 one end with it. Such a file gives itself away by a quote that no CSV writer would have put there.
 """
 
-import collections
 import re
+import statistics
 from dataclasses import dataclass
 
 from sapwood.data.casting import is_missing
@@ -42,8 +42,8 @@ def has_quoting(text: str, delimiter: str, width: int) -> bool | Doubt:
     cells = list(pattern.finditer(text))
     rest = pattern.sub('"', text)  # each quoted cell shrunk to one quote
     lines = LINE_BREAK.split(rest)
-    counts = collections.Counter(line.count(delimiter) + 1 for line in lines if '"' not in line and line.strip())
-    width = max(counts, key=counts.__getitem__, default=width)
+    widths = [line.count(delimiter) + 1 for line in lines if '"' not in line and line.strip()]
+    width = statistics.mode(widths or [width])
 
     spanning = [cell for cell in cells if delimiter in cell[1] or LINE_BREAK.search(cell[1])]
     like_rows = [cell for cell in spanning if _spans_whole_rows(cell, delimiter, width)]
@@ -81,13 +81,9 @@ def _needless(cells: list[re.Match[str]], lines: list[str], delimiter: str) -> l
 
     A writer quotes all the text of a column, or the cells that hold certain characters.
     """
-    reasons = [
-        delimiter,
-        *'"\r\n',
-        *(mark for mark in _USUAL_REASONS[delimiter] if not any(mark in line for line in lines)),
-    ]
+    usual = "".join(mark for mark in _USUAL_REASONS[delimiter] if not any(mark in line for line in lines))
     edges = r"^\s|\s$|^$" if delimiter == "\t" else r"^\s|^$"
-    has_reason = re.compile(f"[{re.escape(''.join(reasons))}]|{edges}").search
+    has_reason = re.compile(rf'[{delimiter}"\r\n{usual}]|{edges}').search
     if all(has_reason(cell[1]) for cell in cells):
         return []
     places = [place for line in lines for place in enumerate(line.split(delimiter))]

@@ -1,23 +1,27 @@
 """A CSV file as typed rows."""
 
+import contextlib
 import csv
 import dataclasses
+import math
 import warnings
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from sapwood._files import PathLike
 from sapwood.data.cells import read_columns
-from sapwood.data.errors import described, manifest_error, quoted
+from sapwood.data.errors import described, quoted
 from sapwood.data.fields import Field, fields_of, row_builder
 from sapwood.data.layout import find_layout
-from sapwood.data.source import load
+from sapwood.data.source import Source, load
 from sapwood.data.splitting import long_cells
 from sapwood.data.table import read_table
-from sapwood.data.totals import ends_with_total
 
 Row = TypeVar("Row")
 Key = str | tuple[str, ...]
+
+_SUMMED = (int, float, Decimal)
 
 
 class _Format(TypedDict, total=False):
@@ -59,20 +63,20 @@ def read_csv(
     with long_cells():
         layout = find_layout(source, fields, header, delimiter, quoting)
         table = read_table(source, layout)
-    columns = read_columns(path, layout, table)
+    columns = read_columns(source, layout, table)
     rows: list[Row] = []
     try:
         rows.extend(map(row_builder(row_type, [column.field for column in layout.columns]), *columns))
     except Exception as error:
         cause = f"{row_type.__name__} refused the row with {described(error)}"
-        raise manifest_error(path, cause, table.lines[len(rows)]) from error
+        raise source.error(cause, table.lines[len(rows)]) from error
     if table.fault:
         raise table.fault
-    if ends_with_total(table.last, columns):
+    if len(rows) > 2 and table.says_total and any(map(_ends_with_sum, columns)):
         last = quoted(layout.dialect.delimiter.join(table.last))
         cause = f"the last row, {last}, looks like a total; it was kept, so remove it if it is no sample"
-        warnings.warn(str(manifest_error(path, cause, table.lines[-1])), stacklevel=2)
-    return rows if key is None else _keyed(path, table.lines, rows, key, many)
+        warnings.warn(str(source.error(cause, table.lines[-1])), stacklevel=2)
+    return rows if key is None else _keyed(source, table.lines, rows, key, many)
 
 
 def _check_arguments(row_type: Any, fields: Sequence[Field], key: Key | None, many: bool, delimiter: Any) -> None:
@@ -99,7 +103,15 @@ def _as_bool(quoting: object) -> bool | None:
     return quoting != csv.QUOTE_NONE
 
 
-def _keyed(path: PathLike, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
+def _ends_with_sum(column: Sequence[Any]) -> bool:
+    with contextlib.suppress(OverflowError, ValueError):  # no float holds it
+        if type(column[-1]) in _SUMMED:
+            *above, total = (float(number) for number in column if type(number) in _SUMMED)
+            return total != 0 and math.isclose(sum(above), total, rel_tol=1e-3)
+    return False
+
+
+def _keyed(source: Source, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
     result: dict[Any, Any] = {}
     for index, row in enumerate(rows):
         value = getattr(row, key) if isinstance(key, str) else tuple(getattr(row, name) for name in key)
@@ -108,5 +120,5 @@ def _keyed(path: PathLike, lines: list[int], rows: list[Row], key: Key, many: bo
         elif result.setdefault(value, row) is not row:
             first = lines[list(result).index(value)]
             cause = f"duplicate key {quoted(value)}, first seen on line {first}; pass many=True to keep every row"
-            raise manifest_error(path, cause, lines[index], key if isinstance(key, str) else ", ".join(key))
+            raise source.error(cause, lines[index], key if isinstance(key, str) else ", ".join(key))
     return result

@@ -1,6 +1,7 @@
 """From a path to lines of text: compression and encoding."""
 
 import contextlib
+import functools
 import gzip
 import io
 import itertools
@@ -12,11 +13,14 @@ from dataclasses import dataclass
 import chardet
 
 from sapwood._files import PathLike, open_binary
-from sapwood.data.errors import manifest_error
+from sapwood.data.errors import ManifestError, manifest_error
 
 EXPANSION_RULE = "a compressed manifest may expand to 64 MiB or 100 times its size, whichever is more"
 
 LINE_BREAK = re.compile(r"\r\n?|\n")
+
+TOP_LINES = 500
+"""How far down the header may stand."""
 
 _START = 2**16
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -40,6 +44,13 @@ class Source:
 
     def lines(self, skip: int = 0) -> Iterator[str]:
         return itertools.islice(io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline=""), skip, None)
+
+    @functools.cached_property
+    def top(self) -> list[str]:
+        return list(itertools.islice(self.lines(), TOP_LINES))
+
+    def error(self, cause: str, line: int | None = None, column: str | None = None) -> ManifestError:
+        return manifest_error(self.path, cause, line, column)
 
 
 def load(path: PathLike, encoding: str | None) -> Source:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import json
+import re
 from collections.abc import Iterator, Mapping, Set
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,12 @@ from sapwood.data.casting import plain
 from sapwood.data.errors import CastError, described, quoted
 from sapwood.data.fields import Field, same
 from sapwood.data.hints import name_of
+from sapwood.data.splitting import CELL_LIMIT, NEEDS_QUOTES
+
+# Some spreadsheets trim a cell first, and some take the full-width signs too.
+_STARTS_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# Without brackets, quotes, `|` or `!`, a formula can call nothing.
+_NUMBER_OR_ID = re.compile(r"-[\w./:-]*|[-+](?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?")
 
 
 def spell(field: Field, value: Any) -> str | None:
@@ -34,6 +41,33 @@ def spell(field: Field, value: Any) -> str | None:
         else f"make the value and the field's type, {name_of(field.hint)}, agree"
     )
     raise CastError(f"{type(value).__name__} {quoted(value)} {outcomes[0]}; {advice}")
+
+
+def as_cell(text: str, formulas: bool) -> str:
+    """`text` as it stands in a file. With `formulas`, an apostrophe keeps a spreadsheet from running it.
+
+    Text that looks escaped already is escaped in any case, so that it reads back.
+
+    >>> [as_cell(text, True) for text in ("=1+1", "'=1+1", "-4gqARaEJE", "-1.5", "'tis", "a,b")]
+    ["'=1+1", "''=1+1", '-4gqARaEJE', '-1.5', "'tis", '"a,b"']
+    """
+    if (formulas or text.startswith("'")) and _is_formula(text):
+        text = f"'{text}"
+    if len(text) > CELL_LIMIT:
+        raise CastError(f"{quoted(text)} is over the limit of {CELL_LIMIT:,} characters in a cell")
+    if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
+        raise CastError(f"{quoted(text)} holds a lone surrogate, which UTF-8 cannot store")
+    return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text
+
+
+def unescape(cell: str) -> str:
+    """`cell` without the apostrophe that `as_cell` gave it."""
+    return cell[1:] if cell.startswith("'") and _is_formula(cell) else cell
+
+
+def _is_formula(text: str) -> bool:
+    text = text.lstrip("'")
+    return bool(_STARTS_FORMULA.match(text)) and not _NUMBER_OR_ID.fullmatch(text)
 
 
 def _spellings(value: Any) -> Iterator[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.data.errors import ManifestError, manifest_error, quoted
+from sapwood.data.errors import ManifestError, quoted
 from sapwood.data.source import Source
 
 CELL_LIMIT = 2**24
@@ -55,7 +55,7 @@ def unreadable(source: Source, line: int, complaint: Exception) -> ManifestError
         cause = f"unclosed quote in {row}; close it, see if the file was cut off, or pass quoting=False"
     else:
         cause = f"unclosed quote, or text after a closing quote, in {row}; double inner quotes, or pass quoting=False"
-    return manifest_error(source.path, cause, line)
+    return source.error(cause, line)
 
 
 @contextlib.contextmanager

@@ -4,18 +4,15 @@ import dataclasses
 import gzip
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sapwood._files import PathLike, atomic_write
-from sapwood.data.errors import CastError, described, manifest_error, quoted
-from sapwood.data.escaping import escape
+from sapwood.data.errors import described, manifest_error, quoted
 from sapwood.data.fields import Field, fields_of, row_builder, same
 from sapwood.data.quoting import has_quoting
 from sapwood.data.source import EXPANSION_RULE, expansion_limit
-from sapwood.data.spelling import spell
-from sapwood.data.splitting import CELL_LIMIT, NEEDS_QUOTES
+from sapwood.data.spelling import as_cell, spell
 
 
 def write_csv(
@@ -39,7 +36,7 @@ def write_csv(
     # A header of one name shows no delimiter, and is read as having commas.
     delimiter = "\t" if name.removesuffix(".gz").endswith(".tsv") and len(fields) > 1 else ","
     body = "".join(_lines(path, itertools.chain(first, rows), row_type, fields, delimiter, spreadsheet_safe))
-    titles = [_cell(field.title, spreadsheet_safe) for field in fields]
+    titles = [as_cell(field.title, spreadsheet_safe) for field in fields]
     if has_quoting(body, delimiter, len(fields)) is not True and not titles[-1].startswith('"'):
         titles[-1] = f'"{titles[-1]}"'  # a quoted title settles it for the reader
     text = f"{delimiter.join(titles)}\n{body}"
@@ -73,26 +70,14 @@ def _lines(
         cells = []
         for field, value in zip(fields, values, strict=True):
             try:
-                cells.append(_cell(spell(field, value), formulas))
+                text = spell(field, value)
+                cells.append("" if text is None else as_cell(text, formulas))
             except ValueError as error:
                 raise manifest_error(path, f"row {number}, column {quoted(field.title)}: {described(error)}") from None
         if has_code and not same(rebuilt := build(*values), row):
             cause = f"row {number} would read back as {quoted(repr(rebuilt))}, since its constructor changes it"
             raise manifest_error(path, cause)
         yield delimiter.join(cells if any(cells) else _all_missing(fields)) + "\n"
-
-
-def _cell(text: str | None, formulas: bool) -> str:
-    if text is None:
-        return ""
-    text = escape(text, formulas)
-    if len(text) > CELL_LIMIT:
-        raise CastError(f"{quoted(text)} is over the limit of {CELL_LIMIT:,} characters in a cell")
-    if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
-        raise CastError(f"{quoted(text)} holds a lone surrogate, which UTF-8 cannot store")
-    if NEEDS_QUOTES.search(text):
-        return '"' + text.replace('"', '""') + '"'
-    return text
 
 
 def _all_missing(fields: Sequence[Field]) -> list[str]:
