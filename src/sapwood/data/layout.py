@@ -12,7 +12,7 @@ from sapwood.data.header import Header, find_header, is_comment, uncommented
 from sapwood.data.notation import has_notation, notation_of
 from sapwood.data.quoting import OFTEN_UNQUOTED, has_quoting
 from sapwood.data.source import Source
-from sapwood.data.splitting import NEEDS_QUOTES, Dialect, is_blank
+from sapwood.data.splitting import Dialect, is_blank, needs_quotes
 
 _DELIMITERS = ",;\t| "
 _SAMPLE_ROWS = 50
@@ -62,7 +62,7 @@ def _by_name(source: Source, fields: Sequence[Field], start: int, given: str | N
     in_quotes = next(header.dialect.quoted_cells(uncommented(source, header.line, delimiter)))
     quoting, doubt = _quoting(source, header.end, delimiter, len(titles), any(in_quotes) or quoting)
     # Quotes around the last title alone only say that the file has quoting.
-    needless = [quote and not NEEDS_QUOTES.search(title) for title, quote in zip(titles, in_quotes, strict=False)]
+    needless = [quote and not needs_quotes(title) for title, quote in zip(titles, in_quotes, strict=False)]
 
     bare = Dialect(delimiter, quoting=quoting)
     rows = [next(bare.guess(uncommented(source, header.line, delimiter))), *_sample(source, header.end, bare)]

@@ -13,7 +13,7 @@ from sapwood.data.casting import plain
 from sapwood.data.errors import CastError, described, quoted
 from sapwood.data.fields import Field, same
 from sapwood.data.hints import name_of
-from sapwood.data.splitting import CELL_LIMIT, NEEDS_QUOTES
+from sapwood.data.splitting import CELL_LIMIT, needs_quotes
 
 # Some spreadsheets trim a cell first, and some take the full-width signs too.
 _STARTS_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -57,7 +57,7 @@ def as_cell(text: str, formulas: bool) -> str:
         raise CastError(f"{quoted(text)} is over the limit of {CELL_LIMIT:,} characters in a cell")
     if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
         raise CastError(f"{quoted(text)} holds a lone surrogate, which UTF-8 cannot store")
-    return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text
+    return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
 
 
 def unescape(cell: str) -> str:

@@ -14,9 +14,7 @@ from sapwood.data.source import Source
 CELL_LIMIT = 2**24
 """The most characters in one cell."""
 
-NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
-"""Finds a reason to quote a cell. Some spreadsheets split a line at `;` and tab too."""
-
+_SEPARATES = re.compile(r'[",;\t\r\n]')  # some spreadsheets split a line at `;` and tab too
 _LIMIT_LOCK = threading.RLock()
 
 
@@ -40,6 +38,10 @@ class Dialect:
         """For each row, which cells stood in quotes. The parser does not say, but it keeps a tripled quote."""
         tripled = (line.replace('"', '"""') for line in lines)
         return ([self.quoting and cell[:1] == '"' for cell in row] for row in self.reader(tripled, strict=False))
+
+
+def needs_quotes(text: str) -> bool:
+    return not text or text != text.strip() or bool(_SEPARATES.search(text))
 
 
 def is_blank(cells: Iterable[str]) -> bool:
