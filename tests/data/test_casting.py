@@ -133,6 +133,7 @@ def test_values(value, annotation, expected):
         ("", int, "expected an integer, found an empty value"),
         ("\x1b[2J" + "x" * 999, int, r"found '\\x1b\[2Jx{50}\.\.\.'$"),
         ("1e999", float, "expected a number"),
+        ("1e40", np.float32, "expected a number, found '1e40'"),
         *[(v, bool, "expected true/false, yes/no or 1/0") for v in ("t", "on", "2", 2, "", "1.0", None)],
         (None, str, "expected text, found None"),
         ("x", int | None, "expected an integer, found 'x'"),

@@ -9,6 +9,8 @@ from dataclasses import dataclass, make_dataclass
 from datetime import date, datetime, timedelta
 
 import fsspec
+import numpy as np
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -164,6 +166,8 @@ def test_what_the_csv_module_writes(rows, delimiter, quoting):
         (int, ["1,234", "1,234,567", "12,34,567"], [1234, 1234567, 1234567]),
         (int, ["45.000", "1.234.567"], [45000, 1234567]),
         (int, ["1 234", "6,0"], [1234, 6]),
+        (np.float32, ["1,25", "0,5"], [1.25, 0.5]),
+        (pydantic.PositiveInt | None, ["45.000", "1.417"], [45000, 1417]),
         (date, ["03/04/2020", "13/4/2020"], [date(2020, 4, 3), date(2020, 4, 13)]),
         (date, ["03/04/2020", "4/13/2020"], [date(2020, 3, 4), date(2020, 4, 13)]),
         (date, ["2020/4/4", "4 Apr 2020", "April 4, 2020", "04-apr-2020", "4.4.2020"], [date(2020, 4, 4)] * 5),
@@ -195,6 +199,7 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
         ),
         ("x;y\n1.234;0,5\n", NUMBERS, "line 2, column 'x': '1.234' is ambiguous"),
         ("name;size\na;45.000\n", PAIR, "line 2, column 'size': '45.000' is ambiguous"),
+        ("name;size\na;45.000\n", row_of(name=str, size=np.int64), "'45.000' is ambiguous"),
         ("x;y\n1,5;1\n2.5;1\n", NUMBERS, "line 3, column 'x': '2.5' has a decimal point, but '1,5' on line 2 has a"),
         (
             "day\n03/04/2020\n",

@@ -16,7 +16,7 @@ import torch
 
 from sapwood._text import printable
 from sapwood.data.errors import CastError, described, mismatch, quoted
-from sapwood.data.hints import attribute_hint, members, name_of, resolve
+from sapwood.data.hints import attribute_hint, members, name_of, native, resolve
 from sapwood.data.literals import Written, literal, spelling_of, value_of
 from sapwood.data.scalars import SCALARS
 
@@ -82,8 +82,7 @@ def caster(hint: Any) -> Cast:
             return functools.partial(_to_path, origin)
         if dataclasses.is_dataclass(origin) or (issubclass(origin, tuple) and hasattr(origin, "_fields")):
             return functools.partial(_to_record, origin)
-        native = type(origin(0).item()) if issubclass(origin, np.integer | np.floating | np.bool_) else origin
-        if base := next((base for base in SCALARS if issubclass(native, base)), None):
+        if base := next((base for base in SCALARS if issubclass(native(origin), base)), None):
             return _scalar(origin, base)
     return _by_pydantic(hint)
 
@@ -112,7 +111,10 @@ def _scalar(cls: type, base: type) -> Cast:
             return value
         try:
             result = convert(text if type(text := spelling_of(value)) is str else plain(value))
-            return result if cls is base else cls(result)
+            if cls is base:
+                return result
+            with np.errstate(over="raise"):  # 1e40 is no float32
+                return cls(result)
         except (ValueError, TypeError, ArithmeticError, KeyError, AttributeError):
             raise mismatch(expected, value) from None
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_origin
 
 from sapwood.data.errors import described
 from sapwood.data.fields import Field
+from sapwood.data.hints import native
 from sapwood.data.layout import Layout
 from sapwood.data.notation import COMMA, POINT, Notation, notation_of
 from sapwood.data.scalars import SCALARS
@@ -45,7 +46,7 @@ def _advice(cell: str, title: str, is_total: bool) -> str:
 def _notations(layout: Layout, table: Table) -> list[Notation | None]:
     notations = [None if column.field.parse else notation_of(column.field.kind) for column in layout.columns]
     telling = [
-        (column.field.kind is int, notation, cells)
+        (native(column.field.kind) is int, notation, cells)
         for column, notation, cells in zip(layout.columns, notations, table.cells, strict=True)
         if notation and not (notation.default and "".join(cells).replace("-", "").isdigit())  # integers show nothing
     ]

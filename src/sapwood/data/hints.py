@@ -11,6 +11,8 @@ import types
 import typing
 from typing import Annotated, Any, Final, NotRequired, Required, Union, get_args, get_origin
 
+import numpy as np
+
 from sapwood._text import printable
 
 _USUAL_MODULES = (typing, pathlib, datetime, decimal, fractions)
@@ -66,6 +68,14 @@ def members(hint: Any) -> list[Any]:
     if hint is object or isinstance(hint, typing.TypeVar):
         return [Any]
     return [types.NoneType if hint is None else hint]
+
+
+def native(hint: Any) -> Any:
+    """The type of Python's own that a NumPy number or a constrained type stands for; any other hint as it is."""
+    if get_origin(hint) is Annotated:
+        return native(get_args(hint)[0])
+    is_numpys = isinstance(hint, type) and issubclass(hint, np.integer | np.floating | np.bool_)
+    return type(hint(0).item()) if is_numpys else hint
 
 
 def name_of(hint: Any) -> str:

@@ -10,6 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from sapwood.data.errors import CastError, quoted
+from sapwood.data.hints import native
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "a decimal point", "a decimal comma", "the day first", "the month first"
 
@@ -85,6 +86,7 @@ class Notation:
 
 def notation_of(kind: Any) -> Notation | None:
     """A notation with nothing observed yet, if values of this type have any."""
+    kind = native(kind)
     if kind in (int, float, Decimal, Fraction, timedelta):
         return Notation(_number_readings, default=POINT)
     return Notation(_date_readings) if kind in (date, datetime) else None
