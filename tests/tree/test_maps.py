@@ -43,6 +43,9 @@ def test_unique():
 
 def test_unique_takes_nan_for_one_value():
     assert math.isnan(sw.tree.unique(float, ["nan", "nan"]))
+    assert sw.tree.unique(torch.sqrt, [-torch.ones(2), -torch.ones(2)]).isnan().all()
+    with pytest.raises(ValueError, match="expected one value"):
+        sw.tree.unique(torch.sqrt, [-torch.ones(2), torch.tensor([-1.0, 1.0])])
 
 
 def test_an_error_in_a_namedtuple_names_the_field():

@@ -76,9 +76,12 @@ def unique(fn: Callable[[Any], T], tree: Any, *, is_leaf: IsLeaf | None = None, 
 
 
 def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray):
-        return a is b or (np.shape(a) == np.shape(b) and bool((a == b).all()))
-    return a is b or bool(a == b or (a != a and b != b))  # NaN is one value too
+    """`a == b`, where arrays are compared whole and NaN is one value too."""
+    if not (isinstance(a, torch.Tensor | np.ndarray) or isinstance(b, torch.Tensor | np.ndarray)):
+        return a is b or bool(a == b or (a != a and b != b))
+    if a is b or np.shape(a) != np.shape(b):
+        return a is b
+    return bool(((a == b) | ((a != a) & (b != b)) if type(a) is type(b) else a == b).all())
 
 
 def call_each(fn: Callable[..., Any], spec: Spec, *columns: list[Any]) -> list[Any]:
