@@ -109,8 +109,7 @@ class Node:
         """
         if order not in ("pre", "post"):
             raise ValueError(f"order: expected 'pre' or 'post', found {order!r}")
-        mutables = self._walk(order)
-        return _first_of_each_key(mutables) if deduplicate else mutables
+        return iter(self._first_of_each_key(order).values()) if deduplicate else self._walk(order)
 
     def __iter__(self) -> Iterator[Choice | Scope]:
         return self.traverse()
@@ -157,15 +156,20 @@ class Node:
             if visit == "pre":
                 stack += [(node, "post"), *((child, "pre") for child in reversed(node.children))]
 
+    def _first_of_each_key(self, order: str) -> dict[str, Choice | Scope]:
+        first: dict[str, Choice | Scope] = {}
+        for mutable in self._walk(order):
+            first.setdefault(mutable.key, mutable)
+        return first
+
     def _sizes(self) -> dict[str, int]:
         """The number of candidates for each decision."""
-        first: dict[str, Choice | Scope] = {}
+        first = self._first_of_each_key("pre")
         for mutable in self._walk("pre"):
-            offers = _offer(first.setdefault(mutable.key, mutable)), _offer(mutable)
-            if offers[0] != offers[1]:
+            if (expected := _offer(first[mutable.key])) != _offer(mutable):
                 raise ValueError(
-                    f"the key {mutable.key!r} names both {offers[0]} and {offers[1]}; equal keys are one decision, "
-                    "so make them alike or give one another key"
+                    f"the key {mutable.key!r} names both {expected} and {_offer(mutable)}; equal keys are one "
+                    "decision, so make them alike or give one another key"
                 )
         return {key: len(mutable.candidates) for key, mutable in first.items() if isinstance(mutable, Choice)}
 
@@ -191,14 +195,6 @@ def of(model: nn.Module) -> Node:
         stack += [(child, node) for child in reversed(list(module.children()))]
     root._sizes()  # refuses equal keys that disagree
     return root
-
-
-def _first_of_each_key(mutables: Iterator[Choice | Scope]) -> Iterator[Choice | Scope]:
-    seen = set()
-    for mutable in mutables:
-        if mutable.key not in seen:
-            seen.add(mutable.key)
-            yield mutable
 
 
 def _offer(mutable: Choice | Scope) -> str:

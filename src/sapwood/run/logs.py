@@ -28,7 +28,7 @@ def log_to(path: PathLike, level: str | int = "info", *, capture_print: bool = T
     """
     log = Log(pinned(path), _level_number(level), capture_print)
     if _logs:
-        _logs[-1]._stop()
+        _logs[-1]._undo.close()
     _logs.append(log)
     try:
         log._start()
@@ -52,7 +52,7 @@ class Log:
         if self in _logs:
             was_at_work = self is _logs[-1]
             _logs.remove(self)
-            self._stop()
+            self._undo.close()
             if was_at_work and _logs:
                 _logs[-1]._start()
 
@@ -79,9 +79,6 @@ class Log:
                 setattr(sys, name, tee)
                 self._undo.callback(_remove_tee, name, tee)
                 file.tees.append(tee)
-
-    def _stop(self) -> None:
-        self._undo.close()
 
 
 class _FileHandler(logging.Handler):

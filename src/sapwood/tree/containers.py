@@ -35,7 +35,7 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _allocator(cls: type) -> Callable[..., Any]:
+def allocator(cls: type) -> Callable[..., Any]:
     """The `__new__` of the nearest ancestor that is written in C."""
     bases = (base for base in cls.__mro__ if "__new__" in vars(base))
     return next(base.__new__ for base in bases if not isinstance(vars(base)["__new__"], staticmethod))
@@ -58,8 +58,8 @@ def state_of(tree: Any, without: Any = ()) -> State:
 def build_instance(
     cls: type,
     state: State | None,
-    keys: Sequence[Any],
-    children: Sequence[Any],
+    keys: Sequence[Any] = (),
+    children: Sequence[Any] = (),
     *,
     maxlen: int | None = None,
     factory: Callable[[], Any] | None = None,
@@ -68,7 +68,7 @@ def build_instance(
 
     `state` is None for a dict whose `__init__` says `self.__dict__ = self`.
     """
-    new, slots = _allocator(cls), _slots(cls)
+    new, slots = allocator(cls), _slots(cls)
     tree = new(cls, children) if issubclass(cls, tuple) else new(cls)
     if state is None:
         object.__setattr__(tree, "__dict__", tree)
@@ -89,11 +89,6 @@ def build_instance(
     return tree
 
 
-def with_attributes(cls: type, state: State) -> Any:
-    """A `cls` that is nothing but its attributes."""
-    return build_instance(cls, state, (), ())
-
-
 def _dict_base(cls: type) -> Any:
     return OrderedDict if issubclass(cls, OrderedDict) else dict
 
@@ -109,7 +104,7 @@ def open_tuple(tree: Any) -> Node:
 @functools.lru_cache(maxsize=1024)
 def is_plain_namedtuple(cls: Any) -> bool:
     """Whether `list(tree)` opens an instance, and `tuple.__new__` is all that it takes to build one."""
-    is_bare = issubclass(cls, tuple) and not cls.__dictoffset__ and _allocator(cls) is tuple.__new__
+    is_bare = issubclass(cls, tuple) and not cls.__dictoffset__ and allocator(cls) is tuple.__new__
     return is_bare and hasattr(cls, "_fields") and cls.__iter__ is tuple.__iter__
 
 
@@ -171,7 +166,7 @@ def _holds(store: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
 def _build_wrapper(
     cls: type, state: State, name: str, build_store: Build, keys: Sequence[Any], children: Sequence[Any]
 ) -> Any:
-    return with_attributes(cls, {**state, name: build_store(keys, children)})
+    return build_instance(cls, {**state, name: build_store(keys, children)})
 
 
 def _construct_mapping(cls: type, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -195,7 +190,7 @@ def open_record(tree: Any) -> Node:
 
 
 def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    tree = with_attributes(cls, state)
+    tree = build_instance(cls, state)
     for key, child in zip(keys, children, strict=True):
         object.__setattr__(tree, key, child)
     return tree

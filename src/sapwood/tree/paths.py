@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sapwood._text import listed, printable
-from sapwood.tree.containers import Node, state_of, with_attributes
+from sapwood.tree.containers import Node, allocator, build_instance, state_of
 from sapwood.tree.nodes import open_node
 
 Path = tuple[Any, ...]
@@ -120,7 +120,7 @@ def _with_child(tree: Any, key: Any, value: Any, path: Path) -> Any:
         if (reopened := open_node(grown)) and key in reopened.keys:  # a registered type may have fixed keys
             return grown
     elif isinstance(key, str) and _stores_attribute(tree, key, may_add=node is None):
-        return with_attributes(type(tree), {**state_of(tree), key: value})
+        return build_instance(type(tree), {**state_of(tree), key: value})
     if node is None:
         raise TypeError(
             f"cannot replace {quoted([key])} inside the {type(tree).__name__} at {where(path)}, which is no container; "
@@ -131,9 +131,8 @@ def _with_child(tree: Any, key: Any, value: Any, path: Path) -> Any:
 
 def _stores_attribute(tree: Any, name: str, may_add: bool) -> bool:
     """Whether `tree` is a plain object, all in its attributes, in a copy of which `name` can be set."""
-    cls = type(tree)
-    bases = (base for base in cls.__mro__[:-1] if "__new__" in vars(base))
-    if isinstance(tree, torch.nn.Module) or not all(isinstance(vars(base)["__new__"], staticmethod) for base in bases):
+    cls: type = type(tree)
+    if isinstance(tree, torch.nn.Module) or allocator(cls) is not object.__new__:
         return False
     declared = inspect.getattr_static(cls, name, None)
     if inspect.isdatadescriptor(declared):

@@ -13,13 +13,19 @@ _SAMPLE = 1 << 15
 
 @dataclass(frozen=True)
 class Finite:
-    """`count` values from `low` to `high`: those that each call of `chunks` gives, and `zeros` zeros."""
+    """`count` values from `low` to `high`: those that each call of `chunks` gives, and `zeros` zeros.
+
+    The last three fields count the values that were left out.
+    """
 
     chunks: Callable[[], Iterable[Chunk]]
     count: int
     zeros: int
     low: float
     high: float
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
 
 
 def moments(values: Finite) -> tuple[float, float]:
@@ -89,9 +95,8 @@ def _select_near(values: Finite, rank: int, stored: int) -> float | None:
     draws = (chunk[random.integers(chunk.size, size=-(-chunk.size * _SAMPLE // stored))] for chunk in values.chunks())
     sample = np.sort(np.concatenate(list(draws)))
     centre, margin = rank * sample.size // stored, 3 * math.isqrt(sample.size) // 2  # three standard errors
-    low: float
-    high: float
-    low, high = sample[max(0, centre - margin)].item(), sample[min(sample.size - 1, centre + margin)].item()
+    low: float = sample[max(0, centre - margin)].item()
+    high: float = sample[min(sample.size - 1, centre + margin)].item()
     # Values equal to a bound are counted, not kept: half of a tensor can be zeros.
     up_to_low, between = 0, []
     for chunk in values.chunks():

@@ -15,7 +15,7 @@ import torch
 from sapwood._text import counted, printable
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.reductions import Finite, histogram
-from sapwood.tree.summary import Scan, describe, scan
+from sapwood.tree.summary import describe, scan
 from sapwood.tree.values import Values, values_of
 from sapwood.tree.walk import flatten
 
@@ -69,7 +69,7 @@ class _Leaf:
     path: Path
     content: Any
     values: Values | None = None
-    found: Scan | None = None
+    found: Finite | None = None
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -146,7 +146,7 @@ def _row(leaf: _Leaf, least: int = 3) -> Row:
     row = replace(row, dtype=str(values.dtype).removeprefix("torch."), shape=f"[{shape}]", device=str(values.device))
     if leaf.found is None:
         return replace(row, note="values cannot be read")
-    if not leaf.found.finite.count:
+    if not leaf.found.count:
         return replace(row, note="no finite values" if leaf.flags else "no values")
     found = describe(values, leaf.found, median=False)
     # Enough digits to tell the ends of the range apart, and one more to place the mean between them.
@@ -157,7 +157,7 @@ def _row(leaf: _Leaf, least: int = 3) -> Row:
         max=_number(found.max, digits),
         mean=_number(found.mean, digits + 1 if digits > least else digits),
         std="" if math.isnan(found.std) else _number(found.std),
-        histogram=_bars(leaf.found.finite),
+        histogram=_bars(leaf.found),
         note=_number(found.mean if isinstance(found.mean, complex) else found.min, 6) if found.numel == 1 else "",
     )
 

@@ -49,19 +49,9 @@ def stats(tensor: Any, *, median: bool = True) -> Stats:
     return describe(values, scan(values), median=median)
 
 
-@dataclass(frozen=True)
-class Scan:
-    """What one pass finds: the finite values (their magnitudes, if complex), and how many there are of the others."""
-
-    finite: Finite
-    nan: int
-    posinf: int
-    neginf: int
-
-
 @np.errstate(all="ignore")
-def scan(values: Values, part: Callable[[Chunk], Chunk] = np.abs) -> Scan:
-    """`part` says which real number stands for a complex one."""
+def scan(values: Values, part: Callable[[Chunk], Chunk] = np.abs) -> Finite:
+    """What one pass over the values finds. `part` says which real number stands for a complex one."""
     count, nan, posinf, neginf = values.zeros, 0, 0, 0
     low, high = math.inf, -math.inf
     for chunk in values.chunks():
@@ -88,17 +78,16 @@ def scan(values: Values, part: Callable[[Chunk], Chunk] = np.abs) -> Scan:
             if chunk.size:
                 yield part(chunk) if chunk.dtype.kind == "c" else chunk
 
-    return Scan(Finite(chunks, count, values.zeros, low, high), nan, posinf, neginf)
+    return Finite(chunks, count, values.zeros, low, high, nan, posinf, neginf)
 
 
 @np.errstate(all="ignore")
-def describe(values: Values, found: Scan, *, median: bool) -> Stats:
-    finite = found.finite
+def describe(values: Values, finite: Finite, *, median: bool) -> Stats:
     mean: float | complex
     if not finite.count:
         mean = std = math.nan
     elif values.dtype.is_complex if isinstance(values.dtype, torch.dtype) else values.dtype.kind == "c":
-        real, imaginary = (moments(scan(values, part).finite) for part in (np.real, np.imag))
+        real, imaginary = (moments(scan(values, part)) for part in (np.real, np.imag))
         mean, std = complex(real[0], imaginary[0]), math.hypot(real[1], imaginary[1])
     else:
         mean, std = moments(finite)
@@ -112,7 +101,7 @@ def describe(values: Values, found: Scan, *, median: bool) -> Stats:
         mean=mean,
         median=lower_median(finite) if median else None,
         std=std,
-        nan=found.nan,
-        posinf=found.posinf,
-        neginf=found.neginf,
+        nan=finite.nan,
+        posinf=finite.posinf,
+        neginf=finite.neginf,
     )

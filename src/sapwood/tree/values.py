@@ -64,10 +64,7 @@ def _of_tensor(tensor: torch.Tensor) -> Values:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     part = stored_values(tensor.coalesce() if tensor.is_sparse else tensor)
-    zeros = numel - part.numel()
-    if part.is_cpu and part.dtype in (torch.float32, torch.float64) and type(part) is torch.Tensor:
-        return Values(shape, dtype, device, numel, (_as_array(part),), zeros)  # an array is quicker to slice
-    return Values(shape, dtype, device, numel, (part,), zeros)
+    return Values(shape, dtype, device, numel, (part,), zeros=numel - part.numel())
 
 
 def _in_memory_order(part: Any) -> Any:
@@ -90,11 +87,6 @@ def _blocks(part: Any) -> Iterator[Any]:
             yield from _blocks(part[index])
 
 
-def _as_array(tensor: torch.Tensor) -> Chunk:
-    """Unlike `tensor.numpy()`, this works inside `torch.func.grad`."""
-    return np.from_dlpack(unwrapped(tensor.cpu().resolve_conj().resolve_neg()))
-
-
 def _to_numpy(piece: Any) -> Chunk:
     """`piece` as a flat array of integers, float32, float64 or complex128."""
     if isinstance(piece, torch.Tensor):
@@ -103,7 +95,8 @@ def _to_numpy(piece: Any) -> Chunk:
                 piece = piece.to(torch.complex128)
             elif piece.is_floating_point() and piece.itemsize < 4:
                 piece = piece.float()
-            piece = _as_array(piece)
+            # Unlike `piece.numpy()`, this works inside `torch.func.grad`.
+            piece = np.from_dlpack(unwrapped(piece.cpu().resolve_conj().resolve_neg()))
         except (BufferError, RuntimeError, TypeError) as error:
             reason = str(error).partition("\n")[0]
             raise TypeError(f"cannot read the values of this {piece.dtype} tensor: {reason}") from error
