@@ -30,11 +30,11 @@ def _main(rank, world_size, folder, fn, args):
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def on_ranks(fn, *args, world_size=2, timeout=240):
+def on_ranks(fn, *args, world_size=2, timeout=240, context=None):
     """What the module-level `fn(rank, *args)` returns on each rank. A failure or a hang fails the test."""
     with tempfile.TemporaryDirectory() as folder:
-        spawn = multiprocessing.get_context("spawn")
-        ranks = [spawn.Process(target=_main, args=(r, world_size, folder, fn, args)) for r in range(world_size)]
+        context = context or multiprocessing.get_context("spawn")
+        ranks = [context.Process(target=_main, args=(r, world_size, folder, fn, args)) for r in range(world_size)]
         for process in ranks:
             process.start()
         deadline = time.monotonic() + timeout

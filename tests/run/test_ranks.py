@@ -19,6 +19,7 @@ import sapwood as sw
 from sapwood._state.file import DamagedError
 from sapwood.run.checkpoints.directory import Directory
 from sapwood.run.checkpoints.summary import summarise
+from tests.processes import forked
 from tests.ranks import on_ranks
 from tests.run.checkpoints.training import network, train, weights
 
@@ -113,6 +114,7 @@ def on_two(rank, folder):
 
 
 def on_three(rank, folder):
+    torch.seed()  # a fork has the seed of its siblings
     return load(folder / "fsdp", shard), load(folder / "ddp", DistributedDataParallel), torch.rand(1).item()
 
 
@@ -144,7 +146,7 @@ def test_shards_restore_at_other_world_sizes(two, folder):
     assert two[0]["loaded"][:2] == (7, two[0]["fsdp"][0])
     assert load(folder / "fsdp", lambda model: model) == two[0]["loaded"]
     assert load(folder / "one", lambda model: model) == two[1]["loaded from one"]
-    three = on_ranks(on_three, folder, world_size=3)
+    three = on_ranks(on_three, folder, world_size=3, context=forked)
     assert three[0][0] == three[2][0] == two[0]["loaded"]
     assert three[2][1][:2] == (7, two[0]["ddp"][0])
     assert len({found[2] for found in three}) == 3

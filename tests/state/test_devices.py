@@ -1,14 +1,13 @@
 """State on another device than the CPU. Torch's lazy backend is one that needs no hardware."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
+from torch._lazy import ts_backend
 from torch.overrides import TorchFunctionMode
 
 from sapwood._state.objects import capture, restore, restoring
+from tests.processes import in_a_process
 
 DEVICE = "lazy"
 
@@ -53,6 +52,7 @@ def places(objects):
 
 
 def restore_and_undo():
+    ts_backend.init()
     objects, saved = make(DEVICE, 1.0), capture(make("cpu", 2.0))
     with pytest.raises(KeyboardInterrupt), restoring(objects, saved):
         raise KeyboardInterrupt
@@ -65,6 +65,4 @@ def restore_and_undo():
 
 
 def test_a_restore_keeps_its_undo_on_the_cpu_and_each_tensor_on_its_device():
-    # The backend cannot be unloaded, so it gets a process of its own.
-    start = "import torch._lazy.ts_backend as backend; backend.init()"
-    subprocess.run([sys.executable, "-c", f"{start}; import {__name__} as m; m.restore_and_undo()"], check=True)
+    in_a_process(restore_and_undo)  # the backend cannot be unloaded

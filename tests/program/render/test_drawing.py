@@ -2,7 +2,6 @@ import graphlib
 import itertools
 import random
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -13,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood as sw
+from sapwood.cli.main import main
 from sapwood.program import Block, Variable
 from sapwood.program.render import drawing, graphviz
 from sapwood.program.render.picture import BUDGET, picture
@@ -274,6 +274,6 @@ def test_mistakes(tmp_path, forward, name, options, message):
 
 def test_the_command(tmp_path):
     options = ["-o", tmp_path / "a.dot", "--backward", "--depth", "1", "--highlight", "relu", "--highlight", "^x$"]
-    subprocess.run([sys.executable, "-m", "sapwood", "draw", SAMPLES / "mlp_train.v3.json", *options], check=True)
+    assert main(["draw", *map(str, [SAMPLES / "mlp_train.v3.json", *options])]) == 0
     expected = sw.Program.load(SAMPLES / "mlp_train.v3.json").to_dot(backward=True, depth=1, highlight=["relu", "^x$"])
     assert (tmp_path / "a.dot").read_text() == expected

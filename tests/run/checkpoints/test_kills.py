@@ -1,7 +1,6 @@
 """A real writer process is killed at many moments, and nothing that it had saved is lost."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
@@ -9,19 +8,12 @@ import signal
 import sys
 import time
 
-import pytest
 import torch
 
 import sapwood as sw
+from tests.processes import forked, in_a_process
 
 CHANGING_CALLS = {"open", "write", "flush", "fsync", "link", "rename", "remove", "unlink"}
-
-
-@pytest.fixture(scope="module")
-def processes():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "pytest", "sapwood.run"])
-    return context
 
 
 def write(directory, saved, wait):
@@ -67,11 +59,11 @@ def finish(directory):
     assert sorted(os.listdir(directory)) == ["step-00000001.pt", "step-00099999.pt"]
 
 
-def test_killed_at_random_times(tmp_path, processes):
+def test_killed_at_random_times(tmp_path):
     delays = random.Random(0)
     for attempt in range(12):
-        saved = processes.Value("i", -1, lock=False)
-        writer = processes.Process(target=write, args=(tmp_path, saved, attempt % 2))
+        saved = forked.Value("i", -1, lock=False)
+        writer = forked.Process(target=write, args=(tmp_path, saved, attempt % 2))
         writer.start()
         while saved.value < 1 and writer.is_alive():
             time.sleep(0.002)
@@ -82,14 +74,14 @@ def test_killed_at_random_times(tmp_path, processes):
     finish(tmp_path)
 
 
-def test_killed_before_each_call_that_changes_the_disk(tmp_path, processes):
+def test_killed_before_each_call_that_changes_the_disk(tmp_path):
     save_one(tmp_path / "start", 1), save_one(tmp_path / "start", 2)
-    with processes.Pool(1) as pool:  # a new process makes more calls than this one, whose caches are warm
-        moments = pool.apply(save_one, (shutil.copytree(tmp_path / "start", tmp_path / "whole"), 3))
+    # A new process makes more calls than this one, whose caches are warm.
+    moments = in_a_process(save_one, shutil.copytree(tmp_path / "start", tmp_path / "whole"), 3)
     reached = set()
     for moment in sorted({*range(0, moments, 8), *range(moments - 16, moments)}):  # most are small writes
         directory = shutil.copytree(tmp_path / "start", tmp_path / str(moment))
-        writer = processes.Process(target=save_one, args=(directory, 3, moment))
+        writer = forked.Process(target=save_one, args=(directory, 3, moment))
         writer.start(), writer.join()
         assert writer.exitcode == -signal.SIGKILL
         reached.add(check(directory, 2))
@@ -103,8 +95,8 @@ def dump_core(directory, killed=False):
     sw.Guard([], on_fault="skip", core_dir=directory)(torch.log)(torch.zeros(()))
 
 
-def test_the_next_core_removes_what_a_killed_writer_of_one_left(tmp_path, processes):
-    writer = processes.Process(target=dump_core, args=(tmp_path, True))
+def test_the_next_core_removes_what_a_killed_writer_of_one_left(tmp_path):
+    writer = forked.Process(target=dump_core, args=(tmp_path, True))
     writer.start(), writer.join()
     [partial] = os.listdir(tmp_path)
     assert partial.endswith(".sapwood-partial")
