@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import MT19937, get_bit_generator  # type: ignore[attr-defined]
 
 from sapwood import _torch
 
@@ -79,8 +80,8 @@ def _awake_devices() -> list[torch.device]:
 
 def _numpy_state() -> dict[str, Any]:
     """NumPy is slow to give its state, and most steps draw nothing from it. Its `ctypes` interface shows a change."""
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is np.random.MT19937:
+    generator = get_bit_generator()
+    if type(generator) is MT19937:
         state = _numpy_state_with(_words_of(generator).raw)
         if not state["has_gauss"]:  # a normal draw that is held back can be used with no change in those words
             return state

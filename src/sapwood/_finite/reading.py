@@ -1,7 +1,7 @@
 """Sizes of tensors that stay on their device until one transfer fetches them all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,29 +46,7 @@ class Reading:
 
     def add(self, name: str, tensors: Sequence[Tensor]) -> None:
         """Read the sum of the squares of each tensor."""
-        numbers = self._own[name] = [0.0] * len(tensors)
-        if not tensors:
-            return
-        on_cpu: dict[int, Tensor] = {}
-        remote: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
-        for position, tensor in enumerate(tensors):
-            if not _is_ordinary(tensor):
-                if (values := floating_values(tensor)) is None:
-                    continue
-                tensor = real_values(values.detach())
-            elif tensor.requires_grad:
-                tensor = tensor.detach()
-            if not tensor.is_cpu:
-                remote.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-            elif tensor.dtype in _EXACT:
-                on_cpu[position] = _flat(tensor)
-            else:
-                parts = _flat(tensor).split(_CHUNK)
-                numbers[position] = sum((wide := part.float()).dot(wide).item() for part in parts)
-        # A dot product runs at the speed of memory, on all threads, which torch's norms do not. A large one empties
-        # the processor's caches, so they all come after the Python above.
-        for position, flat in on_cpu.items():
-            numbers[position] = flat.dot(flat).item()
+        self._own[name], remote = _squares_on_cpu(tensors)
         for group in remote.values():
             self._pending.append((name, list(group), torch.stack(_torch.norms(list(group.values()))).square()))
 
@@ -115,17 +93,48 @@ class Reading:
                     numbers[position] = next(fetched)
 
 
+def squares_of(tensors: Sequence[Tensor]) -> list[float]:
+    """The sum of the squares of each tensor, by one transfer from each device."""
+    squares, remote = _squares_on_cpu(tensors)
+    if remote:
+        elsewhere = {position: tensor for group in remote.values() for position, tensor in group.items()}
+        reading = Reading()
+        reading.add("all", list(elsewhere.values()))
+        for position, square in zip(elsewhere, reading.fetch().own["all"], strict=True):
+            squares[position] = square
+    return squares
+
+
 def may_hold_non_finite(tensors: Sequence[Tensor]) -> bool:
     """A quick look at many tensors, by one transfer. False is certain."""
-    reading = Reading()
-    reading.add("all", tensors)
-    return not reading.fetch().are_finite
+    return not math.isfinite(sum(squares_of(tensors)))
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether it can be read as it is."""
-    is_strided = type(tensor) in PLAIN and tensor.dtype in _EXACT and tensor.layout is torch.strided
-    return is_strided and not (tensor.is_nested or _torch.is_freed(tensor))
+def _squares_on_cpu(tensors: Sequence[Tensor]) -> tuple[list[float], dict[Hashable, dict[int, Tensor]]]:
+    """The sums of squares that need no transfer, and the other tensors by device and type, and by position."""
+    squares = [0.0] * len(tensors)
+    on_cpu: dict[int, Tensor] = {}
+    remote: dict[Hashable, dict[int, Tensor]] = {}
+    for position, tensor in enumerate(tensors):
+        is_strided = type(tensor) in PLAIN and tensor.dtype in _EXACT and tensor.layout is torch.strided
+        if not is_strided or tensor.is_nested or _torch.is_freed(tensor):
+            if (values := floating_values(tensor)) is None:
+                continue
+            tensor = real_values(values.detach())
+        elif tensor.requires_grad:
+            tensor = tensor.detach()
+        if not tensor.is_cpu:
+            remote.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
+        elif tensor.dtype in _EXACT:
+            on_cpu[position] = _flat(tensor)
+        else:
+            parts = _flat(tensor).split(_CHUNK)
+            squares[position] = sum((wide := part.float()).dot(wide).item() for part in parts)
+    # A dot product runs at the speed of memory, on all threads, which torch's norms do not. A large one empties the
+    # processor's caches, so they all come after the Python above.
+    for position, flat in on_cpu.items():
+        squares[position] = flat.dot(flat).item()
+    return squares, remote
 
 
 def _flat(values: Tensor) -> Tensor:

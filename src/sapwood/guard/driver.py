@@ -147,7 +147,7 @@ class Driver:
         if (opened := self._leave()) is None:
             return True
         record = opened.call.close(result)
-        verdict = self._resolved(record)
+        verdict = record.verdict if isinstance(record.verdict, Healthy) else self._resolved(record)
         if isinstance(verdict, Fault):
             live = None
             if opened.tracing is not None and not verdict.overflowed:

@@ -49,6 +49,18 @@ def test_a_spike_on_any_of_them_is_found(name, added):
     assert spikes_in(values) == [200, 210, 900]
 
 
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_the_quick_bound_hides_no_spike_and_resuming_changes_nothing(name, what):
+    factors = np.random.default_rng(1).choice([1, 1.2, 0.3, 12, 0.05], len(STEPS), p=[0.9, 0.04, 0.02, 0.02, 0.02])
+    values = (HEALTHY[name](noise(0)) * factors)[:400]
+    series, resumed = Series(what), Series(what)
+    for value in map(float, values if what == "loss" else abs(values)):
+        band, resumed = series.band(), Series(**resumed.state_dict())
+        assert series.add(value) == resumed.add(value) == (band if band and value > band.limit else None)
+    assert series.state_dict() == resumed.state_dict()
+
+
 def test_a_steep_fall_does_not_hide_a_spike():
     assert spikes_in(np.exp(-STEPS[:60] / 15) + 2.0 * (STEPS[:60] == 50)) == [50]
 

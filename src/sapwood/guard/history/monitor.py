@@ -8,14 +8,14 @@ import logging
 import math
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 from sapwood import _ranks
-from sapwood._finite.reading import Reading
+from sapwood._finite.reading import squares_of
 from sapwood._ranks import on_any
 from sapwood._text import counted
 from sapwood.guard.finding import Finding, noted
@@ -94,9 +94,11 @@ class Monitor:
         if self.rollback is not None:
             self.rollback = Rollback(self.rollback.every)
 
-    def write(self, record: StepRecord, outcome: Outcome) -> list[Measure]:
+    def write(self, record: StepRecord, outcome: Outcome) -> Sequence[Measure]:
         """Enter a call in the history, and give its numbers."""
-        measures = [*map(self._comparable, record.measures)]
+        measures = record.measures
+        if self._number_at or self.micro_batches != 1:
+            measures = [*map(self._comparable, measures)]
         self._log.write(record, outcome, measures)
         if record.scale is not None and (record.updates or outcome == "overflow"):
             self.early.of_scale(record.number, record.scale, outcome != "overflow")
@@ -113,7 +115,9 @@ class Monitor:
         if self._on_spike is None and rollback is None:
             return None
         was_calm, has_updated = detector.is_calm, bool(record.updates or not training.optimizers)
-        found = [excess for measure in measures for excess in detector.add(measure, has_updated)]
+        found = []
+        for measure in measures:
+            found += detector.add(measure, has_updated)
         if found and self._on_spike is not None:
             self._note_spike(record, found, was_calm)
         if rollback is None:
@@ -257,8 +261,6 @@ class Monitor:
 def _largest_weight(training: Training) -> tuple[str, float]:
     """The name and the norm of this rank's largest parameter. A mask does not count."""
     named = [(name, p) for name, p in training.named_parameters() if name not in training.on_purpose]
-    reading = Reading()
-    reading.add("weights", [parameter for _, parameter in named])
-    squares = reading.fetch().own["weights"]
+    squares = squares_of([parameter for _, parameter in named])
     square, name = max(zip(squares, (name for name, _ in named), strict=True), default=(0.0, ""))
     return name, math.sqrt(square)

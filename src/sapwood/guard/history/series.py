@@ -20,6 +20,7 @@ _WINDOW, _RECENT, _LATEST = 48, 32, 9
 _COMMON = 7
 """A height that this many values of the window reach is no spike, be it a new level or a part of a mixture."""
 _FORGETTING = 0.998
+_REFRESH = 16
 _MAD_TO_SIGMA = 1.4826
 
 
@@ -82,18 +83,22 @@ class Series:
 
     def exceeded_by(self, value: float) -> Band | None:
         """The band, if `value` is a spike."""
-        band = self.band() if value > self._plain else None
+        band = self.band() if value > self._plain and value > self._surely_plain() else None
         return band if band is not None and value > band.limit else None
 
     def add(self, value: float) -> Band | None:
         """Take in a finite value. The band, if it was a spike."""
-        band = self.exceeded_by(value)
+        band = self.exceeded_by(value) if value > self._plain else None
         self.calm = 0 if band else self.calm + 1
         self._values.append(value)
-        self._plain = self._surely_plain()
         if len(self._values) >= FEWEST:
-            self.size = max(self.size * _FORGETTING, abs(self._plain) / _LEAST[self.what])
-            self.top = max(self.top, self.size)
+            self.size *= _FORGETTING
+            if self.calm % _REFRESH and len(self._values) == _WINDOW:  # no median falls below both itself and `value`
+                self._plain = min(self._plain, max(value, value * _LEAST[self.what]))
+            else:
+                self._plain = self._surely_plain()
+                self.size = max(self.size, abs(self._plain) / _LEAST[self.what])
+                self.top = max(self.top, self.size)
         return band
 
     def state_dict(self) -> dict[str, Any]:

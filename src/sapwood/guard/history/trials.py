@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from sapwood import _ranks, _torch
-from sapwood._finite.reading import Reading
+from sapwood._finite.reading import squares_of
 from sapwood.guard.history.series import What
 from sapwood.guard.history.spikes import Excess
 from sapwood.guard.replay.layouts import Layouts
@@ -18,6 +18,7 @@ from sapwood.guard.report import errors
 from sapwood.guard.samples.outliers import OutlierSearch
 from sapwood.guard.samples.search import Samples
 from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.index import gradients_of
 from sapwood.guard.step.inputs import Arguments
 from sapwood.guard.step.results import loss_among
 
@@ -41,9 +42,7 @@ class Trial:
 
         def read(parameter: Tensor) -> None:  # as each gradient comes, since the step may go on to clip them
             with _torch.unwatched():
-                reading = Reading()
-                reading.add("gradient", [] if parameter.grad is None else [parameter.grad])
-                squares[id(parameter)] = reading.fetch().total["gradient"]
+                squares[id(parameter)] = sum(squares_of(gradients_of([parameter])))
 
         self._result = None
         with contextlib.ExitStack() as hooks:

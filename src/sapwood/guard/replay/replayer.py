@@ -40,12 +40,18 @@ _LOW_SCALE = 2.0**-16
 
 _ONE_AT_A_TIME = threading.RLock()
 """A replay changes what all threads share: the random state, and the filters of warnings."""
-_replaying = threading.local()
+
+
+class _Replaying(threading.local):
+    now = False
+
+
+_replaying = _Replaying()
 
 
 def is_replaying() -> bool:
     """Whether this thread is inside a replay, where a guard only passes its step through."""
-    return getattr(_replaying, "now", False)
+    return _replaying.now
 
 
 @dataclass

@@ -12,11 +12,12 @@ from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch
 from sapwood._finite import exact
-from sapwood._finite.reading import Numbers, Reading
+from sapwood._finite.reading import Numbers, Reading, squares_of
 from sapwood._ranks import Group, on_any
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.step import damage
 from sapwood.guard.step.damage import Damage, DamagedTensors
+from sapwood.guard.step.discovery import is_scalar
 from sapwood.guard.step.gate import GradientMark, Measure, Update, UpdateGate, closure_in
 from sapwood.guard.step.index import gradients_of, parameters_of
 from sapwood.guard.step.inputs import Source
@@ -25,6 +26,8 @@ from sapwood.guard.step.results import Items, Results, loss_among
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
 from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
+
+_HEALTHY = Healthy()
 
 
 class StepRecord(NamedTuple):
@@ -57,6 +60,14 @@ class StepRecord(NamedTuple):
 class GuardedCall:
     """The live run of one step. `keep_weights` takes a snapshot."""
 
+    written: Sequence[Tensor] = ()
+    """In the first calls: the parameters that the step itself had changed before their update."""
+    _snapshot: WeightSnapshot | None = None
+    _found: Sequence[GradientMark] = ()
+    _last: GradientMark | None
+    _sizes_after_update: list[float] | None = None
+    _largest = 0.0
+
     def __init__(
         self,
         training: Training,
@@ -74,13 +85,8 @@ class GuardedCall:
         self.start = StartState(training, plan.index, plan.kept)
         self.gate = UpdateGate(training, plan, training.group(plan.index), on_stop, top, watched)
         self._keep_weights = keep_weights
-        self._snapshot: WeightSnapshot | None = None
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._hooks: list[RemovableHandle] = []
-        self._sizes_after_update: list[float] | None = None
-        self.written: list[Tensor] = []
-        """In the first calls: the parameters that the step itself had changed before their update."""
-        self._largest = 0.0
         self._look_at(plan)
 
     def open(self) -> None:
@@ -136,6 +142,8 @@ class GuardedCall:
         if gate.reached and self.results.metrics:
             items = [item for item in items if item[0] not in self.results.metrics]
         unread = [] if gate.stopped else self._unread_gradients()
+        if not unread and self._is_over_with(items):
+            return self._record(_HEALTHY, {}, None)
         group = None if gate.is_settled and not gate.stopped else gate.group
         numbers = self._read(items, unread, group)
         self._note_loss(numbers, group)
@@ -161,6 +169,28 @@ class GuardedCall:
             plan.find_masks()
         return self._record(verdict, found, group)
 
+    def _is_over_with(self, items: Items) -> bool:
+        """Whether the result is at most a finite loss, which is then noted, and nothing else is left to read."""
+        gate = self.gate
+        if gate.group or gate.stopped or gate.losses or gate.scalars or self.training.scaler or len(items) > 1:
+            return False
+        if not gate.measures or gate.plan.kept or any(gate.plan.index.buffer_tables) or self._reads_weights():
+            return False
+        loss = items[0][1] if items else None
+        if type(loss) is Tensor and loss.is_cpu and is_scalar(loss):
+            loss = loss.item()
+        if items and not (isinstance(loss, float) and math.isfinite(loss)):
+            return False
+        self._give_loss(loss, loss)
+        return True
+
+    def _reads_weights(self) -> bool:
+        gate, plan = self.gate, self.gate.plan
+        for update in gate.updates:
+            if plan.is_learning or not update.is_certain:
+                return True
+        return plan.is_thorough or plan.writes_after_update or not self.training.optimizers or bool(self._snapshot)
+
     def _read(self, items: Items, unread: list[Tensor], group: Group | None) -> Numbers:
         """On an accelerator or with a `group`, what is added here costs a wait or a collective of its own."""
         gate, plan, training = self.gate, self.gate.plan, self.training
@@ -173,10 +203,8 @@ class GuardedCall:
         if not gate.measures or group:
             reading.add_values("trained", [bool(gate.losses) or (bool(unread) and self._has_run_backward())])
         reading.add("buffers", [] if gate.all_finite and plan.index.is_on_accelerator else plan.buffers())
-        doubtful = [update for update in gate.updates if not update.is_certain]
-        reads_weights = plan.is_thorough or doubtful or plan.writes_after_update or (plan.is_learning and gate.updates)
-        reads_weights = reads_weights or not training.optimizers or self._snapshot is not None
-        if reads_weights or group:
+        if (reads_weights := self._reads_weights()) or group:
+            doubtful = [update for update in gate.updates if not update.is_certain]
             index = plan.index if not reads_weights or plan.index.is_current() else training.index()
             reads_state = plan.is_thorough or not all(map(_is_predictable, doubtful))
             reading.add("weights", index.parameters if reads_weights else [])
@@ -203,7 +231,6 @@ class GuardedCall:
         return has_unknown
 
     def _note_loss(self, numbers: Numbers, group: Group | None) -> None:
-        """Give the loss to the call's last measure, unless that has one, or only this rank knows it."""
         gate, (own, total), ranks = self.gate, numbers, group.size if group else 1
         returned = own["returned"][1] if len(own["returned"]) > 1 else None
         if gate.scalars_at is not None and gate.scalars:
@@ -211,19 +238,23 @@ class GuardedCall:
             gate.plan.loss_at = None if at is None else (gate.scalars_at, len(gate.scalars), at)
         if not gate.measures and total["trained"]:
             gate.measures.append(Measure(0 if len(self.training.optimizers) < 2 else -1))
-        last = gate.measures[-1] if gate.measures else None
-        agreed: float | None
+        agreed = returned if gate.group is None else None
         if gate.losses:
             agreed = gate.loss = total["loss"] / ranks
-        elif last is not None and last.loss is not None:
-            agreed = gate.loss = last.loss
-        else:
-            agreed = returned if gate.group is None else None
-            if group is not None and total["returned"]:
-                agreed = total["returned"] / ranks
-            if gate.loss is None:
-                gate.loss = returned if agreed is None else agreed
-        if last is not None and last.loss is None and agreed is not None:
+        elif group is not None and total["returned"]:
+            agreed = total["returned"] / ranks
+        self._give_loss(returned, agreed)
+
+    def _give_loss(self, own: float | None, agreed: float | None) -> None:
+        """Give the loss to the call's last measure, unless that has one, or only this rank knows it."""
+        gate = self.gate
+        last = gate.measures[-1] if gate.measures else None
+        if last is not None and last.loss is not None:
+            gate.loss = gate.loss if gate.losses else last.loss
+            return
+        if gate.loss is None:
+            gate.loss = own if agreed is None else agreed
+        if last is not None and agreed is not None:
             gate.measures[-1] = Measure(last.optimizer, agreed, *last[2:])
 
     def _judge(
@@ -259,11 +290,12 @@ class GuardedCall:
 
     def _look_at(self, plan: Plan) -> None:
         index, optimizers = plan.index, self.training.optimizers
-        self._found = [GradientMark(p) for p in index.unowned if p.grad is not None]
-        self._last: GradientMark | None = None
+        if index.unowned:
+            self._found = [GradientMark(p, p.grad) for p in index.unowned if p.grad is not None]
+        self._last = None
         for parameter in reversed(index.parameters):
-            if parameter.grad is not None:
-                self._last = GradientMark(parameter)
+            if (gradient := parameter.grad) is not None:
+                self._last = GradientMark(parameter, gradient)
                 break
         if self._keep_weights or index.has_lbfgs:
             if self._snapshot is None:
@@ -285,6 +317,8 @@ class GuardedCall:
         for optimizer in self.training.optimizers:
             if not (optimizer in gate.read and gate.read[optimizer].is_current()):
                 parameters += parameters_of(optimizer)
+        if gate.updates and not parameters:
+            return []
         return gradients_of(parameters) + (index.unreduced_gradients() if not gate.updates else [])
 
     def _value_of(self, leaf: Any) -> Any:
@@ -302,16 +336,15 @@ class GuardedCall:
         if closure_in(args, kwargs) is None:
             trained = {id(p) for p in parameters_of(optimizer) if p.grad is not None}
             with _torch.unwatched():
-                self.written += [p for p, saved in self.start.parameters if id(p) in trained and not p.equal(saved)]
+                written = [p for p, saved in self.start.parameters if id(p) in trained and not p.equal(saved)]
+            self.written = [*self.written, *written]
             self.start.release(trained - set(map(id, self.written)))
 
     @_torch.uncompiled
     def _after_early_update(self, *_: object) -> None:
         _torch.leave_graph()
         with _torch.unwatched():
-            reading = Reading()
-            reading.add("weights", self.gate.plan.index.parameters)
-            self._sizes_after_update = reading.fetch().own["weights"]
+            self._sizes_after_update = squares_of(self.gate.plan.index.parameters)
 
 
 def _is_predictable(update: Update) -> bool:

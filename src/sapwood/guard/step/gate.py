@@ -1,5 +1,6 @@
 """The optimizers' hook, which reads the gradients and lets an update run or stops it."""
 
+import contextlib
 import math
 import sys
 import threading
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 
 from sapwood import _torch
 from sapwood._finite import exact
-from sapwood._finite.reading import Numbers, Reading
+from sapwood._finite.reading import Numbers, Reading, squares_of
 from sapwood._ranks import Group, on_any
 from sapwood.guard.step import damage
 from sapwood.guard.step.clipping import ClipProbe, before_clipping, to_probe
@@ -24,8 +25,6 @@ from sapwood.guard.step.index import gradients_of, parameters_of
 from sapwood.guard.step.plan import LARGE, Plan, cannot_fail
 from sapwood.guard.step.snapshots import WeightSnapshot
 from sapwood.guard.step.training import Training
-
-_WIDE = {torch.float32, torch.float64}
 
 
 class Stop(BaseException):
@@ -38,7 +37,7 @@ class Update(NamedTuple):
     optimizer: Optimizer
     parameters: list[Tensor]
     """Those that had gradients."""
-    squares: list[float]
+    squares: Sequence[float]
     """The sum of the squares of each of these gradients, on this rank and still under any loss scale."""
     norm: float
     """The norm of all the gradients, unscaled."""
@@ -63,10 +62,8 @@ class Measure(NamedTuple):
 class GradientMark:
     """Tells whether a parameter's gradient is still the one that it had."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        self.parameter = parameter
-        self._gradient, self._version = weakref.ref(parameter.grad), _torch.version(parameter.grad)
+    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.parameter, self._gradient, self._version = parameter, weakref.ref(gradient), _torch.version(gradient)
 
     def is_current(self) -> bool:
         gradient = self.parameter.grad
@@ -110,6 +107,28 @@ class UpdateGate:
     Finite gradients are dropped too, and the step goes on, if `screen` says so of their numbers.
     """
 
+    reached = 0
+    """How often an optimizer has been about to update."""
+    stopped = overflowed = False
+    loss: float | None = None
+    scale: float | None = None
+    scalars: Sequence[tuple[Tensor, int, float]] = ()
+    """The step's single numbers at the latest update, that of `scalars_at`, each with its version and value."""
+    scalars_at: Optimizer | None = None
+    all_finite = False
+    """Whether the latest update's reading held the buffers and those numbers too, and all were finite."""
+    is_settled = False
+    """Whether every rank found that so, and none has more to tell the others at the end of the call."""
+    rescue: WeightSnapshot | None = None
+    """The weights before an update by hand that had bad gradients."""
+    screen: Callable[[Measure], bool] | None = None
+    needs_loss = False
+    """Whether `screen` needs the loss, which has to be looked for among the step's variables."""
+    left_out = False
+    """Whether `screen` has had an update left out."""
+    norm: Tensor | None = None
+    """The norm before clipping, where the client can tell."""
+
     def __init__(
         self,
         training: Training,
@@ -122,31 +141,10 @@ class UpdateGate:
         self.training, self.plan, self.group = training, plan, group
         self.damaged: DamagedTensors = {}
         self.updates: list[Update] = []
-        self.reached = 0
-        """How often an optimizer has been about to update."""
-        self.stopped = self.overflowed = False
+        self.measures: list[Measure] = []
         self.losses: list[Tensor] = []
         """What backward passes began from, where the client can tell."""
-        self.loss: float | None = None
-        self.scale: float | None = None
-        self.scalars: list[tuple[Tensor, int, float]] = []
-        """The step's single numbers at the latest update, that of `scalars_at`, each with its version and value."""
-        self.scalars_at: Optimizer | None = None
-        self.all_finite = False
-        """Whether the latest update's reading held the buffers and those numbers too, and all were finite."""
-        self.is_settled = False
-        """Whether every rank found that so, and none has more to tell the others at the end of the call."""
         self.read: dict[Optimizer, GradientMark] = {}
-        self.rescue: WeightSnapshot | None = None
-        """The weights before an update by hand that had bad gradients."""
-        self.screen: Callable[[Measure], bool] | None = None
-        self.needs_loss = False
-        """Whether `screen` needs the loss, which has to be looked for among the step's variables."""
-        self.measures: list[Measure] = []
-        self.left_out = False
-        """Whether `screen` has had an update left out."""
-        self.norm: Tensor | None = None
-        """The norm before clipping, where the client can tell."""
         self._probes: dict[Optimizer, ClipProbe] = {}
         self._on_stop, self._top, self._watched = on_stop, top, watched
         self._thread = threading.get_ident()
@@ -157,7 +155,8 @@ class UpdateGate:
             hooks = _torch.step_pre_hooks(optimizer)
             hooks.pop(self, None)
             hooks[self] = self._hook
-            self._probe(optimizer)
+            if self.plan.probed.get(optimizer, True) is not None:
+                self._probe(optimizer)
 
     def remove(self) -> None:
         for optimizer in self.training.optimizers:
@@ -177,12 +176,10 @@ class UpdateGate:
         with _torch.unwatched():
             self.plan.runs_backward = True
             gradients = gradients_of(parameters)
-            reading = Reading()
-            reading.add("gradients", gradients)
-            own, total = numbers = reading.fetch()
-            found = {} if numbers.are_finite else damage.in_gradients(self.training, gradients)
+            norm = math.sqrt(sum(squares := squares_of(gradients)))
+            found = {} if math.isfinite(norm) else damage.in_gradients(self.training, gradients)
             trained = [parameter for parameter in parameters if parameter.grad is not None]
-            self.measures[:] = [Measure(0, None, math.sqrt(total["gradients"]), None, trained, own["gradients"])]
+            self.measures[:] = [Measure(0, None, norm, None, trained, squares)]
             if found and not self.stopped:
                 self.damaged, self.stopped = found, True
                 self.rescue = WeightSnapshot(parameters, ())
@@ -196,15 +193,15 @@ class UpdateGate:
         # An optimizer may step inside the backward pass, which an accelerator runs on a thread of its own.
         if threading.get_ident() != self._thread and not (self.plan.index.is_on_accelerator and _torch.running_node()):
             return None
+        if len(args) == 1 and not (kwargs or self._watched):
+            return self._judge(optimizer)
         return when_gradients_exist(lambda: self._before_update(optimizer), args, kwargs)
 
     @_torch.uncompiled
     def _before_update(self, optimizer: Optimizer) -> None:
         _torch.leave_graph()
-        if not self._watched:
-            return self._judge(optimizer)
-        with _torch.unwatched():
-            return self._judge(optimizer)
+        with _torch.unwatched() if self._watched else contextlib.nullcontext():
+            self._judge(optimizer)
 
     def _judge(self, optimizer: Optimizer) -> None:
         if self.stopped:  # the step caught `Stop`, or it was not raised
@@ -212,15 +209,53 @@ class UpdateGate:
         if self.left_out:
             self.plan.index.drop_gradients()
             return None
-        plan, group, index = self.plan, self.group, self.plan.index
-        parameters = parameters_of(optimizer)
-        gradients = gradients_of(parameters)
-        if len(gradients) < len(parameters):
-            parameters = [p for p in parameters if p.grad is not None]
+        parameters, gradients = [], []
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    parameters.append(parameter)
+                    gradients.append(gradient)
         if parameters:
-            self.read[optimizer] = GradientMark(parameters[-1])
-        is_certain = cannot_fail(optimizer) and {p.dtype for p in parameters} <= _WIDE
+            self.read[optimizer] = GradientMark(parameters[-1], gradients[-1])
+        is_certain = cannot_fail(optimizer, parameters)
+        read = self._read_gradients(optimizer, parameters, gradients) if is_certain else None
+        if (read := read or self._read_all(optimizer, parameters, gradients, is_certain)) is None:
+            return None
+        self.losses, (measure, norm) = [], read
+        if not (self.measures and type(optimizer) is torch.optim.LBFGS):  # which searches along a line
+            self.measures.append(measure)
+            if self.screen is not None and self.screen(measure):
+                self.left_out = True
+                self.plan.index.drop_gradients()
+                return None
+        settings = optimizer.param_groups[0] if is_certain else _oddest_group(optimizer)
+        is_certain &= norm < LARGE
+        self.updates.append(Update(optimizer, parameters, measure.squares, norm, is_certain, settings.copy()))
+        return None
 
+    def _read_gradients(
+        self, optimizer: Optimizer, parameters: list[Tensor], gradients: list[Tensor]
+    ) -> tuple[Measure, float] | None:
+        """What `_read_all` gives, if that has only finite gradients and losses to read, and no wait to save."""
+        plan, training = self.plan, self.training
+        if self.group or training.scaler or self._probes or self.needs_loss or self.norm is not None:
+            return None
+        if plan.is_learning or plan.is_thorough or plan.index.is_on_accelerator or not parameters:
+            return None
+        loss = sum([_torch.local(each).item() for each in self.losses]) if self.losses else None
+        norm = math.sqrt(sum(squares := squares_of(gradients)))
+        if not math.isfinite(norm + (loss or 0)):
+            return None
+        self.reached += 1
+        self.loss = self.loss if loss is None else loss
+        position, rate = training.optimizers.index(optimizer), float(optimizer.param_groups[0]["lr"])
+        return Measure(position, loss, norm, rate, parameters, squares), norm
+
+    def _read_all(
+        self, optimizer: Optimizer, parameters: list[Tensor], gradients: list[Tensor], is_certain: bool
+    ) -> tuple[Measure, float] | None:
+        """The measure of an update, and the norm of the gradients that it gets. None if it will change nothing."""
+        plan, group, index = self.plan, self.group, self.plan.index
         reading = Reading()
         reading.add("gradients", gradients)
         if self.losses or group:
@@ -251,25 +286,15 @@ class UpdateGate:
         if not math.isfinite(total["gradients"] + total.get("loss", 0)):
             found = damage.in_gradients(self.training, gradients) | damage.in_losses(self.losses)
             if on_any(group, bool(found))[0]:
-                return self._stop(found)
+                self._stop(found)
+                return None
         copies = group.size if group and not index.sharded else 1
         norm = math.sqrt(total["gradients"] / copies) / (grad_scale or 1)
         self.is_settled = self.all_finite and not total["more"] and norm < LARGE
-        if parameters and not (self.measures and type(optimizer) is torch.optim.LBFGS):  # which searches along a line
-            measure = self._measure(optimizer, parameters, numbers, norm)
-            self.measures.append(measure)
-            if self.screen is not None and self.screen(measure):
-                self.left_out, self.losses = True, []
-                index.drop_gradients()
-                return None
-        self.losses = []
-        if parameters:
-            groups = optimizer.param_groups
-            odd = () if is_certain else (g for g in groups if any(map(exact.is_non_finite_number, g.values())))
-            settings = dict(next(iter(odd), groups[0]))
-            certain = is_certain and norm < LARGE
-            self.updates.append(Update(optimizer, parameters, own["gradients"], norm, certain, settings))
-        return None
+        if not parameters:
+            self.losses = []
+            return None
+        return self._measure(optimizer, parameters, numbers, norm), norm
 
     def _probe(self, optimizer: Optimizer) -> None:
         plan, index = self.plan, self.plan.index
@@ -324,3 +349,9 @@ class UpdateGate:
         if self._on_stop is not None:
             self._on_stop()
         self.plan.index.drop_gradients()
+
+
+def _oddest_group(optimizer: Optimizer) -> dict[str, Any]:
+    """The group that has a NaN or Inf among its settings, or else the first."""
+    odd = (group for group in optimizer.param_groups if any(map(exact.is_non_finite_number, group.values())))
+    return next(odd, optimizer.param_groups[0])

@@ -46,13 +46,18 @@ class ModelIndex:
         return list(dict.fromkeys(tensor.device for tensor in (*self.parameters, *self.buffers())))
 
     @functools.cached_property
+    def accelerators(self) -> list[torch.device] | None:
+        """Those that the models are on. None if they have no tensor to tell by."""
+        return [device for device in self.devices if device.type not in ("cpu", "meta")] if self.devices else None
+
+    @property
     def device(self) -> torch.device:
         """The accelerator that the models are on, or else the CPU."""
-        return next((device for device in self.devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+        return self.accelerators[0] if self.accelerators else torch.device("cpu")
 
     @functools.cached_property
     def is_on_accelerator(self) -> bool:
-        return self.device.type != "cpu"
+        return bool(self.accelerators)
 
     def buffers(self) -> list[Tensor]:
         """The buffers as they are now."""

@@ -67,15 +67,14 @@ class Inputs:
 
 
 def _copies(leaves: list[Any], index: ModelIndex) -> list[Any]:
-    copies: dict[int, Any] = {}
-    for leaf in leaves:
-        if id(leaf) in copies:
-            continue
+    """A leaf that is there twice has one copy."""
+    copies = dict(zip(map(id, leaves), leaves, strict=True))
+    for key, leaf in copies.items():
         if isinstance(leaf, Tensor):
             if not leaf.requires_grad:
-                copies[id(leaf)] = leaf.clone()
-            elif not any(leaf is parameter for parameter in index.parameters):
-                copies[id(leaf)] = leaf.detach().clone().requires_grad_()
+                copies[key] = leaf.clone()
+            elif key not in map(id, index.parameters):
+                copies[key] = leaf.detach().clone().requires_grad_()
         elif isinstance(leaf, _CHANGEABLE):
-            copies[id(leaf)] = copy.deepcopy(leaf)
-    return [copies.get(id(leaf), leaf) for leaf in leaves]
+            copies[key] = copy.deepcopy(leaf)
+    return [copies[id(leaf)] for leaf in leaves]

@@ -17,12 +17,15 @@ from sapwood.guard.step.inputs import Arguments, Inputs, Rerun, Step
 Key = int | str
 """An argument's position or name."""
 
+_BATCHES = {Tensor, dict, list, tuple}
 _MOST_BYTES, _BYTES_A_DRAW = 256 << 20, 32 << 10
 """A step may go through a whole dataset. Past this size no more is kept, and a replay finds the iterator at its end."""
 
 
 def iterators_among(arguments: Arguments) -> list[Key]:
     """The arguments that are of no use but to draw from: generators, Python's own iterators and a data loader's."""
+    if not arguments[1] and _BATCHES.issuperset(map(type, arguments[0])):
+        return []
     return [key for key, value in _items(arguments) if hasattr(type(value), "__next__") and _is_plain(value)]
 
 
@@ -82,7 +85,7 @@ class _Recording:
         batch = next(self._iterator)
         if (draws := self._draws()) is not None and draws.room > 0:
             draws.room -= _BYTES_A_DRAW + sum(map(_bytes_of, tree.leaves(batch)))
-            kept = Inputs(((batch,), {}), draws.index), _random.capture(draws.index.devices or None)
+            kept = Inputs(((batch,), {}), draws.index), _random.capture(draws.index.accelerators)
             draws.drawn.setdefault(self._key, []).append(kept)
         return batch
 

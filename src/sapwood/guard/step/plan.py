@@ -17,6 +17,7 @@ _FIRST_UPDATES, _FIRST_CALLS = 2, 32
 _THOROUGH_EVERY = 100
 _KEPT_BYTES = 32 << 20
 _UNDERSTOOD = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_WIDE = (torch.float32, torch.float64)
 
 
 class Plan:
@@ -38,15 +39,9 @@ class Plan:
         self._unfilled: set[int] = set()
         self._written: set[int] = set()
         self._calls = self._updates = 0
-
-    @property
-    def is_learning(self) -> bool:
-        return self._updates < _FIRST_UPDATES and self._calls < _FIRST_CALLS
-
-    @property
-    def is_thorough(self) -> bool:
+        self.is_learning = True
+        self.is_thorough = True
         """Whether this call reads all weights and optimizer state, in case other code has written to them."""
-        return self._calls % _THOROUGH_EVERY == 0
 
     def buffers(self) -> list[Tensor]:
         """What is read at each step besides the gradients. Of a mask only the largest value is, which shows a NaN."""
@@ -65,21 +60,25 @@ class Plan:
 
     def learn(self, start: StartState, updated: bool) -> None:
         """Take note of a healthy call."""
-        learning = self.is_learning
         self._calls += 1
-        self._updates += updated
-        if self._unfilled and self.is_thorough:
+        self.is_thorough = self._calls % _THOROUGH_EVERY == 0
+        if self.is_thorough:
             self._unfilled = set()
-        if learning:
+        if self.is_learning:
+            self._updates += updated
+            self.is_learning = self._updates < _FIRST_UPDATES and self._calls < _FIRST_CALLS
             idle = [(p, saved) for p, saved in start.parameters if p.grad is None]
             self._written |= {id(p) for p, saved in idle if id(p) not in self._written and not p.equal(saved)}
             self.kept = [p for p, _ in idle if self.is_learning or id(p) in self._written]
 
 
-def cannot_fail(optimizer: Optimizer) -> bool:
-    """Whether an update is sure to be finite, given moderate gradients and 32-bit weights."""
+def cannot_fail(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+    """Whether an update of `parameters` is sure to be finite, given moderate gradients."""
     if type(optimizer) not in _UNDERSTOOD:
         return False
+    for parameter in parameters:
+        if parameter.dtype not in _WIDE:
+            return False
     for group in optimizer.param_groups:
         rate, eps = group["lr"], group.get("eps", 1.0)
         first, second = group.get("betas") or (group["momentum"], group["dampening"])

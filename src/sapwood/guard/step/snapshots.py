@@ -37,7 +37,7 @@ class StartState:
 
     def __init__(self, training: Training, index: ModelIndex, parameters: Sequence[Tensor] = ()) -> None:
         self.training = training
-        self.random = _random.capture(index.devices or None)
+        self.random = _random.capture(index.accelerators)
         self.scaler = training.scaler and _torch.scaler_state(training.scaler)
         self.parameters = _copied(parameters)
         self._modules = [_ModuleState(index)]
@@ -102,9 +102,12 @@ class _ModuleState:
         self.index = index
         self.trained = [parameter.requires_grad for parameter in index.parameters]
         self.attributes = [*map(dict.copy, index.attributes)]
-        self.buffer_tables = [dict(table.items()) if table else {} for table in index.buffer_tables]
+        self.buffer_tables: list[dict[str, Any]] = [{}] * len(index.modules)
         self.lists: list[tuple[Any, list[Any]]] = []
-        tensors = index.buffers()
+        tensors = []
+        if any(index.buffer_tables):
+            self.buffer_tables = [dict(table.items()) if table else {} for table in index.buffer_tables]
+            tensors = index.buffers()
         if not _CHANGEABLE.isdisjoint(map(type, chain(*map(dict.values, self.attributes)))):
             values = [v for v in chain(*map(dict.values, self.attributes)) if type(v) in _CHANGEABLE]
             tensors += [v for v in values if type(v) is Tensor and not v.requires_grad]
