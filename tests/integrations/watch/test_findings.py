@@ -201,18 +201,87 @@ ASSEMBLIES = {
     "pad": lambda text: nn.utils.rnn.pad_sequence(text.split(8), batch_first=True),
     "view": lambda text: text.view(4, 8),
     "computed": lambda text: torch.stack([row * 1 for row in text.split(8)]),
+    "copies": lambda text: torch.cat([torch.from_numpy(row[None].copy()) for row in text.numpy().reshape(4, 8)]),
+    "filled": lambda text: filled(text.new_zeros(4, 8), text.split(8)),
+    "then changed": lambda text: torch.stack(text.split(8)).flip(1) * 1,
 }
+
+
+def filled(batch, rows):
+    for position, row in enumerate(rows):
+        batch[position] = row
+    return batch
 
 
 @pytest.mark.parametrize("how", ASSEMBLIES)
 @pytest.mark.parametrize("bad", [99, math.nan])
-def test_a_position_in_a_piece_of_a_batch_is_never_called_a_row(how, bad):
+def test_a_batch_that_the_loop_puts_together_has_its_samples_as_rows(how, bad):
     model = nn.Embedding(9, 2) if bad == 99 else nn.Linear(8, 2)
     text = torch.ones(32, dtype=torch.tensor(bad).dtype)
     text[2 * 8 + 6] = bad
     raises = IndexError if bad == 99 else sw.NonFiniteError
     finding = failure(lambda: model(ASSEMBLIES[how](text)).sum().backward(), raises=raises)
-    assert finding.rows == ([2] if bad == 99 else None)
+    assert finding.rows == [2] and (bad == 99 or how == "then changed" or finding.leaf == "input")
+
+
+@pytest.mark.parametrize("length", [4, 8])
+@pytest.mark.parametrize("has_module", [True, False])
+@pytest.mark.parametrize("bad", ["x", "y", "log"])
+def test_inputs_and_targets_that_are_stacked(bad, has_module, length):
+    layer = nn.Linear(length, length)
+    model = layer if has_module else lambda x: x @ layer.weight
+    samples = [{"x": torch.ones(length), "y": torch.ones(length)} for _ in range(4)]
+    samples[2]["y" if bad == "y" else "x"][1] = -1 if bad == "log" else math.nan
+
+    def loop():
+        x, y = (torch.stack([sample[key] for sample in samples]) for key in "xy")
+        (model(x.log()) - y).square().view(-1).mean().backward()
+
+    finding = failure(loop)
+    assert (finding.op if bad == "log" else finding.leaf, finding.samples) == (bad, ("row 2 of 4",))
+
+
+@pytest.mark.parametrize("length", [4, 8])
+def test_a_nan_that_is_born_in_a_piece_keeps_its_line_and_its_position_is_no_row(length):
+    model, pieces = nn.Linear(length, 2), [torch.ones(length) for _ in range(4)]
+    pieces[2][1] = -1
+    finding = failure(lambda: model(torch.stack([piece.log() for piece in pieces])).sum().backward())
+    assert (finding.op, finding.rows) == ("log", None)
+
+
+def test_labels_that_are_refilled_between_two_uses_are_replayed_as_they_were():
+    model, optimizer, _ = training(model=nn.Linear(4, 1))
+
+    def loop():
+        label = torch.full((3, 1), 1.0)
+        (model(torch.ones(3, 4)) / label).sum().backward()
+        label.fill_(0)
+        (model(torch.ones(3, 4)) / label).mean().backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert finding.op == "div" and "mean" in line_of(finding)
+
+
+def test_the_index_of_a_subset_is_its_own():
+    model, subset = nn.Linear(4, 2), torch.utils.data.Subset(loops.pixels(True), range(32, 48))
+    finding = failure(lambda: [model(x).sum().backward() for x, _ in DataLoader(subset, 8, shuffle=True)])
+    assert [subset.indices[index] for index in finding.indices] == [37]
+
+
+@pytest.mark.parametrize("size", [8, 4])
+def test_two_loaders_side_by_side(size):
+    model, optimizer, _ = training(model=nn.Linear(4, 2))
+
+    def loop():
+        loaders = DataLoader(torch.ones(48, 4), size), DataLoader(loops.pixels(True), 8)
+        for labelled, (other, _) in zip(*loaders, strict=False):
+            (model(labelled).mean() + model(other).mean()).backward()
+            optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.leaf, finding.rows, finding.indices) == ("other", [5], None)
+    assert finding.samples[0].endswith("index 37 for labelled, 37 for other" if size == 8 else "index 37 for other")
 
 
 def test_a_batch_made_from_numpy():

@@ -4,9 +4,10 @@ The loop's Python does not run again, so a replay raises if those tensors come o
 """
 
 import ast
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -32,6 +33,30 @@ class Condition(NamedTuple):
         return not tensor.isfinite().all() if self.value is None else bool(tensor) == self.value
 
 
+class Ending(NamedTuple):
+    """The exception that ended a step, which a replay raises again from the same line."""
+
+    error: BaseException
+    place: Place
+    conditions: list[Condition]
+
+    @classmethod
+    def of(cls, error: BaseException, conditions: list[Condition]) -> "Ending | None":
+        outside = [entry for entry in _entries(error) if not is_torchs(entry.tb_frame.f_code)]
+        return cls(error, Place.of(outside[-1].tb_frame, outside[-1].tb_lineno), conditions) if outside else None
+
+    def raise_if_met(self, tensors: list[Tensor]) -> None:
+        # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
+        raise_if = functools.partial(_raise_if, self.error, [each.holds for each in self.conditions])
+        self.place.call(None, raise_if, tensors, {})
+
+    def raise_in_place_of(self, caught: Exception) -> None:
+        """The loop may have caught a call's exception, and raised another from it."""
+        error = self.error
+        if type(caught) is not type(error) and type(caught) is type(error.__cause__ or error.__context__):
+            self.place.call(None, _raise_if, (error, []), {})
+
+
 def conditions_behind(error: BaseException, tape: Tape) -> list[Condition]:
     """What the conditions around the raising lines, or the arguments of a solver that refused them, have read."""
     found: list[Condition] = []
@@ -48,9 +73,9 @@ def conditions_behind(error: BaseException, tape: Tape) -> list[Condition]:
     return found
 
 
-def raising_place(error: BaseException) -> Place | None:
-    outside = [entry for entry in _entries(error) if not is_torchs(entry.tb_frame.f_code)]
-    return Place.of(outside[-1].tb_frame, outside[-1].tb_lineno) if outside else None
+def _raise_if(error: BaseException, conditions: list[Callable[[Tensor], bool]], *tensors: Tensor) -> None:
+    if all(holds(tensor) for holds, tensor in zip(conditions, tensors, strict=True)):
+        raise type(error).__new__(type(error), *error.args)
 
 
 def _entries(error: BaseException) -> Iterator[TracebackType]:
@@ -62,10 +87,8 @@ def _entries(error: BaseException) -> Iterator[TracebackType]:
 
 
 def _deciding(entry: TracebackType, error: BaseException) -> Iterator[Any]:
+    is_refusal = isinstance(error, ValueError | ArithmeticError | RuntimeError) and _ABOUT_A_VALUE.search(str(error))
     for statement in executing.Source.for_frame(entry.tb_frame).statements_at_line(entry.tb_lineno):
-        is_refusal = isinstance(error, ValueError | ArithmeticError | RuntimeError) and _ABOUT_A_VALUE.search(
-            str(error)
-        )
         if is_refusal and not isinstance(statement, ast.Raise) and not hasattr(statement, "body"):
             yield statement
         node: Any = statement
@@ -79,14 +102,10 @@ def _conditions_on(value: Any, tape: Tape) -> list[Condition]:
     if isinstance(value, Tensor):
         slot = tape.known(value)
         return [Condition(slot, None)] if slot is not None and exact.find([_torch.local(value)])[0] else []
-    if not (
-        exact.is_non_finite_number(value) or (isinstance(value, list) and any(map(exact.is_non_finite_number, value)))
-    ):
+    if not any(map(exact.is_non_finite_number, value if isinstance(value, list) else [value])):
         return []
-    alike = [
-        e for e in tape.escapes if isinstance(e.value, float) == isinstance(value, float) and not _is_finite(e.value)
-    ]
-    return [Condition(escape.slot, None) for escape in alike[-1:]]
+    alike = [e for e in tape.escapes if isinstance(e.value, float) == isinstance(value, float)]
+    return [Condition(escape.slot, None) for escape in alike if not _is_finite(escape.value)][-1:]
 
 
 def _is_finite(value: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sapwood import _torch, tree
 from sapwood._random import RandomState
 from sapwood.guard.tape.places import Place
+from sapwood.guard.tape.rows import Field
 from sapwood.tree.nodes import ATOMS, open_node
 from sapwood.tree.walk import Spec, flatten
 
@@ -20,16 +21,7 @@ _MOST_ATTRIBUTES = 64
 _DEEPEST_OBJECT = 3
 
 Kind = Literal["call", "selection", "forward", "effect"]
-"""A selection takes or stacks rows. A forward may write buffers. An effect is replayed for its own sake."""
-
-
-class Rows(NamedTuple):
-    """A loader's batch: the dataset's indices of its rows, if known, and its leaves, with None for each tensor."""
-
-    loader: int
-    indices: Any
-    leaves: list[Any]
-    spec: Spec
+"""A selection takes rows of a tensor, or moves it. A forward may write buffers. An effect is replayed for itself."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,9 +41,8 @@ class Slot:
     """Whether a backward pass has gone through it, or through anything that it was computed from."""
     is_old: bool = False
     """Whether it is from before the latest update."""
-    parents: Sequence["Slot"] = ()
-    rows: tuple[Rows, int] | None = None
-    """The batch that it comes from, and its position among the leaves."""
+    is_written: bool = False
+    rows: Field | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Slot":
@@ -60,6 +51,17 @@ class Slot:
     @property
     def base(self) -> "Slot":
         return self.view_of or self
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it came from outside, and no entry has written to it."""
+        return self.base.initial is not None and not self.base.is_written
+
+    def at_hand(self) -> Tensor | None:
+        """Its latest value, if that is data which is still in memory."""
+        tensor = self.ref() if self.pin is None else self.pin
+        is_data = isinstance(tensor, Tensor) and not self.has_graph and self.role == "data"
+        return tensor if is_data and _torch.version(tensor) == self.base.version else None
 
 
 class Source(NamedTuple):
@@ -90,12 +92,26 @@ class Entry:
     autocast: tuple[tuple[str, torch.dtype], ...]
     random: RandomState | None = None
     written: Sequence[Slot] = ()
-    outputs: list[Slot | None] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
     is_old: bool = False
     nodes: range = range(0)
     """The numbers of the autograd nodes that an opaque call made."""
     unreturned: dict[Source, Slot] = field(default_factory=dict)
     """Its outputs that came out another way, as a hook's features or an auxiliary loss in an attribute do."""
+
+    @property
+    def made(self) -> tuple[Slot, ...]:
+        return (*self.outputs, *self.written)
+
+    @property
+    def joins(self) -> int:
+        """How many tensors it takes as a list, as `stack` and `cat` do."""
+        return len(self.inputs) if self.args and type(self.args[0]) in (list, tuple) else 0
+
+    @property
+    def called(self) -> nn.Module | None:
+        """The module of which this is a call."""
+        return self.args[0] if self.args and isinstance(self.args[0], nn.Module) else None
 
 
 class _Tree(NamedTuple):
@@ -120,6 +136,8 @@ def encoded(value: Any, slot_of: Callable[[Any], Slot], depth: int = 0) -> Any:
     if kind is tuple or kind is list:
         return kind([encoded(item, slot_of, depth) for item in value])
     if kind is dict:
+        if _CONSTANTS.issuperset(map(type, value.values())):  # as the keywords of most calls are
+            return value.copy()
         return {key: encoded(item, slot_of, depth) for key, item in value.items()}
     if isinstance(value, nn.Module | torch.optim.Optimizer):
         return value
@@ -162,6 +180,11 @@ def tensors_of(result: Any, depth: int = 0) -> Iterator[Tensor]:
                 yield leaf
             elif depth < _DEEPEST_OBJECT and _is_open(leaf):
                 yield from tensors_of(vars(leaf), depth + 1)
+
+
+def size_of(value: Any) -> int:
+    """The bytes of a dense tensor or an array, and 0 for anything else."""
+    return getattr(value, "nbytes", 0) if getattr(value, "layout", torch.strided) is torch.strided else 0
 
 
 def _is_open(value: Any) -> bool:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from sapwood import _torch, tree
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
-from sapwood.guard.tape.entries import Entry, Rows, Slot
+from sapwood.guard.step.inputs import Caption
+from sapwood.guard.tape.entries import Entry, Slot, size_of
 from sapwood.guard.tape.places import is_stand_in
+from sapwood.guard.tape.rows import Loaded
 from sapwood.program.inputs import parameter_names
-from sapwood.tree.paths import Path
+from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import Spec, flatten
 
 _MOST_LEAVES = 4096
@@ -28,6 +30,7 @@ class Named(NamedTuple):
     values: dict[str, Any]
     paths: dict[Slot, Path]
     indices: list[list[int]]
+    caption: Caption | None = None
 
 
 class _Variable(NamedTuple):
@@ -43,7 +46,7 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
     """
     result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
     in_order = [*(slot for entry in entries for slot in entry.inputs if slot in inputs), *inputs]
-    batches = list({id(slot.rows[0]): slot.rows[0] for slot in in_order if slot.rows}.values())
+    batches = list({id(slot.rows.batch): slot.rows.batch for slot in in_order if slot.rows}.values())
     are_in_turn = len({rows.loader for rows in batches}) == 1 or len(batches) <= sum(map(_is_backward, entries))
     if len(batches) > 1 and are_in_turn:  # the loop's variables have only the last of them
         result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
@@ -52,7 +55,7 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
         for position, part in enumerate(parts):
             for slot in part:
                 _put(slot, left.pop(slot), passed_as.get(slot), ("batches", position), result)
-    known = [_listed(rows.indices) for rows in batches]
+    known = [rows.indices() for rows in batches]
     result.indices.extend(known if are_in_turn and all(known) else [])
 
     by_id = {id(original): slot for slot in left if (original := slot.ref()) is not None}
@@ -65,9 +68,20 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
             [left.pop(s) if s else leaf for s, leaf in zip(slots, leaves, strict=True)]
         )
     for slot, value in left.items():
-        in_batch = slot.rows and "_".join(map(str, ("batch", *slot.rows[0].spec.paths()[slot.rows[1]])))
+        in_batch = slot.rows and "_".join(map(str, ("batch", *slot.rows.batch.spec.paths()[slot.rows.position])))
         _put(slot, value, in_batch or passed_as.get(slot), (), result)
-    return result
+    return result if are_in_turn else result._replace(caption=_caption(in_order, result.paths))
+
+
+def _caption(slots: list[Slot], paths: dict[Slot, Path]) -> Caption:
+    """For batches of several loaders side by side: a row's index in each dataset, since any may be the guilty one."""
+    first = {id(slot.rows.batch): (dotted(paths[slot]), slot.rows.batch.indices()) for slot in slots[::-1] if slot.rows}
+
+    def caption(_: object, row: int) -> str | None:
+        known = [f"{indices[row]} for {name}" for name, indices in sorted(first.values()) if row < len(indices)]
+        return f"dataset index {', '.join(known)}" if known else None
+
+    return caption
 
 
 def _put(slot: Slot, value: Any, name: str | None, within: Path, result: Named) -> None:
@@ -80,7 +94,7 @@ def _put(slot: Slot, value: Any, name: str | None, within: Path, result: Named) 
 def _parameter_names(entries: Sequence[Entry]) -> dict[Slot, str]:
     names: dict[Slot, str] = {}
     for entry in reversed(entries):
-        if entry.args and isinstance(module := entry.args[0], nn.Module):
+        if (module := entry.called) is not None:
             passed = [*zip(parameter_names(_torch.unwrap(module)), entry.args[1:], strict=False), *entry.kwargs.items()]
             passed += [(str(key), item) for _, value in passed if type(value) is dict for key, item in value.items()]
             names.update({value: name for name, value in passed if isinstance(value, Slot)})
@@ -104,24 +118,16 @@ def _is_backward(entry: Entry) -> bool:
     return getattr(entry.function, "__name__", None) == "backward"
 
 
-def _filled(rows: Rows, start: Path, left: dict[Slot, Any], result: Named) -> Any:
+def _filled(rows: Loaded, start: Path, left: dict[Slot, Any], result: Named) -> Any:
     leaves, spec = rows.leaves, rows.spec
-    slots = {slot.rows[1]: slot for slot in left if slot.rows and slot.rows[0] is rows}
+    slots = {slot.rows.position: slot for slot in left if slot.rows and slot.rows.batch is rows}
     result.paths.update({slot: (*start, *spec.paths()[position]) for position, slot in slots.items()})
     return spec.unflatten([left.pop(slots[i]) if i in slots else leaf for i, leaf in enumerate(leaves)])
 
 
-def _listed(indices: Any) -> list[int]:
-    values = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
-    is_flat = isinstance(values, list | tuple | range) and all(isinstance(v, int | np.integer) for v in values)
-    return [int(value) for value in values] if is_flat else []
-
-
 def _variables(frames: Iterable[FrameType]) -> Iterator[_Variable]:
-    for frame in frames:
-        for name, value in (
-            variables_of(frame).items() if is_users(frame.f_code) and not is_stand_in(frame.f_code) else ()
-        ):
+    for frame in (frame for frame in frames if is_users(frame.f_code) and not is_stand_in(frame.f_code)):
+        for name, value in variables_of(frame).items():
             if not name.startswith("_") and len(value if isinstance(value, list | dict) else ()) <= _MOST_LEAVES:
                 try:
                     leaves, spec = flatten(value, sort=False)
@@ -135,7 +141,7 @@ def _score(variable: _Variable, by_id: dict[int, Slot]) -> tuple[int, bool, int]
     """The best variable holds the most inputs, has names for them, and holds the fewest other tensors."""
     others = [leaf for leaf in variable.leaves if isinstance(leaf, Tensor | np.ndarray) and id(leaf) not in by_id]
     held = len({id(leaf) for leaf in variable.leaves} & by_id.keys())
-    too_large = sum(leaf.nbytes for leaf in others if not getattr(leaf, "is_sparse", False)) > _MOST_OTHER_BYTES
+    too_large = sum(map(size_of, others)) > _MOST_OTHER_BYTES
     paths = variable.spec.paths()
     is_batch = all(path and isinstance(path[0], str) for path in paths) and len(others) <= 8
     inner = [(path[0], leaf) for path, leaf in zip(paths, variable.leaves, strict=True) if len(path) > 1]

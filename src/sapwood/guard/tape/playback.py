@@ -1,10 +1,9 @@
 """A tape as a step that can be replayed."""
 
 import contextlib
-import functools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -19,14 +18,12 @@ from sapwood._observe.calls import tensors_in
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 from sapwood.guard.step.training import Training
 from sapwood.guard.tape import inputs as naming
-from sapwood.guard.tape.conditions import Condition, conditions_behind, raising_place
+from sapwood.guard.tape.conditions import Ending, conditions_behind
 from sapwood.guard.tape.entries import Entry, Slot, Source, decoded, tensors_of
-from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.slicing import only_fetches, sliced, starts_from_rows
+from sapwood.guard.tape.start import LONG, step_in
 from sapwood.guard.tape.tape import Tape
 from sapwood.tree.paths import Path
 
-_SHORT, _LONG = 256, 2000
 _MOST_PARTS = 8
 
 
@@ -58,47 +55,28 @@ class TapeSource:
         conditions = conditions_behind(error, tape) if error is not None and last is None else []
         entries = [*tape.entries, *filter(None, [last])]
         wanted = [each.slot for each in conditions] + [slot for slots in tape.result.values() for slot in slots]
-
-        def is_root(entry: Entry) -> bool:
-            return entry is last or (entry.kind in ("effect", "forward") and not entry.is_old)
-
-        # The step starts from its data: what is old, what is taken from a dataset, and what is made from nothing.
-        from_outside = {slot.base for entry in entries for slot in entry.inputs if slot.initial is not None}
-        for entry in entries:
-            if any(slot.base in from_outside for slot in entry.inputs):
-                from_outside.update(slot.base for slot in (*entry.outputs, *entry.written) if slot is not None)
-
-        def is_data(entry: Entry) -> bool:
-            is_made_up = all(slot.base not in from_outside for slot in entry.inputs)
-            return entry.is_old or entry.kind == "selection" or is_made_up or only_fetches(entry)
-
-        kept, inputs = sliced(entries, wanted, is_root, is_data)
-        if not (has_rows := len(kept) <= _SHORT and starts_from_rows(kept)):
-            kept, inputs = sliced(entries, wanted, is_root, lambda entry: True)
-            has_rows = starts_from_rows(kept)
+        roots = {e for e in entries if e is last or (e.kind in ("effect", "forward") and not e.is_old)}
+        (kept, inputs), has_rows = step_in(entries, wanted, roots)
         index = self.training.index()
         own = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
         live = {slot: slot.ref() for slot in inputs if id(slot.ref()) in own}
-        values, paths, indices = naming.named({s: v for s, v in inputs.items() if s not in live}, kept, _frames(error))
-        ending = (
-            (error, raising_place(error), conditions)
-            if error is not None and (conditions or last is not None)
-            else None
-        )
+        inputs = {slot: value for slot, value in inputs.items() if slot not in live}
+        values, paths, indices, caption = naming.named(inputs, kept, _frames(error))
+        ending = Ending.of(error, conditions) if error is not None and (conditions or last is not None) else None
         # A lone batch whose parts have names is passed by position, as it is to a step function.
         lone = next(iter(values)) if len(values) == 1 and isinstance(next(iter(values.values())), Mapping) else None
         arguments: Arguments = ((), values) if lone is None else ((values[lone],), {})
         step = _Playback(kept, paths, lone, live, tape.result, ending)
-        is_whole = not any(_is_lost(slot, value) for slot, value in inputs.items() if slot not in live)
+        is_whole = not any(_is_lost(slot, value) for slot, value in inputs.items())
         # A batch that was taken from a buffer which the tape filled, piece by piece, is not among the inputs.
         is_rollout = len(values) > _MOST_PARTS and any(entry.kind == "selection" for entry in kept)
-        is_long = is_rollout or len(kept) > _LONG
         return Rerun(
             step.run if is_whole else _refuse,
             Inputs(arguments, index),
+            caption,
             fixed_shapes=True,
             indices=indices,
-            is_long=is_long,
+            is_long=is_rollout or len(kept) > LONG,
             micro_batches="batches" if "batches" in values else None,
             has_rows=has_rows,
         )
@@ -111,50 +89,40 @@ class _Playback:
     lone: str | None
     live: dict[Slot, Tensor]
     result: dict[str, list[Slot]]
-    ending: tuple[BaseException, Place | None, list[Condition]] | None
+    ending: Ending | None
 
     def run(self, /, *batch: Any, **inputs: Any) -> dict[str, Any]:
         inputs = inputs if self.lone is None else {self.lone: batch[0]}
         values = self.live | {slot: tree.get(inputs, *path) for slot, path in self.paths.items()}
         last_uses = {slot: entry for entry in self.entries for slot in (*entry.outputs, *entry.inputs)}
-        for slot in (*(s for slots in self.result.values() for s in slots), *(c.slot for c in self._conditions())):
+        conditions = self.ending.conditions if self.ending else []
+        for slot in (*(s for slots in self.result.values() for s in slots), *(each.slot for each in conditions)):
             last_uses.pop(slot, None)
         for entry in self.entries:
             try:
-                self._play(entry, values)
+                _play(entry, values)
             except Exception as error:
-                self._raise_as_the_loop_did(error)
+                if self.ending is not None:
+                    self.ending.raise_in_place_of(error)
                 raise
             for each in (*entry.outputs, *entry.inputs):
                 if last_uses.get(each) is entry:
-                    values.pop(each, None)  # type: ignore[arg-type]
-        if self.ending is not None and self.ending[1] is not None and (conditions := self._conditions()):
-            # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
-            raise_if = functools.partial(_raise_if, self.ending[0], [each.holds for each in conditions])
-            self.ending[1].call(None, raise_if, [values[each.slot] for each in conditions], {})
+                    values.pop(each, None)
+        if self.ending is not None and conditions:
+            self.ending.raise_if_met([values[each.slot] for each in conditions])
         found = {name: [values[slot] for slot in slots] for name, slots in self.result.items()}
         if "loss" in found:
             return found | {"loss": sum(loss.detach().reshape(()) for loss in found["loss"]) / len(found["loss"])}
         return found
 
-    def _conditions(self) -> list[Condition]:
-        return self.ending[2] if self.ending else []
 
-    def _raise_as_the_loop_did(self, error: Exception) -> None:
-        """The loop may have caught the call's exception, and raised another from it."""
-        if self.ending is not None and self.ending[1] is not None:
-            live, place, _ = self.ending
-            if type(error) is not type(live) and type(error) is type(live.__cause__ or live.__context__):
-                place.call(None, _raise_if, (live, []), {})  # type: ignore[union-attr]
-
-    @staticmethod
-    def _play(entry: Entry, values: dict[Slot, Any]) -> None:
-        if entry.random is not None:
-            with _torch.unwatched():
-                _random.restore(entry.random)
-        with _under(entry), _Catcher(entry.unreturned, values) if entry.unreturned else contextlib.nullcontext():
-            result = entry.place.call(entry.module, entry.function, *decoded((entry.args, entry.kwargs), values))
-        values.update({slot: tensor for slot, tensor in zip(entry.outputs, tensors_of(result), strict=False) if slot})
+def _play(entry: Entry, values: dict[Slot, Any]) -> None:
+    if entry.random is not None:
+        with _torch.unwatched():
+            _random.restore(entry.random)
+    with _under(entry), _Catcher(entry.unreturned, values) if entry.unreturned else contextlib.nullcontext():
+        result = entry.place.call(entry.module, entry.function, *decoded((entry.args, entry.kwargs), values))
+    values.update(zip(entry.outputs, tensors_of(result), strict=False))
 
 
 class _Catcher(TorchFunctionMode):
@@ -176,16 +144,11 @@ def _is_lost(slot: Slot, value: Any) -> bool:
     """Whether an input has no copy, and has been written to in a way that would make it look bad from the start."""
     if not isinstance(value, Tensor) or value is not slot.initial or value is not slot.ref():
         return value is None
-    return (bool(slot.parents) or _torch.version(value) != slot.version) and bool(exact.find([value])[0])
+    return (slot.is_written or _torch.version(value) != slot.version) and bool(exact.find([value])[0])
 
 
 def _refuse(*batch: Any, **inputs: Any) -> None:
     raise LookupError("a tensor that the step began with has been overwritten")
-
-
-def _raise_if(error: BaseException, conditions: list[Callable[[Tensor], bool]], *tensors: Tensor) -> None:
-    if all(holds(tensor) for holds, tensor in zip(conditions, tensors, strict=True)):
-        raise type(error).__new__(type(error), *error.args)
 
 
 @contextlib.contextmanager

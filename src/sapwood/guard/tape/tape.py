@@ -5,8 +5,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +13,10 @@ from torch import Tensor, nn
 
 from sapwood import _random, _torch
 from sapwood._finite import exact
-from sapwood.guard.tape.entries import Entry, Kind, Rows, Slot, Source, encoded, tensors_of
+from sapwood.guard.tape.entries import Entry, Kind, Slot, Source, encoded, size_of, tensors_of
 from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.slicing import sliced
+from sapwood.guard.tape.rows import Fields
+from sapwood.guard.tape.slicing import is_innocent, sliced
 
 _ENTRIES, _BYTES = 2048, 16 << 20
 """Past either of these, what is no longer needed is dropped."""
@@ -25,7 +25,6 @@ _MOST_ENTRIES, _MOST_BYTES = 100_000, 256 << 20
 _UNREAD_ENTRIES = 128
 """So many entries are carried over an update without a look at whether their values are finite."""
 _COPIED_CALLS = 8
-_LATEST_FIELDS = 8
 _UNFINISHED = sys.maxsize
 
 
@@ -49,8 +48,8 @@ class Tape:
         """The latest call that raised, with the id of its exception."""
         self.devices: list[torch.device] | None = None
         self.has_backward = False
+        self.fields = Fields()
         self._slots: dict[int, Slot] = {}
-        self._rows: dict[int, tuple[weakref.ref[Tensor], tuple[Rows, Any]]] = {}
         self._random: _random.RandomState = {}
         self._bytes = self._largest = 0
         self._limits = _ENTRIES, _BYTES
@@ -59,6 +58,15 @@ class Tape:
     def known(self, tensor: Any) -> Slot | None:
         slot = self._slots.get(id(tensor))
         return slot if slot is not None and slot.ref() is tensor else None
+
+    def is_weight(self, tensor: Any) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return True
+        if not isinstance(tensor, Tensor):
+            return False
+        slot = self.known(tensor)
+        is_trained = tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
+        return is_trained or (slot is not None and slot.role == "weight")
 
     def begin(
         self,
@@ -90,7 +98,6 @@ class Tape:
             for slot in entry.written:
                 self._copy(slot.base)
                 slot.pin = slot.base.pin = slot.rows = None
-                slot.base.parents = slot.base.parents or inputs[1:] or (slot,)
                 entry.kind = "effect" if slot.role == "gradient" else entry.kind
         if opaque and self._copies > 0 and inputs:  # until it is known not to write to its arguments
             self._copies -= 1
@@ -107,33 +114,20 @@ class Tape:
 
     def finish(self, entry: Entry, result: Any, role: Any = "data") -> None:
         """Give the call's results their slots."""
-        inputs = entry.inputs
         if entry.nodes:
             entry.nodes = range(entry.nodes.start, _torch.next_node_number())
         for tensor in (result,) if type(result) is Tensor else tensors_of(result):
-            slot = None if isinstance(tensor, nn.Parameter) else self.known(tensor)
-            if slot is None and not isinstance(tensor, nn.Parameter):
-                slot = self._slots[id(tensor)] = Slot.of(tensor)
-                slot.parents, slot.role = inputs, role
-                if inputs and (base := _torch.base_of(tensor)) is not None:
-                    shares = (s for s in inputs if (t := s.ref()) is base or _torch.base_of(t) is base)
-                    if (viewed := next(shares, None)) is not None:
-                        slot.view_of, slot.role = viewed.base, viewed.role
-                if entry.kind == "selection":
-                    self._pin(slot, tensor)
-            entry.outputs.append(slot)
+            entry.outputs.append(self.known(tensor) or self._new_output(entry, tensor, role))
         if entry.random is not None and not entry.written:
             entry.written = [
-                s for s in inputs if isinstance(t := s.ref(), Tensor) and _torch.version(t) != s.base.version
+                s for s in entry.inputs if isinstance(t := s.ref(), Tensor) and _torch.version(t) != s.base.version
             ]
-            for slot in entry.written:
-                slot.base.parents, self._copies = slot.base.parents or (slot,), float("inf")
+            if entry.written:
+                self._copies = float("inf")
         for slot in entry.written:
+            slot.base.is_written = True
             if (tensor := slot.ref()) is not None:
                 slot.base.version, slot.has_graph = _torch.version(tensor), tensor.requires_grad
-                slot.parents = (
-                    [*(s for s in inputs if s is not slot), *slot.parents[:1]] if slot.has_graph else slot.parents
-                )
 
     def fail(self, entry: Entry, error: BaseException) -> None:
         """The loop may catch the exception and go on, so the call is no part of the tape."""
@@ -141,24 +135,18 @@ class Tape:
             self.entries.remove(entry)
         self.failed = entry, id(error)
 
-    def differentiated(self, roots: Iterable[Slot], *, frees: bool) -> None:
-        self.has_backward = True
-        pending = list(roots) if frees else []
-        while pending:
-            slot = pending.pop()
-            if slot.has_graph and not slot.is_spent:
-                slot.is_spent = True
-                pending += slot.parents
-
-    def set_rows(self, tensor: Tensor, rows: tuple[Rows, Any]) -> None:
-        key, table = id(tensor), self._rows
-        table[key] = weakref.ref(tensor, lambda _: table.pop(key, None)), rows
-        if (slot := self.known(tensor)) is not None:
-            slot.rows = rows
-
-    def rows_of(self, tensor: Any) -> tuple[Rows, Any] | None:
-        found = self._rows.get(id(tensor))
-        return found and found[1]
+    def spend(self, roots: Iterable[Slot]) -> None:
+        """Mark what a backward pass from `roots` has gone through, and so freed the graph of."""
+        pending = set(roots)
+        for entry in reversed(self.entries):
+            if not pending.isdisjoint(made := entry.made):
+                sources = [slot for slot in entry.inputs if slot.has_graph]
+                for slot in (*made, *sources):  # an RNN's state shares the graph of its outputs
+                    slot.is_spent = True
+                pending.difference_update(entry.outputs)
+                pending.update(sources)
+                if not pending:
+                    break
 
     @property
     def is_full(self) -> bool:
@@ -190,15 +178,15 @@ class Tape:
             found = exact.find([slot.ref() for slot in wanted])
             wanted = [slot for slot, kinds in zip(wanted, found, strict=True) if slot.has_graph or kinds]
         results = [slot for slots in self.result.values() for slot in slots]
-        is_root = (lambda e: e.kind == "effect" and not e.is_old) if effects else (lambda e: False)
-        self.entries, inputs = sliced(self.entries, [*wanted, *results], is_root, lambda entry: reads)
+        roots = {entry for entry in self.entries if effects and entry.kind == "effect" and not entry.is_old}
+        self.entries, inputs = sliced(self.entries, [*wanted, *results], roots, is_innocent if reads else None)
         for slot, value in inputs.items():
             if slot.initial is None:
-                slot.initial, slot.pin, slot.parents = value, None, ()
-        sizes = [getattr(value, "nbytes", 0) for value in inputs.values() if not getattr(value, "is_sparse", False)]
+                slot.initial, slot.pin, slot.is_written = value, None, False
+        sizes = [size_of(value) for value in inputs.values()]
         self._bytes, self._largest = sum(sizes), max(sizes, default=0)
         # Any other tensor may have been written to by an entry that is gone, so it comes in anew when it is next used.
-        unwritten = [slot for slot in inputs if not slot.base.parents]
+        unwritten = [slot for slot in inputs if slot.is_untouched]
         self._slots = {id(tensor): slot for slot in (*unwritten, *wanted) if (tensor := slot.ref()) is not None}
         self.escapes.clear()
         self._limits = max(_ENTRIES, 2 * len(self.entries)), max(_BYTES, 2 * (self._bytes - 2 * self._largest))
@@ -215,19 +203,27 @@ class Tape:
 
         Whole numbers cannot carry a NaN from one step to the next, so only this step's count.
         """
-        made = {slot for entry in self.entries for slot in (*entry.outputs, *entry.written) if slot is not None}
-        alive = [(slot, slot.ref()) for slot in made if not slot.is_spent and slot.role == "data"]
-        if not alive:  # as between most steps
-            return []
-        for entry in self.entries:
-            if len(entry.outputs) > 1 and any(slot.is_spent for slot in filter(None, entry.outputs)):
-                for slot in filter(None, entry.outputs):  # such as an RNN's state, which shares the freed graph
-                    slot.is_spent = True
+        made = {slot for entry in self.entries for slot in entry.made if not slot.is_spent and slot.role == "data"}
+        alive = [(slot, tensor) for slot in made if isinstance(tensor := slot.ref(), Tensor)]
+        for entry in self.entries if alive else ():
             if spent := [slot for slot in entry.inputs if slot.is_spent]:
-                for slot in (*filter(None, entry.outputs), *entry.written):  # past a `detach`, a new graph begins
+                for slot in entry.made:  # past a `detach`, a new graph begins
                     slot.is_spent |= not slot.has_graph or any(each.has_graph for each in spent)
-        alive = [(slot, tensor) for slot, tensor in alive if not slot.is_spent]
-        return [slot for slot, t in alive if isinstance(t, Tensor) and (t.is_floating_point() or not slot.is_old)]
+        return [slot for slot, t in alive if not slot.is_spent and (t.is_floating_point() or not slot.is_old)]
+
+    def _new_output(self, entry: Entry, tensor: Tensor, role: Any) -> Slot:
+        slot = Slot.of(tensor)
+        if isinstance(tensor, nn.Parameter):  # which only holds its place among the outputs
+            slot.role = "weight"
+            return slot
+        self._slots[id(tensor)], slot.role = slot, role
+        if (base := _torch.base_of(tensor)) is not None:
+            shares = (s for s in entry.inputs if (t := s.ref()) is base or _torch.base_of(t) is base)
+            if (viewed := next(shares, None)) is not None:
+                slot.view_of, slot.role = viewed.base, viewed.role
+        if entry.kind == "selection" or (entry.joins and not tensor.is_nested and tensor.shape[:1] == (entry.joins,)):
+            self._pin(slot, tensor)
+        return slot
 
     def _admit(self, value: Any, counts: bool) -> Slot:
         if isinstance(value, np.ndarray):  # which is written to unseen, so each use has a copy of its own
@@ -238,42 +234,29 @@ class Tape:
             number = _torch.node_number(value.grad_fn)
             maker = next((entry for entry in reversed(self.entries) if number in entry.nodes), None)
             if maker is not None and (source := Source.of(value, maker.nodes.start)):
-                slot.parents, maker.unreturned[source] = maker.inputs, slot
+                maker.unreturned[source] = slot
                 maker.outputs.append(slot)
                 return slot
         slot.initial = value if value.grad_fn is None else value.detach()
-        slot.rows = self.rows_of(value) or self._rows_of_alias(value)
+        slot.rows = self.fields.get(value) or self.fields.of_alias(value)
         if counts:
             self._count(value)
         return slot
 
-    def _rows_of_alias(self, tensor: Tensor) -> tuple[Rows, Any] | None:
-        """`Variable(x)` makes another tensor of the same memory, and no mode sees that."""
-        if not (self._rows and _is_plain(tensor)):
-            return None
-        for ref, rows in list(islice(reversed(self._rows.values()), _LATEST_FIELDS)):
-            if _is_plain(other := ref()) and other.device == tensor.device and other.is_set_to(tensor):
-                return rows
-        return None
-
     def _pin(self, slot: Slot, tensor: Tensor) -> None:
+        """Keep data in memory until the step ends, so that a replay can start from it."""
         if not slot.has_graph and slot.role == "data":
             slot.pin = tensor
             self._count(tensor)
 
     def _copy(self, slot: Slot) -> None:
         value = slot.initial
-        if (
-            isinstance(value, Tensor)
-            and value is slot.ref()
-            and value.layout is torch.strided
-            and value.nbytes < _BYTES
-        ):
+        if isinstance(value, Tensor) and value is slot.ref() and 0 < size_of(value) < _BYTES:
             slot.initial = value.detach().clone().requires_grad_(value.requires_grad)
             self._count(value)
 
     def _count(self, value: Any) -> None:
-        size = value.nbytes if getattr(value, "layout", torch.strided) is torch.strided else 0
+        size = size_of(value)
         self._bytes, self._largest = self._bytes + size, max(self._largest, size)
 
     def _random_state(self) -> _random.RandomState:
@@ -286,7 +269,3 @@ class Tape:
         self._bytes += 5_000
         self._random = state
         return state
-
-
-def _is_plain(value: Any) -> TypeGuard[Tensor]:
-    return type(value) is Tensor and value.layout is torch.strided and not (value.is_nested or value.is_meta)

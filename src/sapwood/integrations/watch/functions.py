@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sapwood._observe.calls import tensors_in
 
-Effect = Literal["none", "escape", "write", "set", "backward", "grad", "index", "pure"]
+Effect = Literal["none", "escape", "write", "set", "backward", "index", "pure"]
 
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"}
 _NO_TENSORS = {"shape", "dtype", "device", "ndim", "requires_grad", "is_leaf", "grad_fn", "size", "dim", "numel"}
@@ -41,8 +41,7 @@ class Function(NamedTuple):
         effects: dict[Effect, Any] = {
             "none": name in _NO_TENSORS,
             "escape": name in _ESCAPES,
-            "backward": name == "backward",
-            "grad": name == "grad" and module == "torch.autograd",
+            "backward": name == "backward" or (name == "grad" and module == "torch.autograd"),
             "set": name in _SETS,
             "write": _WRITES.fullmatch(name),
             "index": name == "__getitem__",
@@ -55,12 +54,6 @@ class Function(NamedTuple):
         if self.effect in ("write", "set") or kwargs.get("inplace"):
             return list(tensors_in(args[0] if args else next(iter(kwargs.values()), None)))
         return list(tensors_in(kwargs["out"])) if "out" in kwargs else []
-
-
-def stacks_samples(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this call of `stack` may make a batch. Two tensors with rows of their own are more likely two views."""
-    is_first_dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) == 0
-    return bool(args) and is_first_dim and (args[0][0].ndim == 1 or (len(args[0]) > 2 and args[0][0].ndim > 1))
 
 
 def takes_all_rows(index: Any) -> bool:

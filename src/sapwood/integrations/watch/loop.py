@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from sapwood import _torch
 from sapwood._finite.reading import may_hold_non_finite
+from sapwood._observe.calls import tensors_in
 from sapwood._observe.frames import variables_of
 from sapwood.guard.driver import Driver
 from sapwood.guard.finding import NonFiniteError
@@ -23,7 +24,6 @@ from sapwood.guard.tape.entries import Entry, Kind
 from sapwood.guard.tape.playback import TapeSource
 from sapwood.guard.tape.tape import Tape
 from sapwood.integrations.watch import models, ranks
-from sapwood.integrations.watch.batches import note_rows
 from sapwood.integrations.watch.members import CannotWatch, Members
 from sapwood.integrations.watch.recorder import Recorder
 
@@ -134,7 +134,7 @@ class Loop:
 
     def next_batch(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         batch = function(*args, **kwargs)
-        note_rows(self.tape, args[0], batch)
+        self.tape.fields.add_batch(args[0], batch)
         return batch
 
     def new_ranks(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
@@ -212,28 +212,29 @@ class Loop:
 
     # What the recorder tells
 
-    def before_backward(self, roots: list[Tensor], frame: FrameType) -> None:
+    @_torch.uncompiled
+    def backward(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        """`backward`, or `autograd.grad`, which counts as a backward pass if it is by the weights alone."""
+        tape, roots, trains = self.tape, list(tensors_in(args[0])), function.__name__ == "backward"
+        has_seed = kwargs.get("gradient") is not None or kwargs.get("grad_tensors") is not None
         with self._safely:
             if not (self.training.models or self.training.optimizers):
                 self.members.meet_loose_tensors()
             self._open()
-            if not self._is_scaled:
+            if trains and not (has_seed or self._is_scaled):
                 self._note_losses(roots)
-
-    def around_backward(self) -> contextlib.AbstractContextManager[Any]:
-        """An update inside the pass must come on this thread, which is the one that is watched."""
-        call = self.driver.call
-        is_needed = call is not None and call.gate.may_update_on_the_devices_thread()
-        return torch.autograd.set_multithreading_enabled(False) if is_needed else contextlib.nullcontext()
-
-    def after_backward(self, gradients: Sequence[Tensor] | None) -> None:
-        self.backward_passes += 1
-        self._is_unread = True
-        if not (self.training.optimizers or self._is_scaled):
-            self._may_update_by_hand = True
-            self._close_by_hand(gradients)
-        elif self._is_due and self._update is None:
-            self._close()
+        entry = self.recorder.begin(function, args, kwargs, frame, "effect" if trains else "call", draws=True)
+        # An update inside the pass must come on this thread, which is the one that is watched.
+        needs_thread = (call := self.driver.call) is not None and call.gate.may_update_on_the_devices_thread()
+        with torch.autograd.set_multithreading_enabled(False) if needs_thread else contextlib.nullcontext():
+            result = self.recorder.run(entry, function, args, kwargs, frame)
+        frees = not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
+        if trains or (frees and all(map(tape.is_weight, tensors_in(args[1])))):
+            tape.has_backward = True
+            if frees:
+                tape.spend(filter(None, map(tape.known, roots)))
+            self._after_backward(None if trains else [gradient for gradient in result if gradient is not None])
+        return result
 
     def before_write(self) -> None:
         """The loop is about to write a weight: its update by hand, or a step along the gradients as SAM makes."""
@@ -284,11 +285,12 @@ class Loop:
             result = self.recorder.run(entry, function, args, kwargs)
         finally:
             self._running = None
-        self._after_entry()
+        self._close_if_due()
         return result
 
     @_torch.uncompiled
-    def _after_entry(self) -> None:
+    def _close_if_due(self) -> None:
+        """End the step if an update was made inside the call that has just returned."""
         if self._is_due and self._update is None:
             self._close()
 
@@ -303,6 +305,15 @@ class Loop:
         members.called.add(id(module))
         self._open()
         return "forward" if members.has_buffers[id(module)] and module.training else "call"
+
+    def _after_backward(self, gradients: Sequence[Tensor] | None) -> None:
+        self.backward_passes += 1
+        self._is_unread = True
+        if not (self.training.optimizers or self._is_scaled):
+            self._may_update_by_hand = True
+            self._close_by_hand(gradients)
+        else:
+            self._close_if_due()
 
     def _meet_optimizer(self, optimizer: Optimizer, frame: FrameType) -> None:
         if optimizer not in self.training.optimizers:

@@ -3,35 +3,30 @@
 import logging
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from sapwood import _torch
-from sapwood._observe.calls import tensors_in
 from sapwood.guard.tape.entries import Entry, Kind, tensors_of
 from sapwood.guard.tape.places import Places
 from sapwood.guard.tape.tape import Escape, Tape
-from sapwood.integrations.watch.functions import Function, stacks_samples, takes_all_rows
+from sapwood.integrations.watch.functions import Function, takes_all_rows
 
 log = logging.getLogger("sapwood")
 
 _PART_OF_A_WEIGHT = {"data": "weight", "detach": "weight", "grad": "gradient"}
+_MOVES = ("to", "cuda", "pin_memory")
 
 
 class Listener(Protocol):
     """Is told of the calls that begin and end a step."""
 
-    def before_backward(self, roots: list[Tensor], frame: FrameType) -> None: ...
-
-    def around_backward(self) -> AbstractContextManager[Any]: ...
-
-    def after_backward(self, gradients: Sequence[Tensor] | None) -> None: ...
+    def backward(self, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any: ...
 
     def before_write(self) -> None: ...
 
@@ -94,8 +89,8 @@ class Recorder(TorchFunctionMode):
             frame = frame.f_back.f_back or frame
         self.pauses += 1
         try:
-            if what.effect in ("backward", "grad"):
-                return self._backward(what, function, args, kwargs, frame)
+            if what.effect == "backward":
+                return self.listener.backward(function, args, kwargs, frame)
             return self._call(what, function, args, kwargs, frame)
         finally:
             self.pauses -= 1
@@ -112,12 +107,11 @@ class Recorder(TorchFunctionMode):
             return None
 
     @_torch.uncompiled
-    def finish(self, entry: Entry | None, result: Any, role: str = "data") -> None:
+    def _finish(self, entry: Entry, result: Any) -> None:
         try:
-            if entry is not None:
-                self.tape.finish(entry, result, role)
+            self.tape.finish(entry, result)
         except Exception as error:
-            log.debug("the result of %r was not recorded: %r", entry and entry.function, error)
+            log.debug("the result of %r was not recorded: %r", entry.function, error)
 
     @_torch.passing_through
     def run(self, entry: Entry | None, function: Any, args: Any, kwargs: Any, frame: FrameType | None = None) -> Any:
@@ -128,25 +122,21 @@ class Recorder(TorchFunctionMode):
             if entry is not None:
                 self.tape.fail(entry, error)
             raise
-        self.finish(entry, result)
+        if entry is not None:
+            self._finish(entry, result)
         return result
 
     @_torch.uncompiled
     def _call(self, what: Function, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:
-        tape = self.tape
-        if written := what.written(args, kwargs):
-            kind: Kind = "call"
-            if any(map(self._is_weight, written)):
-                if what.effect != "set":  # a replay uses the weights as they are by then
-                    self.listener.before_write()
-                    return self.run(None, function, args, kwargs, frame)
-                kind = "effect" if what.name != "register_hook" else kind
-            entry = self.begin(function, args, kwargs, frame, kind, written=written, draws=what.draws)
+        tape, written = self.tape, what.written(args, kwargs)
+        if written or what.draws:  # what these change must be kept before they run
+            is_weight, entry = any(map(tape.is_weight, written)), None
+            if is_weight and what.effect != "set":  # a replay uses the weights as they are by then
+                self.listener.before_write()
+            else:
+                kind: Kind = "effect" if is_weight and what.name != "register_hook" else "call"
+                entry = self.begin(function, args, kwargs, frame, kind, written=written, draws=what.draws)
             return self.run(entry, function, args, kwargs, frame)
-        if what.draws:
-            return self.run(
-                self.begin(function, args, kwargs, frame, "call", draws=True), function, args, kwargs, frame
-            )
 
         place = self.places.at(frame)
         try:
@@ -167,43 +157,18 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, what: Function, function: Any, args: Any, kwargs: Any, frame: FrameType, result: Any) -> None:
         """Add a call that has run, and has neither written nor drawn."""
-        first: Any = args[0] if args else None
+        tape, first = self.tape, args[0] if args else None
         if result is first:
             return
-        is_move = what.name in ("to", "cuda", "pin_memory") and result.dtype == first.dtype
-        rows, keeps_rows = self.tape.rows_of(first), what.keeps_rows
-        takes = is_move and not result.requires_grad
+        field, keeps_rows = tape.fields.get(first), what.keeps_rows
         if what.effect == "index":  # a step begins from a loader's whole batch, whose rows have known indices
             keeps_rows = takes_all_rows(args[1])
-            takes = not (keeps_rows or rows or first.requires_grad)
-        elif what.name == "stack" and not result.requires_grad and stacks_samples(args, kwargs):
-            takes = not any(map(self.tape.rows_of, first))
-        is_weight = self._is_weight(first)
-        entry = self.begin(function, args, kwargs, frame, "selection" if takes and not is_weight else "call")
-        self.finish(entry, result, _PART_OF_A_WEIGHT.get(what.name, "data") if is_weight else "data")
-        if keeps_rows and rows and result.shape[:1] == first.shape[:1]:
-            self.tape.set_rows(result, rows)
-
-    @_torch.uncompiled
-    def _backward(self, what: Function, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
-        roots = list(tensors_in(args[0]))
-        has_seed = any(kwargs.get(name) is not None for name in ("gradient", "grad_tensors"))
-        trains = what.effect == "backward"
-        self.listener.before_backward(roots if trains and not has_seed else [], frame)
-        entry = self.begin(function, args, kwargs, frame, "effect" if trains else "call", draws=True)
-        with self.listener.around_backward():
-            result = self.run(entry, function, args, kwargs, frame)
-        frees = not (kwargs.get("retain_graph") or kwargs.get("create_graph"))
-        if trains or (frees and all(map(self._is_weight, tensors_in(args[1])))):
-            self.tape.differentiated(filter(None, map(self.tape.known, roots)), frees=frees)
-            self.listener.after_backward(None if trains else [g for g in result if g is not None])
-        return result
-
-    def _is_weight(self, tensor: Any) -> bool:
-        if isinstance(tensor, nn.Parameter):
-            return True
-        if not isinstance(tensor, Tensor):
-            return False
-        slot = self.tape.known(tensor)
-        is_trained = tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
-        return is_trained or (slot is not None and slot.role == "weight")
+            selects = not (keeps_rows or field or args[0].requires_grad)
+        else:
+            selects = what.name in _MOVES and result.dtype == args[0].dtype and not result.requires_grad
+        is_weight = (selects or what.name in _PART_OF_A_WEIGHT) and tape.is_weight(first)
+        if entry := self.begin(function, args, kwargs, frame, "selection" if selects and not is_weight else "call"):
+            tape.finish(entry, result, _PART_OF_A_WEIGHT.get(what.name, "data") if is_weight else "data")
+            if keeps_rows and field and result.shape[:1] == args[0].shape[:1]:
+                tape.fields.set(result, field)
+                entry.outputs[0].rows = field
