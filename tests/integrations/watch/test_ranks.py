@@ -1,14 +1,17 @@
 """Two real ranks. All scenarios run in one pair of processes, since starting them takes seconds."""
 
 import contextlib
+import itertools
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 import sapwood as sw
 from sapwood import _torch
-from sapwood.integrations.watch import ranks
+from sapwood.guard.tape.tape import Tape
+from sapwood.integrations.watch import loop, ranks
 from tests.guard.steps import ORIGIN, Model, batch, origin
 from tests.guard.test_ranks import not_syncing, weights
 from tests.integrations import test_lightning
@@ -54,6 +57,37 @@ def lightning(rank):
     return guard.findings
 
 
+def breaking(owner, name, at):
+    """From its call number `at` on, `owner.name` raises."""
+    original, calls = getattr(owner, name), itertools.count()
+    return mock.patch.object(owner, name, lambda *a, **k: original(*a, **k) if next(calls) < at else 1 / 0)
+
+
+def with_a_defect(rank, where, owner, name, at=2, bad_step=None):
+    watch = sw.watch(on_fault="skip", core_dir=None)
+    with breaking(owner, name, at) if rank in where else contextlib.nullcontext(), watch as guard:
+        return train(rank, "ddp", 1, bad_step), watch.loop.gave_up, len(guard.findings)
+
+
+def forget_who_is_watched():
+    torch.distributed.barrier()
+    for key in "watched/0", "watched/1", f"all-watched/{hash((0, 1))}":
+        _torch.default_store().delete_key(f"sapwood/{key}")
+    torch.distributed.barrier()
+
+
+def stopped_alone(rank):
+    """Rank 0 stands before its next collective while rank 1 fails."""
+    model = wrapped("ddp")
+    with sw.watch(core_dir=None), breaking(loop, "TapeSource", 1), torch.no_grad():
+        model(batch())
+        torch.optim.SGD(model.parameters()).step()
+        try:
+            return rank and model.module(batch())
+        except RuntimeError as error:
+            return str(error)
+
+
 SCENARIOS = [(kind, accumulation) for kind in ("ddp", "fsdp") for accumulation in (1, 2)]
 
 
@@ -65,11 +99,12 @@ def _on_a_rank(rank, folder):
             with sw.watch(on_fault="skip" if name == "skip" else "raise", core_dir=folder) as guard:
                 seen[name] = train(rank, *scenario, bad_step), guard.findings
     results["lightning"] = lightning(rank)
-    torch.distributed.barrier()
-    for key in "watched/0", "watched/1", f"all-watched/{hash((0, 1))}":
-        _torch.default_store().delete_key(f"sapwood/{key}")
-    torch.distributed.barrier()
-    ranks.PATIENCE, watch = 0.2, sw.watch()
+    results["tape fails"] = with_a_defect(rank, [1], Tape, "shorten", bad_step=2)
+    results["both fail"] = with_a_defect(rank, [0, 1], loop, "TapeSource", at=1)
+    ranks.PATIENCE = 0.2
+    results["one fails"] = stopped_alone(rank)
+    forget_who_is_watched()
+    watch = sw.watch()
     with watch if rank == 0 else contextlib.nullcontext():
         results["alone"] = train(rank, "ddp", 1), watch.loop.gave_up
     return results
@@ -97,6 +132,19 @@ def test_every_rank_learns_which_one_was_at_fault(results, scenario, on_fault):
 def test_a_rank_that_is_watched_alone_stops_watching(results):
     trained, reason = results[0]["alone"]
     assert trained == results[0]["ddp", 1]["plain"] and "not every rank is watched" in reason
+
+
+def test_a_rank_whose_tape_fails_goes_on_with_the_others(results):
+    assert [seen["tape fails"] for seen in results] == [(results[0]["ddp", 1]["skip"][0], None, 1)] * 2
+
+
+def test_ranks_that_all_fail_go_on_unwatched(results):
+    for trained, reason, _ in (seen["both fail"] for seen in results):
+        assert trained == results[0]["ddp", 1]["plain"] and "ZeroDivisionError" in reason
+
+
+def test_a_rank_that_cannot_go_on_raises_and_leaves_no_other_waiting(results):
+    assert "the others would wait for it: it failed with ZeroDivisionError" in results[1]["one fails"]
 
 
 def test_lightnings_own_ddp(results):

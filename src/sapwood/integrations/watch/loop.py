@@ -35,18 +35,18 @@ Kwargs = dict[str, Any]
 
 
 class _Safely(NamedTuple):
-    """A block in which a defect of ours ends the watch, and not the run."""
+    """A block from which a defect of ours goes to `handle`, and not to the loop."""
 
-    give_up: Callable[[str], None]
+    handle: Callable[[Exception], None]
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
-        if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteError | ranks.StoppedAlone):
             return False
         log.debug("the watch failed", exc_info=error)
-        self.give_up(str(error) if isinstance(error, CannotWatch) else f"it failed with {error!r}")
+        self.handle(error)
         return True
 
 
@@ -62,7 +62,8 @@ class Loop:
         self.members, self.recorder = Members(driver, self.tape), Recorder(self.tape, self)
         self.updates = self.backward_passes = 0
         self.gave_up: str | None = None
-        self._safely = _Safely(self._give_up)
+        self._safely, self._if_possible = _Safely(self._give_up), _Safely(self._do_without)
+        self._has_warned = False
         self._source: TapeSource | None = None
         self._running: Entry | None = None
         self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
@@ -217,7 +218,7 @@ class Loop:
         """`backward`, or `autograd.grad`, which counts as a backward pass if it is by the weights alone."""
         tape, roots, trains = self.tape, list(tensors_in(args[0])), function.__name__ == "backward"
         has_seed = kwargs.get("gradient") is not None or kwargs.get("grad_tensors") is not None
-        with self._safely:
+        with self._if_possible:
             if not (self.training.models or self.training.optimizers):
                 self.members.meet_loose_tensors()
             self._open()
@@ -255,7 +256,7 @@ class Loop:
 
     def leave(self, error: BaseException | None) -> None:
         """The block has ended, and the recorder is off."""
-        with self._safely:
+        with self._if_possible:
             if error is not None and not isinstance(error, NonFiniteError):
                 source = TapeSource(self.tape, self.training)
                 if source.explains(error) or (self.driver.options.dump_errors and self.training.models):
@@ -271,11 +272,24 @@ class Loop:
                         raise
                     log.warning("the loop ended with no update on its last gradients: %s", found.finding)
 
-    def _give_up(self, reason: str) -> None:
-        if self.gave_up is None:
-            log.warning("Sapwood has stopped watching, and the run goes on: %s", reason)
-        self.gave_up, self.recorder.thread = reason, None
+    def _give_up(self, error: Exception) -> None:
+        if self.gave_up is not None:
+            return
+        self.gave_up = str(error) if isinstance(error, CannotWatch) else f"it failed with {error!r}"
+        self.recorder.thread = None
         self.step_aside()
+        if not ranks.may_stop(self.members.group):
+            message = f"Sapwood cannot go on watching this rank, and the others would wait for it: {self.gave_up}"
+            raise ranks.StoppedAlone(message) from error
+        log.warning("Sapwood has stopped watching, and the run goes on: %s", self.gave_up)
+
+    def _do_without(self, error: Exception) -> None:
+        """Other ranks count on this one's collectives, so it goes on if what has failed is no part of those."""
+        if self.members.group is None or isinstance(error, CannotWatch):
+            self._give_up(error)
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning("Sapwood failed with %r, and may explain less of a fault on this rank", error)
 
     @_torch.passing_through
     def _entry(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType, kind: Kind) -> Any:
@@ -298,7 +312,7 @@ class Loop:
     def _meet(self, module: nn.Module, frame: FrameType) -> Kind:
         members = self.members
         if id(module) not in members.has_buffers:
-            with self._safely:
+            with self._if_possible:
                 members.meet(module, frame)
             if id(module) not in members.has_buffers:
                 return "call"
@@ -330,9 +344,12 @@ class Loop:
     def _open(self, shorten: bool = True) -> None:
         if self._source is not None or self.gave_up:
             return
-        with self._safely:
-            if shorten:
+        if shorten:
+            with self._if_possible:
                 self.tape.shorten(effects=False)
+            if self.gave_up:
+                return
+        with self._safely:
             self._source = TapeSource(self.tape, self.training)
             # A traced step cannot end from inside its gate, where the tracer is set aside.
             raises = self.driver.options.on_fault == "raise" and not self.driver.options.every_op
@@ -363,7 +380,8 @@ class Loop:
             finally:
                 self._source, self.recorder.is_busy = None, False
                 self.tape.end_step()
-            self.members.end_step()
+            with self._if_possible:
+                self.members.end_step()
         return is_healthy
 
     def _close_by_hand(self, gradients: Sequence[Tensor] | None) -> None:

@@ -27,8 +27,9 @@ class Members:
         """Those that this step has called."""
         self.local: set[int] = set()
         """By id, the optimizers that this rank may step without the others."""
+        self.group: _ranks.Group | None = None
         self.rank: int | None = None
-        """This process's, once it is known to train with others."""
+        """The ranks that this process is known to train with, and its own."""
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._has_new_model = False
 
@@ -92,6 +93,6 @@ class Members:
         if training.process_group is None:
             self.local = {id(each) for each in training.optimizers if not ranks.is_shared(each, index)}
         if self.rank is None:
-            self.rank = _ranks.rank()
-            if not ranks.are_all_watched(group):
+            self.group, self.rank = group, _ranks.rank()
+            if not ranks.are_all("watched", group):
                 raise CannotWatch("not every rank is watched; start each with sapwood run, or open sw.watch() in each")

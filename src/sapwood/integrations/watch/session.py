@@ -56,7 +56,7 @@ class Watch:
         self.own_steps = 0
         """How many steps the script's own guards have watched, which this one has then left alone."""
         self._undo = contextlib.ExitStack()
-        self._yielded_to: tuple[Driver, contextlib.ExitStack] | None = None
+        self._yielded: dict[Driver, contextlib.ExitStack] = {}
 
     def __enter__(self) -> Guard:
         if self in self._open or self.loop.recorder.thread is None:
@@ -112,9 +112,8 @@ class Watch:
             wrap = functools.partial(wrapping_its_result, recorder, handler=loop.opaque)
             stack.enter_context(replaced(owner, name, wrap))
         stack.enter_context(replaced(_torch.LoaderIterator, _torch.NEXT_INDEX, _torch.noting_indices))
-        stack.enter_context(replaced(Driver, "begin", self._yielding))
-        stack.enter_context(replaced(Driver, "end", self._returning))
-        stack.enter_context(replaced(Driver, "abort", self._returning))
+        for name in ("begin", "end", "abort"):
+            stack.enter_context(replaced(Driver, name, functools.partial(self._yielding, begins=name == "begin")))
         stack.enter_context(register_optimizer_step_pre_hook(loop.before_step))
         stack.enter_context(register_optimizer_step_post_hook(loop.after_step))
         stack.enter_context(register_module_parameter_registration_hook(self._new_parameter))
@@ -146,36 +145,24 @@ class Watch:
         recorder.is_busy = True
         return stack
 
-    def _yielding(self, begin: Callable[..., Any]) -> Callable[..., Any]:
-        """`Driver.begin`, before which this watch steps aside if the driver is another guard's."""
+    def _yielding(self, method: Callable[..., Any], begins: bool) -> Callable[..., Any]:
+        """A method of `Driver`. This watch stands aside from another guard's `begin` until its `end` or `abort`."""
 
-        @functools.wraps(begin)
+        @functools.wraps(method)
         @_torch.uncompiled
         def wrapper(driver: Driver, *args: Any, **kwargs: Any) -> Any:
             _torch.leave_graph()
-            if driver is self.guard.driver or not self.loop.recorder.is_ours:
-                return begin(driver, *args, **kwargs)
-            self.own_steps += 1
-            with self._aside() as aside:
-                call = begin(driver, *args, **kwargs)
-                self._yielded_to = driver, aside.pop_all()
-            return call
-
-        return wrapper
-
-    def _returning(self, end: Callable[..., Any]) -> Callable[..., Any]:
-        """`Driver.end` or `abort`, after which this watch takes over again."""
-
-        @functools.wraps(end)
-        @_torch.uncompiled
-        def wrapper(driver: Driver, *args: Any, **kwargs: Any) -> Any:
-            _torch.leave_graph()
-            yielded, is_our_thread = self._yielded_to, self.loop.recorder.thread == threading.get_ident()
-            if yielded is None or yielded[0] is not driver or not is_our_thread:
-                return end(driver, *args, **kwargs)
-            self._yielded_to = None
-            with yielded[1]:
-                return end(driver, *args, **kwargs)
+            recorder = self.loop.recorder
+            if driver is self.guard.driver or recorder.thread != threading.get_ident():
+                return method(driver, *args, **kwargs)
+            if begins and not recorder.is_busy:
+                self.own_steps += 1
+                with self._aside() as aside:
+                    call = method(driver, *args, **kwargs)
+                    self._yielded[driver] = aside.pop_all()
+                return call
+            with self._yielded.pop(driver) if driver in self._yielded and not begins else contextlib.nullcontext():
+                return method(driver, *args, **kwargs)
 
         return wrapper
 
