@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -58,6 +60,34 @@ def test_a_loss_made_anew(bug):
         return torch.tensor(value.item(), requires_grad=True) if bug else value  # <- here
 
     return train(model := mlp(), loss)
+
+
+@bug("no-gradient", "t", "trip through Python")
+def test_a_temperature_that_goes_through_pythons_arithmetic(bug):
+    def forward(m, x):
+        return m.body(x) * (math.exp(m.t.item()) if bug else m.t.exp())  # <- here
+
+    return train(Net(forward, body=mlp(), t=nn.Parameter(torch.zeros(()))))
+
+
+@bug("no-gradient", "t", "trip through Python")
+def test_a_number_that_comes_back_from_its_variable(bug):
+    def forward(m, x):
+        scale = 1 + math.exp(m.t.item()) if bug else 1 + m.t.exp()  # <- here
+        x = m.body(x)
+        return x / scale
+
+    return train(Net(forward, body=mlp(), t=nn.Parameter(torch.tensor(0.3))))
+
+
+@healthy
+def test_an_unused_parameter_that_is_only_logged():
+    def forward(m, x):
+        shown = math.exp(m.t.item())
+        m.log.append(shown)
+        return m.body(x) * 0.7
+
+    return train(Net(forward, body=mlp(), t=nn.Parameter(torch.tensor(0.3)), log=[]))
 
 
 @bug("no-gradient", "b.0.weight")

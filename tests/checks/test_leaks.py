@@ -46,6 +46,23 @@ def test_attention_that_is_not_batch_first(bug):
     return over_time(forward, up=nn.Linear(D, H), attend=nn.MultiheadAttention(H, 2, batch_first=not bug))
 
 
+@bug("batch-mixing", says="bmm")
+def test_attention_by_hand_over_the_batch(bug):
+    def forward(m, x):
+        x = m.up(x).transpose(0, int(bug))
+        scores = x @ x.mT  # <- here
+        return m.head((scores.softmax(-1) @ x).transpose(0, int(bug)).mean(1))
+
+    return over_time(forward, up=nn.Linear(D, H))
+
+
+@pytest.mark.parametrize("folder", ["project", "site-packages"])
+def test_a_norm_over_the_batch_is_trusted_in_a_library(folder):
+    norm = eval(compile("lambda x: x - x.mean(0)", f"/{folder}/graphs/norm.py", "eval"))
+    report = checked(lambda: train(Net(lambda m, x: m.head(norm(m.body(x))), body=mlp(H), head=nn.Linear(H, C))))
+    assert [problem.kind for problem in report.problems] == ["batch-mixing"] * (folder == "project")
+
+
 @bug("batch-mixing")
 def test_a_view_in_place_of_a_transpose(bug):
     def forward(m, x):

@@ -44,6 +44,21 @@ def test_an_average_in_bfloat16(bug):
     return train(model, after=follow)
 
 
+@pytest.mark.parametrize(("by_hand", "stuck", "found"), [(True, 14, 0), (True, 16, 1), (False, 16, 0), (False, 19, 1)])
+def test_how_many_of_twenty_elements_must_stay_put(by_hand, stuck, found):
+    def program():
+        start = torch.where(torch.arange(20) < stuck, 1.0, 1e-4).bfloat16()
+        model = Net(lambda m, x: m.scale * x, scale=nn.Parameter(start))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        for x, _ in batches(20):
+            model.zero_grad()
+            model(x).sum().backward()
+            model.scale.data.sub_(model.scale.grad, alpha=1e-4) if by_hand else optimizer.step()
+        return model
+
+    assert [problem.kind for problem in checked(program).problems] == ["update-rounded"] * found
+
+
 def in_bfloat16(make, schedule=lambda at: 1):
     model = mlp(C, D, nn.LayerNorm(H)).bfloat16()
     optimizer = make(model.parameters())

@@ -78,7 +78,7 @@ def test_a_check_that_fails_is_not_made_and_the_rest_go_on(method, monkeypatch):
 def test_all_is_undone_after_an_error_and_the_report_is_filled():
     def state():
         hooks = nn.modules.module._global_forward_hooks | nn.modules.module._global_forward_pre_hooks
-        return torch.autograd.backward, nn.Module.zero_grad, torch.optim.Optimizer.zero_grad, bool(hooks)
+        return dict(vars(torch.autograd)), nn.Module.zero_grad, torch.optim.Optimizer.zero_grad, bool(hooks)
 
     two_bugs()
     before = state()
@@ -161,11 +161,12 @@ def test_layers_give_the_same_bits(layer, autocast):
     assert checked(program).problems == []
 
 
+@pytest.mark.parametrize("is_returned", [False, True])
 @pytest.mark.parametrize("product", [torch.prod, torch.cumprod])
-def test_a_product_keeps_the_formula_of_its_gradient(product):
+def test_a_product_keeps_the_formula_of_its_gradient(product, is_returned):
     def gradient():
-        product(x := torch.linspace(0.5, 1.5, 400).view(50, 8).requires_grad_(), 1).sum().backward()
-        return x.grad
+        total = product(x := torch.linspace(0.5, 1.5, 400).view(50, 8).requires_grad_(), 1).sum()
+        return torch.autograd.grad(total, x)[0] if is_returned else total.backward() or x.grad
 
     with sw.check():
         under_check = gradient()

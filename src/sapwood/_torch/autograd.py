@@ -12,6 +12,8 @@ from torch.autograd.graph import Node
 CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items() if name in ("apply", "apply_boxed")]
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+RUN_ENGINE = "_engine_run_backward"
+"""In `torch.autograd`, what both `backward` and `grad` call: with the roots first, and the chosen inputs fifth."""
 
 _MOST_TO_SQUARE = 1 << 20  # bytes, since explaining a fault must fit in little more memory than the step
 

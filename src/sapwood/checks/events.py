@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ from sapwood.guard.step.gate import closure_in
 from sapwood.guard.step.index import parameters_of
 from sapwood.integrations.watch.models import adopt_module
 from sapwood.integrations.watch.wrappers import replaced
+
+T = TypeVar("T")
 
 _PROBES = 16
 _PASSES_IN_AN_UPDATE = 2048
@@ -62,7 +64,7 @@ class Events(Observer):
         handlers: list[tuple[Any, str, Callable[..., Any]]] = [
             (nn.Module, "__call__", self._call),
             (nn.Parameter, "__new__", self._new_parameter),
-            (torch.autograd, "backward", self._backward),
+            (torch.autograd, _torch.RUN_ENGINE, self._backward),
             (Optimizer, "zero_grad", self._zero_grad),
             (nn.Module, "zero_grad", self._zero_grad),
             *((Driver, name, self._unseen) for name in ("begin", "end", "abort")),
@@ -107,16 +109,17 @@ class Events(Observer):
 
         return wrapper
 
-    def _hook(self, function: Callable[..., None]) -> Callable[..., None]:
+    def _hook(self, function: Callable[..., T]) -> Callable[..., T | None]:
         """`function`, unseen by the checks. If it raises they have missed something, and none can be trusted."""
 
-        def hook(*args: Any) -> None:
+        def hook(*args: Any) -> T | None:
             if self._is_on():
                 try:
                     with _torch.unwatched():
-                        function(*args)
+                        return function(*args)
                 except Exception as error:
                     self._fail(self.checks, error)
+            return None
 
         return hook
 
@@ -163,25 +166,29 @@ class Events(Observer):
         original(*args, **kwargs)
         self._hook(lambda: self._tell("cleared", stack.here()))()
 
-    def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        passes: list[Backward] = []  # a reentrant checkpoint makes a pass of its own, inside this one
-        self._hook(self._before_backward)(list(tensors_in(tensors)), kwargs.get("inputs"), passes)
-        original(tensors, *args, **kwargs)
-        for backward in passes:
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        losses = list(tensors_in(roots))
+        nodes = self._hook(_graph)(losses) or []
+        _torch.hide_products(nodes)
+        if not kwargs.get("accumulate_grad"):  # `autograd.grad`, which is no part of an update
+            return original(roots, *args, **kwargs)
+        backward = self._hook(self._before_backward)(losses, nodes, args[3])
+        result = original(roots, *args, **kwargs)
+        if backward is not None:
             self._hook(self._after_backward)(backward)
+        return result
 
-    def _before_backward(self, losses: list[Tensor], only: Any, passes: list[Backward]) -> None:
-        if _torch.running_node() is None:
+    def _before_backward(self, losses: list[Tensor], nodes: list[Node], only: Any) -> Backward:
+        if _torch.running_node() is None:  # else it is a reentrant checkpoint's pass, inside another
             self._find_update_by_hand()
             self._stop_if_enough()
             self.run.backwards += 1
             self._updated.clear()
-        _torch.hide_products(nodes := _graph(losses))
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         if chosen := set(map(id, tensors_in(only))):
             leaves = [leaf for leaf in leaves if id(leaf) in chosen]
-        passes.append(Backward(losses, nodes, leaves, stack.here()))
-        self._tell("before_backward", passes[0])
+        self._tell("before_backward", backward := Backward(losses, nodes, leaves, stack.here()))
+        return backward
 
     def _after_backward(self, backward: Backward) -> None:
         self._tell("after_backward", backward)

@@ -1,5 +1,7 @@
 """Parameters that shape the loss and learn nothing from it: where their gradient is cut, or turns to zero."""
 
+import linecache
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,6 +26,8 @@ _FLAT = {
 """The operators whose zero gradient is a bug. A product with a zero is not: that is how terms are switched off."""
 
 _SATURATING = ("relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "sigmoid", "tanh")
+_LEAVING = ("local_scalar_dense", "detach")
+"""The operators behind `item` and `numpy`."""
 
 
 class _Cause(NamedTuple):
@@ -142,6 +146,25 @@ class NoGradient(Check):
         return {id(p) for m in networks if self._is_starved(m) and shapes[m] in students for p in m.parameters()}
 
 
+class _Exit(NamedTuple):
+    """A tensor of `size` elements that may have left for Python, where no operator shows what becomes of it."""
+
+    site: Site
+    flows: _Flows
+    size: int
+
+    def comes_back_in(self, call: Call) -> bool:
+        """Whether a call's new tensor or float is on the same line, is read from its variable, or is like it."""
+        file, first, line = self.site.file, self.site.line or 0, call.site.line or 0
+        is_new, is_number = call.site.op == "lift_fresh", self.site.op == "local_scalar_dense"
+        if file is None or file != call.site.file or not (is_new or is_number):
+            return False
+        variable = re.match(r"\s*([\w.]+) = ", linecache.getline(file, first)) if is_number else None
+        is_read = variable is not None and variable[1] in re.findall(r"[\w.]+", linecache.getline(file, line))
+        is_like = is_new and call.args[0].numel() == self.size > 1
+        return line == first or (0 < line - first <= 10 and (is_read or is_like))
+
+
 class _Cuts:
     """Follows the values of parameters that have no gradient. One that reaches a loss has lost its graph on the way."""
 
@@ -149,7 +172,7 @@ class _Cuts:
         self.sources = Marks[int]()
         self._flows = Marks[tuple[Site | None, _Flows]]()  # with the operator that made the tensor
         self._numbers: dict[float, tuple[Site, _Flows]] = {}  # by a tensor's first value, which may leave for Python
-        self._left: tuple[Site, _Flows, int] | None = None  # the latest `item` or `numpy`, with its size
+        self._left: _Exit | None = None
 
     def start_at(self, parameters: list[Tensor]) -> None:
         self.sources = Marks()
@@ -172,8 +195,8 @@ class _Cuts:
                     continue
                 flows[cause] = flows.get(cause, frozenset()) | keys
         flows.pop(_ON_PURPOSE, None)
-        if flows and site.op in ("local_scalar_dense", "detach"):
-            self._left = site, flows, call.args[0].numel()
+        if flows and site.op in _LEAVING:
+            self._left = _Exit(site, flows, call.args[0].numel())
         if flows and (number := _telling_number(next(tensors_in(result), result))):
             self._numbers[number] = site, flows
         detaches = site.op == "detach" and call.args[0].requires_grad
@@ -181,15 +204,13 @@ class _Cuts:
             self._flows.set(result, (site, flows))
 
     def _from_python(self, call: Call) -> _Flows:
-        """What comes back as the very same number, or as a new tensor just after `item` or `numpy`."""
+        """What comes back as the very same number, or as something that was computed from the latest to leave."""
         is_new = call.site.op == "lift_fresh"
         numbers = [_telling_number(value) for value in call.args if is_new or type(value) is float]
         site, flows = next((self._numbers[number] for number in numbers if number in self._numbers), (call.site, {}))
-        if is_new and self._left and self._left[0].file == call.site.file:
-            lines = (call.site.line or 0) - (self._left[0].line or 0)
-            if 0 <= lines <= (10 if call.args[0].numel() == self._left[2] > 1 else 0):
-                site, flows, _ = self._left
-        site = site if site.op in ("local_scalar_dense", "detach") else call.site
+        if numbers and self._left is not None and self._left.comes_back_in(call):
+            site, flows = self._left.site, self._left.flows
+        site = site if site.op in _LEAVING else call.site
         return {cause or _lost(site, "a trip through Python"): keys for cause, keys in flows.items()}
 
     def behind(self, losses: list[Tensor]) -> dict[int, _Cause]:

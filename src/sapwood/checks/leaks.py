@@ -181,21 +181,14 @@ class BatchMixing(_Leak):
         if index is None:
             return None
         step, others = steps[index][0], torch.cat([rows[:row], rows[row + 1 :]])
-        op = step.site.op
-        if op in _EXTREMES or any(word in op for word in _ACROSS_ON_PURPOSE):
-            return None  # a quantiser's scale, BatchNorm, a graph's edges, the routing of tokens
-        if step.no_grad or not step.value.is_floating_point():
-            return None
         reshapes = [(each, one) for each, (one, _) in steps[:index] if each.site.op in _RESHAPES and one.any()]
         scrambled = next((each for each, one in reshapes if _is_scrambled(one, size)), None)
-        if op.endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
-            # The outputs' rows may be those of another input, such as the queries for this support set.
-            has_twin = sum(other.shape == x.shape and other.dtype == x.dtype for other in probe.inputs.values()) > 1
-            margin = 0.5 if has_twin and x.is_floating_point() else 2
-            is_one_set = step.shapes[0].numel() == size or others.max() > margin * rows[row]  # or a ranking
-            is_appended = "softmax" not in op and any(later.site.op == "cat" for later, _ in steps[index:])
-            if is_one_set or is_appended or "-packages" in (step.site.file or ""):
-                return None  # a discriminator appends the batch's spread, and a library has norms for graphs
+        if _is_meant_to_mix(step):
+            return None
+        if (op := step.site.op).endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
+            later = {each.site.op for each, _ in steps[index:]}
+            if _is_statistic(step, size, later) or _are_other_rows(probe, x, others.max(), rows[row]):
+                return None
         elif not (scrambled and op == "addmm") and _is_over_a_set(step, x):
             return None
         message = f"In eval mode, changing sample {row} of {size} moved the outputs of {int(others.count_nonzero())} "
@@ -210,12 +203,32 @@ class BatchMixing(_Leak):
         return self.problem(probe.module_at(step.site), step.site, f"{message}The samples first meet in {op}.", fix)
 
 
+def _is_meant_to_mix(step: _Step) -> bool:
+    """A quantiser's scale, BatchNorm, a graph's edges, the routing of tokens, and what passes no gradient."""
+    op = step.site.op
+    is_named = op in _EXTREMES or any(word in op for word in _ACROSS_ON_PURPOSE)
+    return is_named or step.no_grad or not step.value.is_floating_point()
+
+
+def _is_statistic(reduction: _Step, size: int, later: set[str]) -> bool:
+    """A ranking of one score for each sample, the spread that a discriminator appends, or a library's graph norm."""
+    is_appended = "softmax" not in reduction.site.op and "cat" in later
+    return reduction.shapes[0].numel() == size or is_appended or "-packages" in (reduction.site.file or "")
+
+
+def _are_other_rows(probe: Probe, x: Tensor, others_moved: Tensor, own_moved: Tensor) -> bool:
+    """Whether the outputs' rows may be those of another input than `x`, such as the queries for a support set."""
+    has_twin = sum(other.shape == x.shape and other.dtype == x.dtype for other in probe.inputs.values()) > 1
+    return bool(others_moved > (0.5 if has_twin and x.is_floating_point() else 2) * own_moved)
+
+
 def _is_over_a_set(step: _Step, x: Tensor) -> bool:
     """Whether `x` may be one sequence, set or image, or has its samples compared in pairs."""
     op, pairs = step.site.op, (len(x), len(x))
     if x.ndim < (3 if x.is_floating_point() else 2) or (op == "convolution" and step.shapes[0][0] == 1):
         return True
-    if "attention" in op or "rnn" in op or ("bmm" in op and len(step.value) > 1 and step.value.shape[1:] == pairs):
+    is_attention_by_hand = "bmm" in op and len(step.value) > 1 and step.value.shape[1:] == pairs
+    if "attention" in op or "rnn" in op or is_attention_by_hand:
         return False
     return step.value.shape[:2] == pairs or any(shape[-2:] == pairs for shape in (step.value.shape, *step.shapes))
 

@@ -20,6 +20,8 @@ from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run
 _HALVES = (torch.bfloat16, torch.float16)
 _CASTS = ("to_copy", "copy", "arange", "mul", "div")
 _ADDS = ("add", "sub", "lerp", "addcdiv", "addcmul", "fused_adam", "fused_adamw", "fused_sgd", "fused_adagrad")
+_STUCK_IN_AN_OPTIMIZER, _STUCK_ELSEWHERE = 0.9, 0.75
+"""The share of a weight's elements that must never move. Elsewhere is an average, or an update by hand."""
 
 
 @dataclass
@@ -94,7 +96,8 @@ class UpdateRounded(Check):
             weight, pushed, stuck = named.get(each.tensor), each.pushed.sum(), (each.pushed & ~each.moved).sum()
             # Some biases, such as one before a norm, have only rounding noise for a gradient.
             is_bias = weight is not None and str(self.run.name(weight)).endswith("bias")
-            if pushed and stuck >= (0.9 if each.rates[-1] else 0.75) * pushed and not is_bias:
+            share = _STUCK_IN_AN_OPTIMIZER if each.rates[-1] else _STUCK_ELSEWHERE
+            if pushed and stuck >= share * pushed and not is_bias:
                 size, dtype = each.first[0][each.pushed].abs().median(), str(each.tensor.dtype).removeprefix("torch.")
                 message = f"{stuck:,} of {pushed:,} sampled elements never moved in {len(each.rates)} updates"
                 message += f" at a rate of {each.rates[-1]:.2g}." if each.rates[-1] else "."
