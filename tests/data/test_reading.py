@@ -7,6 +7,7 @@ import random
 import tracemalloc
 from dataclasses import dataclass, make_dataclass
 from datetime import date, datetime, timedelta
+from typing import Annotated
 
 import fsspec
 import numpy as np
@@ -168,6 +169,9 @@ def test_what_the_csv_module_writes(rows, delimiter, quoting):
         (int, ["1 234", "6,0"], [1234, 6]),
         (np.float32, ["1,25", "0,5"], [1.25, 0.5]),
         (pydantic.PositiveInt | None, ["45.000", "1.417"], [45000, 1417]),
+        (int | float, ["1.234", "0,5"], [1234, 0.5]),
+        (Annotated[float | None, pydantic.Field(gt=0)], ["1,5", "", "NA"], [1.5, None, None]),
+        (Annotated[str | None, pydantic.Field(min_length=2)], ["ab", ""], ["ab", None]),
         (date, ["03/04/2020", "13/4/2020"], [date(2020, 4, 3), date(2020, 4, 13)]),
         (date, ["03/04/2020", "4/13/2020"], [date(2020, 3, 4), date(2020, 4, 13)]),
         (date, ["2020/4/4", "4 Apr 2020", "April 4, 2020", "04-apr-2020", "4.4.2020"], [date(2020, 4, 4)] * 5),
@@ -344,6 +348,8 @@ def test_keys(read):
         ManifestError, match="line 5, column 'name': duplicate key 'a', first seen on line 2; pass many"
     ):
         read(content, PAIR, key="name")
+    with pytest.raises(ManifestError, match=r"line 2, column 'tags': expected a key that can be hashed, found \[1\]"):
+        read("tags\n[1]\n", row_of(tags=list[int]), key="tags")
 
 
 @pytest.mark.parametrize("base", [object, DataclassFieldCaster])

@@ -44,7 +44,7 @@ def _advice(cell: str, title: str, is_total: bool) -> str:
 
 
 def _notations(layout: Layout, table: Table) -> list[Notation | None]:
-    notations = [None if column.field.parse else notation_of(column.field.kind) for column in layout.columns]
+    notations = [None if column.field.parse else notation_of(column.field.hint) for column in layout.columns]
     telling = [
         (native(column.field.kind) is int, notation, cells)
         for column, notation, cells in zip(layout.columns, notations, table.cells, strict=True)

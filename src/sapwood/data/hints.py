@@ -59,6 +59,11 @@ def members(hint: Any) -> list[Any]:
         origin is Annotated and not any(map(_is_constraint, hint.__metadata__))
     ):
         return members(get_args(hint)[0])
+    # A bound or a pattern is not for None, though a validator's function may be.
+    if origin is Annotated and not any(hasattr(each, "func") for each in hint.__metadata__):
+        inner = members(get_args(hint)[0])
+        if len(inner) == 2 and types.NoneType in inner:
+            return [each if each is types.NoneType else Annotated[each, *hint.__metadata__] for each in inner]
     if isinstance(hint, dataclasses.InitVar):
         return members(hint.type)
     if isinstance(hint, typing.NewType):

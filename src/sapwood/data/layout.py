@@ -147,7 +147,7 @@ def _merit(source: Source, layout: Layout) -> tuple[int, ...]:
         layout.dialect.delimiter != " ",
         len(layout.columns),
         layout.dialect.delimiter == "\t",  # unlike the others, hardly ever part of a text
-        any("," in row[c.index] for row in whole for c in layout.columns if notation_of(c.field.kind)),  # 1,5
+        any("," in row[c.index] for row in whole for c in layout.columns if notation_of(c.field.hint)),  # 1,5
     )
 
 
@@ -163,7 +163,7 @@ def _has_extra_columns(rows: list[list[str]], fields: Sequence[Field], delimiter
     if len(fields) > 1:
         return True
     # One field is no sign of any delimiter: `1,5` may be one number, and `a;1,5` have another delimiter.
-    return not all(has_notation(fields[0].kind, delimiter.join(row)) or re.search(r"[;\t|]", row[0]) for row in wide)
+    return not all(has_notation(fields[0].hint, delimiter.join(row)) or re.search(r"[;\t|]", row[0]) for row in wide)
 
 
 def _quoting(
@@ -195,7 +195,7 @@ def _width(rows: list[list[str]], least: int, expected: int) -> int:
 
 def _fits(row: list[str], columns: list[Column]) -> bool:
     cells = ((column.field, row[column.index]) for column in columns if column.index < len(row))
-    return all(field.accepts(cell) or has_notation(field.kind, cell) for field, cell in cells)
+    return all(field.accepts(cell) or has_notation(field.hint, cell) for field, cell in cells)
 
 
 def _is_padded(rows: list[list[str]]) -> bool:

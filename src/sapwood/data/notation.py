@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from types import NoneType
 from typing import Any
 
 from sapwood.data.errors import CastError, quoted
-from sapwood.data.hints import native
+from sapwood.data.hints import members, native
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "a decimal point", "a decimal comma", "the day first", "the month first"
 
@@ -84,17 +85,17 @@ class Notation:
         )
 
 
-def notation_of(kind: Any) -> Notation | None:
-    """A notation with nothing observed yet, if values of this type have any."""
-    kind = native(kind)
-    if kind in (int, float, Decimal, Fraction, timedelta):
+def notation_of(hint: Any) -> Notation | None:
+    """A notation with nothing observed yet, if all values of this type have the same."""
+    kinds = [native(member) for member in members(hint) if member is not NoneType]
+    if kinds and all(kind in (int, float, Decimal, Fraction, timedelta) for kind in kinds):
         return Notation(_number_readings, default=POINT)
-    return Notation(_date_readings) if kind in (date, datetime) else None
+    return Notation(_date_readings) if kinds and all(kind in (date, datetime) for kind in kinds) else None
 
 
-def has_notation(kind: Any, cell: str) -> bool:
+def has_notation(hint: Any, cell: str) -> bool:
     """Whether `cell` is a value of this type in some local notation."""
-    notation = notation_of(kind)
+    notation = notation_of(hint)
     return bool(notation and notation.readings(cell))
 
 

@@ -113,12 +113,18 @@ def _ends_with_sum(column: Sequence[Any]) -> bool:
 
 def _keyed(source: Source, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
     result: dict[Any, Any] = {}
+    column = key if isinstance(key, str) else ", ".join(key)
     for index, row in enumerate(rows):
         value = getattr(row, key) if isinstance(key, str) else tuple(getattr(row, name) for name in key)
+        try:
+            kept = result.setdefault(value, [] if many else row)
+        except TypeError:
+            cause = f"expected a key that can be hashed, found {quoted(value)}; make its field a tuple"
+            raise source.error(cause, lines[index], column) from None
         if many:
-            result.setdefault(value, []).append(row)
-        elif result.setdefault(value, row) is not row:
+            kept.append(row)
+        elif kept is not row:
             first = lines[list(result).index(value)]
             cause = f"duplicate key {quoted(value)}, first seen on line {first}; pass many=True to keep every row"
-            raise source.error(cause, lines[index], key if isinstance(key, str) else ", ".join(key))
+            raise source.error(cause, lines[index], column)
     return result
