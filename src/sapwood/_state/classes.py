@@ -1,4 +1,4 @@
-"""Containers of users' classes, built again from a file without importing or calling anything that it names."""
+"""Values of users' classes, built again from a file without importing or calling anything that it names."""
 
 import argparse
 import collections
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sapwood._torch import pytree_node
 from sapwood.tree.containers import build_instance
@@ -81,6 +81,19 @@ def rebuild(cls: type | None, parts: dict[str, Any]) -> Any:
         name = parts["class"].replace(":", ".").rpartition(".")[2]
         return collections.namedtuple(name if name.isidentifier() else "Fields", keys, rename=True)(*values)
     return list(values) if keys is None else Fields(zip(keys, values, strict=True))
+
+
+def as_subclass(tensor: Tensor, cls: type | None, attributes: dict[str, Any]) -> Tensor:
+    """`tensor` as a `cls` if that can be had safely, or else as it is."""
+    if cls is None or not issubclass(cls, Tensor) or hasattr(cls, "__del__") or keeps_own_values(cls):
+        return tensor
+    result = tensor.as_subclass(cls)
+    vars(result).update(attributes)
+    return result
+
+
+def keeps_own_values(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def family(cls: type) -> str:

@@ -4,6 +4,7 @@ Plain things stay as they are. Anything else becomes a dict that names its form 
 """
 
 import argparse
+import functools
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -166,7 +167,7 @@ class _Encoder:
             ragged = next(dim for dim, size in enumerate(tensor.shape) if not isinstance(size, int))
             parts = jagged.values(), jagged.offsets(), jagged.lengths(), ragged
             return {TAG: "jagged tensor", "value": self.encode(parts, path)}
-        if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if classes.keeps_own_values(cls):
             return self.refuse(tensor, path, "its values are kept by its class; store a plain tensor of them")
         alias = tensor.detach()
         alias = alias if type(alias) is torch.Tensor else alias.as_subclass(torch.Tensor)
@@ -193,7 +194,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self) -> None:
         self.done: dict[int, Any] = {}
-        self.classes: dict[str, type | None] = {}
+        self.imported = functools.cache(classes.imported_class)
 
     def decode(self, value: Any) -> Any:
         if type(value) not in (list, tuple, dict, OrderedDict, Counter):
@@ -220,15 +221,10 @@ class _Decoder:
             return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, ragged)
         if form == "tensor subclass":
             name, tensor, attributes = parts["value"]
-            return _as_subclass(tensor, self.imported(name), attributes)
+            return classes.as_subclass(tensor, self.imported(name), attributes)
         if form not in FORMS:
             raise ValueError(f"a value is stored in the unknown form {form!r}; upgrade Sapwood")
         return FORMS[form].unpack(parts["value"])
-
-    def imported(self, name: str) -> type | None:
-        if name not in self.classes:
-            self.classes[name] = classes.imported_class(name)
-        return self.classes[name]
 
 
 def _is_plain(value: Any) -> bool:
@@ -237,13 +233,3 @@ def _is_plain(value: Any) -> bool:
 
 def _is_plain_key(key: Any) -> bool:
     return _is_plain(key) or (type(key) is tuple and all(map(_is_plain_key, key)))
-
-
-def _as_subclass(tensor: torch.Tensor, cls: type | None, attributes: dict[str, Any]) -> torch.Tensor:
-    if cls is None or not issubclass(cls, torch.Tensor) or hasattr(cls, "__del__"):
-        return tensor
-    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return tensor
-    result = tensor.as_subclass(cls)
-    vars(result).update(attributes)
-    return result

@@ -9,6 +9,7 @@ import random
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
@@ -81,6 +82,26 @@ def _pack_enum(member: enum.Enum) -> Any:
     return class_name(type(member)), member.name, value
 
 
+def generator_state(generator: Any) -> Any:
+    """The state of a random generator of Python, NumPy or torch."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
+
+
+def with_state(generator: Any, state: Any) -> Any:
+    """`generator`, set to what `generator_state` gave."""
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+    return generator
+
+
 def _unpack_torch_generator(stored: Any) -> Any:
     device, state = stored
     try:
@@ -89,26 +110,12 @@ def _unpack_torch_generator(stored: Any) -> Any:
         return torch.Generator()
 
 
-def _bit_generator(state: dict[str, Any]) -> Any:
-    known = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
-    for cls in known:
-        if cls.__name__ == state["bit_generator"]:
-            bits: Any = cls(0)
-            bits.state = state
-            return bits
-    raise TypeError(f"{state['bit_generator']} is not one of NumPy's own bit generators")
-
-
-def _unpack_random_state(state: dict[str, Any]) -> Any:
-    generator = np.random.RandomState(_bit_generator(state))
-    generator.set_state(state)
-    return generator
-
-
-def _unpack_python_generator(state: Any) -> Any:
-    generator = random.Random()
-    generator.setstate(state)
-    return generator
+def _with_bits(cls: type, state: dict[str, Any]) -> Any:
+    """One of NumPy's two kinds of generator, around the bit generator that `state` names."""
+    name = state["bit_generator"]
+    if name not in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"):
+        raise TypeError(f"{name} is not one of NumPy's own bit generators")
+    return with_state(cls(getattr(np.random, name)(0)), state)
 
 
 def _unpack_memory_format(name: str) -> Any:
@@ -122,11 +129,9 @@ FORMS = {
     "numpy scalar": Form(np.generic, _pack_scalar, _unpack_scalar),
     "numpy array": Form(np.ndarray, _pack_array, _unpack_array),
     "numpy dtype": Form(np.dtype, np.lib.format.dtype_to_descr, np.lib.format.descr_to_dtype),
-    "numpy generator": Form(
-        np.random.Generator, lambda g: g.bit_generator.state, lambda s: np.random.Generator(_bit_generator(s))
-    ),
-    "numpy random state": Form(np.random.RandomState, lambda g: g.get_state(legacy=False), _unpack_random_state),
-    "python generator": Form(random.Random, lambda g: g.getstate(), _unpack_python_generator),
+    "numpy generator": Form(np.random.Generator, generator_state, partial(_with_bits, np.random.Generator)),
+    "numpy random state": Form(np.random.RandomState, generator_state, partial(_with_bits, np.random.RandomState)),
+    "python generator": Form(random.Random, generator_state, lambda state: with_state(random.Random(), state)),
     "torch generator": Form(torch.Generator, lambda g: (str(g.device), g.get_state()), _unpack_torch_generator),
     "memory format": Form(torch.memory_format, str, _unpack_memory_format),
     "path": Form(pathlib.Path, str, pathlib.Path),

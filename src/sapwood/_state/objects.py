@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from sapwood import _random, _torch, tree
 from sapwood._state import loaders
+from sapwood._state.forms import generator_state, with_state
 from sapwood._state.mismatch import MismatchError, is_torchs_own, mismatches
 from sapwood._state.names import plain_name
 from sapwood._text import printable
@@ -84,9 +85,8 @@ def restoring(objects: Mapping[str, Any], states: Mapping[str, Any]) -> Iterator
 
 def _undo(value: Any, state: Any, homes: dict[int, torch.device]) -> None:
     if homes and not isinstance(value, nn.Module | Optimizer):  # those two know where their tensors belong
-        state = _copy(
-            state, {id(leaf): _moved(leaf, homes[id(leaf)]) for leaf in tree.leaves(state) if id(leaf) in homes}
-        )
+        away = [leaf for leaf in tree.leaves(state) if id(leaf) in homes]
+        state = _copy(state, {id(leaf): _moved(leaf, homes[id(leaf)]) for leaf in away})
     _load(value, state)
 
 
@@ -174,7 +174,7 @@ def _load(value: Any, state: Any) -> None:
     elif isinstance(value, DataLoader):
         loaders.load(value, _copy(state, {}))
     elif isinstance(value, _GENERATORS):
-        _set_generator(value, state["generator"])
+        with_state(value, generator_state(state["generator"]))
     elif _is_stateful(value):
         value.load_state_dict(_copy(state, _on_live_devices(_pairs(state, value.state_dict()))))
     else:
@@ -221,7 +221,7 @@ def _load_values(values: MutableMapping[Any, Any], state: Mapping[Any, Any]) -> 
     copies = _on_live_devices(pairs)
     for saved, live in pairs:  # an optimizer or a loader may hold these too, so they must stay the same objects
         if isinstance(live, _GENERATORS) and type(saved) is type(live):
-            copies[id(saved)] = _set_generator(live, saved)
+            copies[id(saved)] = with_state(live, generator_state(saved))
         elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor) and live.is_leaf and live.requires_grad:
             if saved.shape != live.shape:
                 raise ValueError(f"a tensor was saved as {list(saved.shape)} and is {list(live.shape)} here")
@@ -246,15 +246,3 @@ def _on_live_devices(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
         if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor)
         if saved.device != live.device and not live.is_meta
     }
-
-
-def _set_generator(generator: Any, source: Any) -> Any:
-    if isinstance(generator, random.Random):
-        generator.setstate(source.getstate())
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = source.bit_generator.state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(source.get_state(legacy=False))
-    else:
-        generator.set_state(source.get_state())
-    return generator
