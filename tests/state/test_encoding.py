@@ -24,6 +24,7 @@ from hypothesis.extra import numpy as hnp
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 
+from sapwood._state import classes
 from sapwood._state.encoding import TAG, decode, encode
 
 
@@ -201,6 +202,14 @@ def test_without_the_class_the_fields_remain(tmp_path, monkeypatch):
     assert (sample.x, sample["ids"], pair.right, pair, lookup, items) == (1, [2], 4, (3, 4), {"a": 5}, [6])
     assert split == "train"
     assert "absent" not in sys.modules
+
+
+def test_without_the_class_a_dataclass_still_serves_in_a_set_and_as_a_key(monkeypatch):
+    data = saved([{Sample(1, ()), Sample(2, ())}, {Sample(3, ()): "three"}])
+    monkeypatch.setattr(classes, "imported_class", lambda name: dict if name == "builtins:dict" else None)
+    members, table = loaded(data)
+    assert sorted(member.x for member in members) == [1, 2]
+    assert [(key.x, value) for key, value in table.items()] == [(3, "three")]
 
 
 @pytest.mark.parametrize(

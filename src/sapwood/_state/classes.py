@@ -29,6 +29,8 @@ _CONTAINERS = (tuple, list, deque, UserList, Mapping, SimpleNamespace, argparse.
 class Fields(dict[Any, Any]):
     """Stands in for a dataclass or mapping whose class is not imported: a dict whose items are attributes too."""
 
+    __hash__ = object.__hash__  # type: ignore[assignment]  # what it stands for may have been a key, or in a set
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self[name]
