@@ -21,7 +21,7 @@ from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.replay import replayer, undo
 from sapwood.guard.report import advice, causes, wording
 from sapwood.guard.samples import batch as batches
-from sapwood.guard.samples import trials
+from sapwood.guard.samples import search
 from sapwood.program.tracing.recorder import Recorder
 from tests.guard.steps import Model, assert_same, batch, state_of, training
 
@@ -123,7 +123,7 @@ STAGES = {
     "the reason": (causes.Facts, "__post_init__"),
     "the wording": (wording, "with_origin"),
     "reading the batch": (batches.Batch, "readings"),
-    "a trial of rows": (trials.Trials, "fails"),
+    "a trial of rows": (search.SampleSearch, "fails"),
     "a trial of advice": (advice, "tried"),
     "the history": (Monitor, "with_history"),
     "the core": (write, "_content"),

@@ -1,6 +1,6 @@
 """One operator call, and the interface of what observes it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,20 @@ class Call:
         """The arguments by their names in the schema; by position where the operator has none."""
         names = self.schema.arguments or [f"arg{i}" for i in range(len(self.args))]
         return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    def tensors(self) -> Iterator[Tensor]:
+        return tensors_in((self.args, tuple(self.kwargs.values())))
+
+    def with_tensors(self, replace: Callable[[Tensor], Tensor]) -> "Call":
+        """The same call on other tensors. One that it takes twice is replaced once."""
+        distinct = {id(tensor): tensor for tensor in self.tensors()}
+        others = {key: replace(tensor) for key, tensor in distinct.items()}
+        args, kwargs = substituted((self.args, self.kwargs), lambda tensor: others[id(tensor)])
+        return Call(self.index, self.operator, self.schema, args, kwargs, self.site)
+
+    def seeds_backward(self) -> bool:
+        """Whether this call begins a backward pass. Its argument is then the loss."""
+        return self.schema.name == "ones_like" and self.site.phase == "backward" and _torch.running_node() is None
 
     def written(self) -> list[Tensor]:
         """The tensors that the call writes in place, whether it says so or not."""
@@ -56,3 +70,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+
+
+def substituted(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """An operator's argument, with each tensor in it replaced."""
+    if type(value) in (list, tuple):
+        return type(value)(substituted(item, replace) for item in value)
+    if isinstance(value, dict):
+        return {key: substituted(item, replace) for key, item in value.items()}
+    return replace(value) if isinstance(value, Tensor) else value

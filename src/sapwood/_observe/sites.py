@@ -44,6 +44,15 @@ class Site(NamedTuple):
     """Whether it differentiates a backward pass, for a second derivative."""
 
     @property
+    def place(self) -> tuple[str | None, int | None]:
+        return self.file, self.line
+
+    @property
+    def cause_phase(self) -> str:
+        """The phase that a fault here belongs to. Checkpointing only repeats what the forward pass did."""
+        return "forward" if self.recomputed else self.phase
+
+    @property
     def path(self) -> str | None:
         """The module's name, after its model's label if it has one."""
         return None if self.module is None else ".".join(filter(None, (self.model, self.module)))

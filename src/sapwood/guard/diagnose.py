@@ -6,7 +6,7 @@ Any stage may fail, for lack of memory above all. The finding then says so, and 
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -16,7 +16,6 @@ from sapwood._ranks import on_any
 from sapwood.guard import recovery
 from sapwood.guard.blame import raised
 from sapwood.guard.blame.healing import element_that_reaches
-from sapwood.guard.blame.raised import Refusal
 from sapwood.guard.blame.taint import Origin, OriginCall
 from sapwood.guard.blame.trace import Trace, find_origin, origin_call
 from sapwood.guard.core.write import CoreDirectory, Evidence
@@ -24,8 +23,8 @@ from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.report import advice, errors, unknown, wording
-from sapwood.guard.samples.search import SampleSearch
-from sapwood.guard.samples.trials import Narrowed, Trials, narrowed
+from sapwood.guard.report.causes import Explanation
+from sapwood.guard.samples.search import Narrowed, Samples, SampleSearch, narrowed
 from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.verdict import Fault
 
@@ -35,89 +34,75 @@ LOST_DEVICE = (
 )
 
 
-@dataclass(frozen=True)
-class Case:
-    """What the driver hands over. `unwound` says that the step was cut short, and `live` is its trace, if any."""
+@dataclass
+class Diagnosis:
+    """`unwound` says that the step was cut short, and `live` is its trace, if it has one.
+
+    `amend` adds what the run as a whole shows, before the core is written.
+    """
 
     record: StepRecord
     fault: Fault
     cores: CoreDirectory | None
     unwound: bool
-    began_damaged: bool = False
-    live: Trace | None = None
-    amend: Callable[[Finding], Finding] | None = None
-    """Adds what the run as a whole shows, before the core is written."""
-
-
-def diagnose(case: Case) -> Finding:
-    """The finding of a step that did damage. Ranks that share the step go through this together."""
-    return _Diagnosis(case).of_damage()
-
-
-def diagnose_error(case: Case, *, dump: bool) -> tuple[Finding, bool] | None:
-    """The finding of a step that raised, and whether a NaN or Inf was the cause. Only then is the step undone.
-
-    None if nothing was found, in which case `dump` has a core written all the same.
-    """
-    return _Diagnosis(case).of_error(dump)
-
-
-@dataclass
-class _Diagnosis:
-    case: Case
-    notes: list[str] = field(default_factory=list)
-    trace: Trace = field(default_factory=Trace)
-    refusal: Refusal | None = None
-    replayer: Replayer | None = None
-    part: Narrowed | None = None
-    has_rivals: bool = False
-    rows_stand_out: bool = False
+    began_damaged: bool
+    live: Trace | None
+    amend: Callable[[Finding], Finding]
 
     def __post_init__(self) -> None:
-        self.record, self.fault, self.training = self.case.record, self.case.fault, self.case.record.training
-        self.group = self.record.group
-        self.damage = list(self.fault.damage)
+        self.training, self.group, self.damage = self.record.training, self.record.group, list(self.fault.damage)
         self.recovery = recovery.Recovery(self.fault.in_weights)
+        self.notes: list[str] = []
+        self.trace = Trace()
+        self.replayer: Replayer | None = None
+        self.part: Narrowed | None = None
+        self.explanation: Explanation | None = None
+        self.samples = Samples()
+        self.has_rivals = False
 
     def of_damage(self) -> Finding:
+        """The finding of a step that did damage. Ranks that share the step go through this together."""
         by_update = False  # with no copy of the weights, a replay of that could show nothing
         if self.fault.in_weights and self.record.snapshot is None:
-            hit, before = on_any(self.group, recovery.is_hit_by_update(self.record), self.case.began_damaged)
+            hit, before = on_any(self.group, recovery.is_hit_by_update(self.record), self.began_damaged)
             by_update = hit and not before
         with recovery.schedule_kept(self.training):
             self._undo()
             with self._stage("the replay"):
                 self.replayer = Replayer.of(self.record)
-                if self.case.live is not None or not by_update:
-                    self.trace = self.case.live or self._traced(self.replayer)
+                if self.live is not None or not by_update:
+                    self.trace = self.live or self._traced(self.replayer)
             finding = self._with_origin(by_update)
             assist(self.group, self.replayer)
             finding, self.has_rivals = self._agreed(finding)
             return self._completed(finding)
 
-    def of_error(self, dump: bool) -> tuple[Finding, bool] | None:
-        error, found = self.fault.error, None
+    def of_error(self, *, dump: bool) -> tuple[Finding, bool] | None:
+        """The finding of a step that raised, and whether a NaN or Inf was the cause. Only then is the step undone.
+
+        None if nothing was found, in which case `dump` has a core written all the same.
+        """
+        error = self.fault.error
         assert error is not None
         with self._stage("the replay"):
             if self.damage or raised.is_suspect(error):
                 self.replayer = Replayer.of(self.record)
                 self.replayer.ends_at_backward = self._has_ddp_waiting(error)
-                with signals_held(), recovery.weights_rewound(self.record):
-                    found = raised.find_cause(self.replayer, error, record=self.case.cores is not None)
-        if found is not None and found[0].link is not None:
-            self.trace = found[0]
+                with recovery.weights_rewound(self.record):
+                    self.trace = raised.find_cause(self.replayer, error, record=self.cores is not None)
+        if self.trace.origin is not None:
             with recovery.schedule_kept(self.training):
                 self._undo()
                 return self._completed(self._with_origin(False)), True
-        with signals_held(), recovery.weights_rewound(self.record):
+        trace, self.trace = self.trace, Trace()
+        with recovery.weights_rewound(self.record):
             finding = self._bare_finding()
-            if found is not None and found[1] is not None and raised.came_out_of_torch(error):
-                self.trace, self.refusal = found
-                explained, is_understood = errors.with_refusal(finding, found[1], error), errors.is_understood(found[1])
-                explained = self._with_samples(self._with_early_core(explained, {}) if is_understood else explained)
-                if is_understood or self.rows_stand_out:  # else it may be about a shape or a type
+            if (refusal := trace.refusal) is not None and raised.came_out_of_torch(error):
+                self.trace, explained = trace, errors.with_refusal(finding, refusal, error)
+                explained = self._with_samples(self._with_early_core(explained, {}) if refusal.value else explained)
+                if refusal.value or self.samples.stand_out:  # else it may be about a shape or a type
                     return self._with_core(explained, self._gathered(True)), False
-            self.trace, self.refusal = Trace(), None
+                self.trace = Trace()
             if self.notes:
                 error.add_note(f"Sapwood could not look into this: {self.notes[0]}")
             if dump:
@@ -139,11 +124,11 @@ class _Diagnosis:
 
     def _undo(self) -> None:
         with signals_held(), self._stage("undoing the step"):
-            self.recovery = recovery.undo(self.record, self.fault, unwound=self.case.unwound)
+            self.recovery = recovery.undo(self.record, self.fault, unwound=self.unwound)
         self.recovery = replace(self.recovery, still_damaged=on_any(self.group, self.recovery.still_damaged)[0])
 
     def _traced(self, replayer: Replayer) -> Trace:
-        record = self.case.cores is not None
+        record = self.cores is not None
         trace = find_origin(replayer, self.damage or None, record=record)
         if trace.is_out_of_memory and (part := narrowed(replayer, self.damage, trace.outcome.layouts, record=record)):
             self.part, self.replayer, trace = part, part.replayer, part.trace
@@ -163,7 +148,7 @@ class _Diagnosis:
         what = wording.made(self.damage) if fault.error is None else f"raised {errors.summary(fault.error)}"
         where = f" on rank {rank}" if _ranks.world_size() > 1 else ""
         if self.group is not None:
-            where = f", born on rank {rank}" if self.trace.link and self.trace.link.origin.phase != "remote" else ""
+            where = f", born on rank {rank}" if self.trace.origin and self.trace.origin.phase != "remote" else ""
         title = wording.headline(record.number, what + where, weights, fault.stopped, changed and undone)
         then = wording.reached(self.damage) or None
         error = None if fault.error is None else type(fault.error).__name__
@@ -177,22 +162,21 @@ class _Diagnosis:
     def _with_origin(self, by_update: bool) -> Finding:
         """What this rank knows of the origin."""
         finding, trace, record = self._bare_finding(), self.trace, self.record
-        link, outcome = trace.link, trace.outcome
-        by_hand = self.recovery.still_damaged and outcome.written and not (record.snapshot or self.case.began_damaged)
+        origin, outcome = trace.origin, trace.outcome
+        by_hand = self.recovery.still_damaged and outcome.written and not (record.snapshot or self.began_damaged)
         with self._stage("the search for the origin"):
-            if link is not None and outcome.threaded and link.origin.phase in ("backward", "state"):
+            if origin is not None and outcome.threaded and origin.phase in ("backward", "state"):
                 return unknown.in_other_threads(finding)
-            if link is not None and link.origin.phase != "remote" and not by_hand:
-                call = self._call_of(link.origin)
-                finding = wording.with_origin(finding, trace, call, self._ending(), record.updates)[0]
+            if origin is not None and origin.phase != "remote" and not by_hand:
+                finding = self._explained(finding, self._call_of(origin))
                 return noted(finding, unknown.SNAPSHOT) if by_update else finding
             if by_update or by_hand:
                 return unknown.in_weights(finding, self.damage, record.updates, by_update=by_update)
-            if not (trace.failure or trace.damage) and outcome.compiled and self._fails_compiled():
-                return unknown.only_compiled(finding)
-            draws_unseen = any(map(_random.has_hidden_state, self.training.index().modules))
-            if draws_unseen and not (trace.failure or trace.damage):
-                return unknown.with_hidden_dropout(finding)
+            if not (trace.failure or trace.damage):
+                if outcome.compiled and self._fails_compiled():
+                    return unknown.only_compiled(finding)
+                if any(map(_random.has_hidden_state, self.training.index().modules)):
+                    return unknown.with_hidden_dropout(finding)
             return unknown.not_traced(finding, trace)
         return replace(finding, origin="unknown")
 
@@ -201,8 +185,10 @@ class _Diagnosis:
             return origin.call if self.replayer is None else origin_call(self.replayer, origin)
         return None
 
-    def _ending(self) -> str:
-        return wording.reached(self.trace.damage) if self.fault.error is None else errors.name_of(self.fault.error)
+    def _explained(self, finding: Finding, call: OriginCall | None) -> Finding:
+        ending = wording.reached(self.trace.damage) if self.fault.error is None else errors.name_of(self.fault.error)
+        finding, self.explanation = wording.with_origin(finding, self.trace, call, ending, self.record.updates)
+        return finding
 
     def _fails_compiled(self) -> bool:
         if self.replayer is None or (self.group is not None and self.replayer.needs_others):
@@ -214,7 +200,7 @@ class _Diagnosis:
         """The finding of the rank on which the value was born first, and whether others have an origin too."""
         if self.group is None:
             return finding, False
-        born = self.trace.link.origin.order if self.trace.link and finding.phase else None
+        born = self.trace.origin.order if self.trace.origin and finding.phase else None
         own = any(d.kind != "gradient" for d in self.damage)
         claims = self.group.gather(((born is None, born or 0, not finding.reproduced, not own, finding.rank), finding))
         return min(claims, key=lambda claim: claim[0])[1], sum(not claim[0][0] for claim in claims) > 1
@@ -223,16 +209,17 @@ class _Diagnosis:
         """With samples, tried advice and a core, on the rank at fault. The others replay along."""
         mine = finding.rank == _ranks.rank()
         held = self._gathered(mine)
-        if mine and self.trace.link is not None and finding.phase is not None and finding.weights != "damaged":
+        origin = self.trace.origin
+        if mine and origin is not None and finding.phase is not None and finding.weights != "damaged":
             finding = self._with_early_core(finding, held)
             if finding.phase in ("input", "forward", "backward"):
                 finding = self._with_samples(finding)
             if self.replayer is not None and self._may_replay():
                 with self._stage("trying the advice"):
-                    finding = self._with_tried_advice(finding, self.replayer)
+                    finding = self._with_tried_advice(finding, origin, self.replayer)
         if mine:
             with self._stage("reading the history"):
-                finding = self.case.amend(finding) if self.case.amend else finding
+                finding = self.amend(finding)
             finding = self._with_core(finding, held)
         assist(self.group, self.replayer)
         if self.group is None:
@@ -241,19 +228,15 @@ class _Diagnosis:
 
     def _may_replay(self) -> bool:
         """Whether samples and advice are worth replays of their own."""
-        return self.case.live is None and self.replayer is not None and not self.replayer.rerun.is_long
+        return self.live is None and self.replayer is not None and not self.replayer.rerun.is_long
 
-    def _with_tried_advice(self, finding: Finding, replayer: Replayer) -> Finding:
-        assert self.trace.link is not None
-        origin = self.trace.link.origin
-        call = self._call_of(origin)
-        if call is not None and origin.meets_a_mask and self.fault.error is None:
+    def _with_tried_advice(self, finding: Finding, origin: Origin, replayer: Replayer) -> Finding:
+        if origin.meets_a_mask and self.fault.error is None and (call := self._call_of(origin)):
             position, born, call = call.position, call.born, None  # the replays need its memory
             alone = element_that_reaches(replayer, origin, position, born, self.damage)
-            call = self._call_of(origin)
-            call = call if alone is None or call is None else replace(call, born=alone)
-        finding, cause = wording.with_origin(finding, self.trace, call, self._ending(), self.record.updates)
-        del call  # the trial needs its memory
+            if alone is not None and (call := self._call_of(origin)):
+                finding, call = self._explained(finding, replace(call, born=alone)), None
+        cause = self.explanation
         if cause is None or not cause.changes or origin.site is None or replayer.ends_at_backward:
             return finding
         return replace(finding, fix=cause.advice(advice.tried(replayer, origin.site, cause.changes, self.damage)))
@@ -261,23 +244,16 @@ class _Diagnosis:
     def _with_samples(self, finding: Finding) -> Finding:
         with self._stage("the search for samples"):
             assert self.replayer is not None
-            origin = self.trace.link.origin if self.trace.link else None
-            pointed = origin.rows if origin else errors.rows_of(self.refusal) if self.refusal else None
-            trials = Trials(self.replayer, self.damage, origin, self.fault.error, self.has_rivals)
-            rerun, layouts = self.replayer.rerun, self.trace.outcome.layouts
-            fails = trials.fails if self._may_replay() else None
-            fixed = rerun.fixed_shapes or self.group is not None  # else this rank would have a batch like no other's
-            search = SampleSearch(rerun, fails, pointed, origin, layouts, fixed)
-            found = search.run_within(self.part.batch, self.part.rows) if self.part else search.run()
-            self.rows_stand_out = search.has_innocent_rows
-            return replace(finding, rows=found.rows, indices=found.indices, samples=found.lines)
-        return finding
+            error, replays = self.fault.error, self._may_replay()
+            found = SampleSearch(self.replayer, self.trace, self.damage, error, replays, self.has_rivals).run()
+            self.samples = self.part.in_whole_batch(found) if self.part else found
+        return replace(finding, rows=self.samples.rows, indices=self.samples.indices, samples=self.samples.lines)
 
     def _gathered(self, mine: bool) -> dict[str, Any]:
         """The sharded tensors of a core, made whole by all ranks."""
         with self._stage("gathering the shards"):
-            if self.case.cores is not None and self.group is not None:
-                return self.case.cores.gather(self.training, self.group, mine=mine)
+            if self.cores is not None and self.group is not None:
+                return self.cores.gather(self.training, self.group, mine=mine)
         return {}
 
     def _with_early_core(self, finding: Finding, whole: dict[str, Any]) -> Finding:
@@ -287,13 +263,13 @@ class _Diagnosis:
         return replace(finding, core_path=self._with_core(finding, whole).core_path)
 
     def _with_core(self, finding: Finding, whole: dict[str, Any]) -> Finding:
-        cores, link = self.case.cores, self.trace.link
-        call = self._call_of(link.origin) if cores and link and finding.phase else None
+        cores, origin = self.cores, self.trace.origin
+        call = self._call_of(origin) if cores and origin and finding.phase else None
         finding = replace(finding, notes=tuple(dict.fromkeys((*finding.notes, *self.notes))))
         if cores is None:
             return finding
         alone = self.group is None and _ranks.world_size() > 1
         name = f"step-{finding.step}" + f"-rank-{finding.rank}" * alone
-        refused = self.refusal.call if self.refusal else None
+        refused = self.trace.refusal.call if self.trace.refusal else None
         refused = refused if refused and refused.schema.gives_tensors else None  # linalg's check has only a code
         return cores.write(name, finding, self.record, Evidence(self.trace, call, refused, whole))

@@ -18,11 +18,11 @@ from sapwood import _torch
 from sapwood._observe.mode import Watcher
 from sapwood._ranks import on_any, world_size
 from sapwood._text import listed
-from sapwood.guard import diagnose
 from sapwood.guard.blame import raised
 from sapwood.guard.blame.trace import Trace, Tracing
 from sapwood.guard.blame.tracker import Blame
 from sapwood.guard.core.write import CoreDirectory
+from sapwood.guard.diagnose import LOST_DEVICE, Diagnosis
 from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.options import Options
@@ -153,7 +153,7 @@ class Driver:
             if opened.tracing is not None and not verdict.overflowed:
                 live = opened.tracing.trace(record.damaged)
             self.monitor.write(record, "failed")
-            finding = diagnose.diagnose(self._case(opened, record, verdict, live))
+            finding = self._diagnosis(opened, record, verdict, live).of_damage()
             if not self._goes_on(record, self.monitor.with_trial(record, finding)):
                 raise NonFiniteError(self.findings[-1])
             return False
@@ -185,7 +185,7 @@ class Driver:
         if opened is None or error is None or raised.is_control_flow(error) or isinstance(error, NonFiniteError):
             return False
         if raised.has_lost_the_device(error):
-            error.add_note(diagnose.LOST_DEVICE)
+            error.add_note(LOST_DEVICE)
             return False
         try:
             record = opened.call.abort(error)
@@ -196,7 +196,7 @@ class Driver:
             dump = self.options.dump_errors and self._cores is not None and isinstance(error, Exception)
             if isinstance(error, Exception):
                 self.monitor.write(record, "failed")
-            outcome = diagnose.diagnose_error(self._case(opened, record, fault), dump=dump)
+            outcome = self._diagnosis(opened, record, fault).of_error(dump=dump)
         except Exception as second:  # the user's exception matters more
             log.error("step %d raised, and could not be looked into: %r", opened.call.number, second)
             return False
@@ -262,9 +262,9 @@ class Driver:
             del self._open[threading.get_ident()]
         return opened
 
-    def _case(self, opened: _Open, record: StepRecord, fault: Fault, live: Trace | None = None) -> diagnose.Case:
+    def _diagnosis(self, opened: _Open, record: StepRecord, fault: Fault, live: Trace | None = None) -> Diagnosis:
         unwound = fault.error is not None or (opened.unwinds and fault.stopped)
-        return diagnose.Case(
+        return Diagnosis(
             record,
             fault,
             self._cores,

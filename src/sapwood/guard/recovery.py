@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sapwood import _torch
+from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.step import damage
 from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.snapshots import WeightSnapshot
@@ -57,13 +58,9 @@ def schedule_kept(training: Training) -> Iterator[None]:
 
 @contextlib.contextmanager
 def weights_rewound(record: StepRecord) -> Iterator[None]:
-    """Go back to the snapshot for a while, where an update has run since."""
-    snapshot = record.snapshot if record.updates else None
-    now = snapshot and WeightSnapshot(record.training.index().parameters, record.training.optimizers)
-    try:
-        if snapshot is not None:
-            snapshot.restore()
+    """Go back to the snapshot for a while, where an update has run since. Signals wait until the weights are back."""
+    with signals_held(), contextlib.ExitStack() as stack:
+        if record.snapshot is not None and record.updates:
+            stack.callback(WeightSnapshot(record.training.index().parameters, record.training.optimizers).restore)
+            record.snapshot.restore()
         yield
-    finally:
-        if now is not None:
-            now.restore()

@@ -5,7 +5,7 @@ That needs no rule for any operator, and tells a fatal value from a harmless one
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,21 +45,11 @@ def outputs_of(call: Call, result: Any) -> list[Tensor]:
     return [values for tensor in tensors.values() if (values := floating_values(tensor)) is not None]
 
 
-def substituted(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    """An operator's argument, with each tensor in it replaced."""
-    if type(value) in (list, tuple):
-        return type(value)(substituted(item, replace) for item in value)
-    if isinstance(value, dict):
-        return {key: substituted(item, replace) for key, item in value.items()}
-    return replace(value) if isinstance(value, Tensor) else value
-
-
 @dataclass
 class Attribution:
-    """`overwritten` has the earlier values of what the call wrote, and `taints` its non-finite inputs, both by id."""
+    """`call` has its inputs as they were before it ran, and `taints` are those that were not finite, by id."""
 
     call: Call
-    overwritten: dict[int, Tensor]
     taints: dict[int, Taint]
     outputs: list[Tensor]
     follows: bool = True
@@ -87,10 +77,8 @@ class Attribution:
 
     def _axis_to_cut(self) -> int | None:
         """For a large call that treats the slices along some dimension alone: that one, counted from the end."""
-        output, is_softmax = (
-            self.outputs[0],
-            self.call.schema.name.strip("_").removesuffix("_backward_data") in _SOFTMAX,
-        )
+        output = self.outputs[0]
+        is_softmax = self.call.schema.name.strip("_").removesuffix("_backward_data") in _SOFTMAX
         if len(self.outputs) > 1 or output.numel() <= _PIECE or not (is_softmax or self._is_pointwise()):
             return None
         whole = self.call.named()["dim"] % output.dim() - output.dim() if is_softmax else None
@@ -127,45 +115,36 @@ class Attribution:
         def cut(tensor: Tensor) -> Tensor:
             return tensor[part] if tensor.dim() >= -axis and tensor.shape[axis] > 1 else tensor
 
-        call = self.call
-        pieces = {id(tensor): cut(tensor) for tensor in tensors_in((call.args, tuple(call.kwargs.values())))}
-        args, kwargs = substituted((call.args, call.kwargs), lambda tensor: pieces[id(tensor)])
-        return Attribution(
-            Call(call.index, call.operator, call.schema, args, kwargs, call.site),
-            {id(pieces[key]): cut(values) for key, values in self.overwritten.items()},
-            {id(pieces[k]): t if t.labels is None else Taint(t.links, cut(t.labels)) for k, t in self.taints.items()},
-            [self.outputs[0][part]],
-        )
+        piece, taints = self.call.with_tensors(cut), {}
+        for whole, tensor in zip(self.call.tensors(), piece.tensors(), strict=True):
+            if (taint := self.taints.get(id(whole))) is not None:
+                taints[id(tensor)] = taint if taint.labels is None else Taint(taint.links, cut(taint.labels))
+        return Attribution(piece, taints, [self.outputs[0][part]])
 
     def _compare(self, position: int, found: exact.NonFiniteKinds) -> Causes:
-        def with_only(labels: Collection[int]) -> Tensor:
-            return self._outcome(frozenset(labels))[position]
-
-        if len(self.faults) == 1 and not exact.find_in(with_only(self.masks)):
+        if len(self.faults) == 1 and not exact.find_in(self._with_only(self.masks)[position]):
             return Causes(self.faults[0])
-        if not self.faults and not found.nan and not exact.find_in(with_only(())):
+        if not self.faults and not found.nan and not exact.find_in(self._with_only(())[position]):
             return Causes(self.masks[0])
 
         actual = _grades(self.outputs[position])
-        own = (_grades(with_only(self.masks)) == actual) & (actual > 0)
-        if self.faults and self._is_elementwise():
+        own = (_grades(self._with_only(self.masks)[position]) == actual) & (actual > 0)
+        if self.faults and self._is_pointwise() and self.call.schema.name not in _CHOOSING:
             own &= ~self._touched(actual)  # the harmless value may lie outside the operator's domain
         labels = torch.full_like(actual, (self.faults or self.masks)[0], dtype=torch.int32)
         if len(self.faults) > 1:
-            self._tell_apart(labels, (actual > 0) & ~own, actual, with_only)
+            self._tell_apart(labels, (actual > 0) & ~own, actual, position)
         if self.masks:
-            masked = own & (actual == 1) & ~exact.non_finite(with_only(()))
+            masked = own & (actual == 1) & ~exact.non_finite(self._with_only(())[position])
             labels.masked_fill_(masked, self.masks[0])
             own &= ~masked
         return Causes(labels.masked_fill_(own, BORN), own if exact.anywhere(own) else None)
 
-    def _tell_apart(
-        self, labels: Tensor, open_: Tensor, actual: Tensor, with_only: Callable[[list[int]], Tensor]
-    ) -> None:
+    def _tell_apart(self, labels: Tensor, open_: Tensor, actual: Tensor, position: int) -> None:
         """Give each open element the first origin that alone makes it what it is, or else at least non-finite."""
         unclaimed = open_.clone()
         for label in self.faults[:_MOST_ORIGINS]:
-            grades = _grades(with_only([label, *self.masks]))
+            grades = _grades(self._with_only([label, *self.masks])[position])
             self._outcomes.pop(frozenset([label, *self.masks]))
             alike = open_ & (grades == actual)
             labels.masked_fill_(alike | (unclaimed & (grades > 0)), label)
@@ -174,41 +153,31 @@ class Attribution:
             if not exact.anywhere(open_):
                 break
 
-    def _outcome(self, kept: frozenset[int]) -> list[Tensor]:
+    def _with_only(self, kept: Collection[int]) -> list[Tensor]:
         """The outputs of the call, had its inputs held the non-finite values of the origins `kept` and no others."""
-        if kept not in self._outcomes:
-            call = self.call
-            if call.schema.namespace != "aten" or "linalg" in call.schema.name:
+        written = {id(tensor) for tensor in self.call.written()}
+
+        def healed(tensor: Tensor) -> Tensor:
+            values = _healed(tensor, self.taints[id(tensor)], kept) if id(tensor) in self.taints else tensor
+            return values.clone() if values is tensor and id(tensor) in written else values
+
+        if (key := frozenset(kept)) not in self._outcomes:
+            if self.call.schema.namespace != "aten" or "linalg" in self.call.schema.name:
                 raise ValueError("it may have side effects, or fail on harmless values")
-            inputs: dict[int, Tensor] = {}
-
-            def replace(tensor: Tensor) -> Tensor:
-                if id(tensor) not in inputs:
-                    values = self.overwritten.get(id(tensor), tensor)
-                    healed = _healed(values, self.taints[id(tensor)], kept) if id(tensor) in self.taints else values
-                    inputs[id(tensor)] = healed.clone() if healed is values is not tensor else healed
-                return inputs[id(tensor)]
-
-            args, kwargs = substituted(call.args, replace), substituted(call.kwargs, replace)
-            with same_random_state(call.operator, kwargs):
-                result = call.operator(*args, **kwargs)
-            again = Call(call.index, call.operator, call.schema, args, kwargs, call.site)
-            self._outcomes[kept] = outputs_of(again, result)
-        return self._outcomes[kept]
+            call = self.call.with_tensors(healed)
+            with same_random_state(call.operator, call.kwargs):
+                self._outcomes[key] = outputs_of(call, call.operator(*call.args, **call.kwargs))
+        return self._outcomes[key]
 
     def _is_pointwise(self) -> bool:
         return torch.Tag.pointwise in getattr(self.call.operator, "tags", ()) or self.call.schema.name in _CHOOSING
-
-    def _is_elementwise(self) -> bool:
-        return self._is_pointwise() and self.call.schema.name not in _CHOOSING
 
     def _touched(self, like: Tensor) -> Tensor:
         """The elements at which an input holds a value that is no mask."""
         touched = torch.zeros_like(like, dtype=torch.bool)
         for tensor in tensors_in(self.call.args):
             if (taint := self.taints.get(id(tensor))) is not None:
-                values = self.overwritten.get(id(tensor), tensor)
-                touched |= exact.non_finite(values) & ~exact.non_finite(_healed(values, taint, self.masks))
+                touched |= exact.non_finite(tensor) & ~exact.non_finite(_healed(tensor, taint, self.masks))
         return touched
 
 

@@ -13,18 +13,16 @@ from sapwood.guard.blame.taint import Link, Marks, Origin, Taint, precedence
 
 
 class Collectives:
-    """`links_of` gives the origins of what is non-finite in a tensor. `named` are the storages of the run's state."""
-
-    def __init__(self, marks: Marks, links_of: Callable[[Tensor, Site], list[Link]], named: Container[Any]) -> None:
-        self._marks, self._links_of, self._named = marks, weakref.WeakMethod(links_of), named
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
         self._sent: Link | None = None
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages into which collectives receive
 
-    def sending(self, call: Call) -> None:
+    def sending(self, call: Call, links_of: Callable[[Tensor, Site], list[Link]]) -> None:
         """Note this rank's own fault in the call's last argument with tensors, before the call works on them."""
         sent = [tensors for arg in call.args if (tensors := list(tensors_in(arg)))]
-        self._sent, links_of = None, self._links_of()
-        if sent and links_of is not None and call.schema.name not in ("wait_tensor", "recv_"):
+        self._sent = None
+        if sent and call.schema.name not in ("wait_tensor", "recv_"):
             links = [link for tensor in sent[-1] for link in links_of(tensor, call.site)]
             own = [link for link in links if not link.origin.deliberate or "broadcast" in call.schema.name]
             self._sent = min(own, key=precedence, default=None)
@@ -35,12 +33,12 @@ class Collectives:
         sent = self._sent or Link(Origin("remote", call.index), call.index, call.site, True)
         for tensor in tensors_in(call.args[:1] if call.schema.namespace == "c10d" else result):
             if (values := floating_values(tensor)) is not None:
-                self._marks.write(values, Taint.of(Link(sent.origin, call.index, call.site, sent.nan, sent)))
+                self._marks.write(values, Taint.of(sent.through(call, sent.nan)))
                 self._awaited.add(values.untyped_storage())
 
-    def delivers(self, call: Call) -> bool:
-        """Whether this copy is a backend handing over a collective's result, from memory of its own."""
+    def delivers(self, call: Call, named: Container[Any]) -> bool:
+        """Whether this copy is a backend handing over a collective's result, from a storage that is not `named`."""
         target, source = (floating_values(t) if isinstance(t, Tensor) else None for t in call.args[:2])
         if target is None or source is None or target.untyped_storage() not in self._awaited:
             return False
-        return not self._marks.links(source) and source.untyped_storage() not in self._named
+        return not self._marks.links(source) and source.untyped_storage() not in named

@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -20,31 +20,17 @@ from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import Locator, Site, is_sapwoods, is_torchs
 from sapwood._tensors import dense_values
-from sapwood.guard.blame.attribution import substituted
 from sapwood.guard.blame.healing import Healer, healed_arguments
 from sapwood.guard.blame.taint import Link, Origin
 from sapwood.guard.blame.trace import Trace, traced
 from sapwood.guard.blame.tracker import Blame
-from sapwood.guard.replay.limits import Refused, refused, refused_by_distribution, refused_by_function
-from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.replay.limits import Refusal, Refused, refused, refused_by_distribution, refused_by_function
+from sapwood.guard.replay.replayer import Outcome, Replayer
 from sapwood.guard.step.discovery import attributes
 
 _TORCHS_INDEX_ERROR = re.compile(r"dimension|in self|^Target|^index .* (size|tensor)|^\w+\(\):|is out of range;")
 _MOST_SUSPECTS = 8
 _MOST_LEAVES = 1000
-
-
-@dataclass
-class Refusal:
-    """The call at which a replay raised, or the last before a check in Python did."""
-
-    site: Site
-    index: int
-    call: Call | None = None
-    """With copies of its inputs, if an operator raised."""
-    value: Refused | None = None
-    is_check: bool = False
-    """Whether it was a distribution's check that raised."""
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -103,42 +89,34 @@ def is_alike(error: BaseException | None, live: BaseException) -> bool:
     return type(error) is type(live) and error is not None and _place(error) == _place(live)
 
 
-def find_cause(replayer: Replayer, live: BaseException, *, record: bool) -> tuple[Trace, Refusal | None] | None:
-    """Replay a step that raised. None if it does not raise alike. The trace has a link if a NaN or Inf is the cause.
+def find_cause(replayer: Replayer, live: BaseException, *, record: bool) -> Trace:
+    """Replay a step that raised. The trace is empty if it does not raise alike.
 
-    That is shown by another replay, in which the value is healed where it is born, and the exception stays away.
+    It has a link if a NaN or Inf is the cause. That is shown by another replay, in which the value is healed where it
+    is born, and the exception stays away.
     """
     try:
         return _find_cause(replayer, live, Blame(), record)
     except Exception as error:
         if not _torch.is_out_of_memory(error):
             raise
-    found = _find_cause(replayer, live, Blame(follows=False), False)
-    if found is not None:
-        found[0].is_rough = True
-    return found
+    return _find_cause(replayer, live, Blame(follows=False), record)
 
 
-def _find_cause(
-    replayer: Replayer, live: BaseException, blame: Blame, record: bool
-) -> tuple[Trace, Refusal | None] | None:
+def _find_cause(replayer: Replayer, live: BaseException, blame: Blame, record: bool) -> Trace:
     last = _LastCalls(blame)
     with traced(replayer, blame, [last], record=record) as (tracing, outcome):
-        if outcome.error is not None and _torch.is_out_of_memory(outcome.error):
-            raise MemoryError(str(outcome.error))
-        if not is_alike(outcome.error, live) or outcome.error is None:
-            return None
-        held = [link for value in _variables(outcome.error) for link in _links_of(value, blame, last.refusal.site)]
-        suspects: dict[Origin, Link] = {}
-        for link in (*last.links, *held, *reversed(blame.in_python)):
-            if not link.origin.deliberate or link.origin.mask is not None:  # a mask that has leaked is a fault
-                suspects.setdefault(link.origin, link)
-        traces = [tracing.trace({}, link) for link in list(suspects.values())[:_MOST_SUSPECTS]]
-        nothing, refusal = tracing.trace({}), last.refusal
-        for trace in (*traces, nothing):
-            trace.outcome = outcome
-        if refusal.value is None and (checked := _refused_in_python(outcome.error)):
-            refusal.call, refusal.value, refusal.is_check = None, checked, True
+        if (error := _repeated(outcome, live)) is None:
+            return Trace()
+        trace, refusal = replace(tracing.trace({}), outcome=outcome), last.refusal
+        tensors = (value.detach() for value in _variables(error) if isinstance(value, Tensor))
+        held = [link for tensor in tensors for link in blame.links_of(tensor, refusal.site)]
+        if refusal.value is None and (checked := _refused_in_python(error)):
+            refusal = Refusal(refusal.site, refusal.order, None, checked, is_check=True)
+    suspects: dict[Origin, Link] = {}
+    for link in (*last.links, *held, *reversed(blame.in_python)):
+        if not link.origin.deliberate or link.origin.mask is not None:  # a mask that has leaked is a fault
+            suspects.setdefault(link.origin, link)
 
     def cures(origins: list[Origin]) -> bool:
         return stays_away(origins, False) or stays_away(origins, True)
@@ -146,21 +124,25 @@ def _find_cause(
     def stays_away(origins: list[Origin], from_rows: bool) -> bool:
         healer = Healer(origins, 2 * last.count + 50, from_rows)
         with replayer.run([healer], healed_arguments(replayer.arguments(), origins, from_rows)) as healed:
-            if healed.error is not None and _torch.is_out_of_memory(healed.error):  # which is no cure
-                raise MemoryError(str(healed.error))
-            return not is_alike(healed.error, live)
+            return _repeated(healed, live) is None
 
     # What was refused for its NaN may be refused when healed too: as a matrix of equal rows is, or a sum that is not 1.
     is_sure = isinstance(live, torch.linalg.LinAlgError) and last.is_matrix_bad
     is_sure |= refusal.value is not None and refusal.value.is_non_finite
-    if traces and (is_sure or cures(list(suspects))):
-        alone = (trace for trace, origin in zip(traces, suspects, strict=False) if len(traces) == 1 or cures([origin]))
-        return next(alone, traces[0]), None
+    if suspects and (is_sure or cures(list(suspects))):
+        links = list(suspects.values())[:_MOST_SUSPECTS]
+        link = next((link for link in links if len(links) == 1 or cures([link.origin])), links[0])
+        return replace(trace, link=link, way=tracing.way(each.call for each in link.trail()))
     if refusal.call is None and refusal.value is None:
-        return nothing, _refusing_function(replayer, live)
-    if tracing.recorder is not None and (position := tracing.recorder.position(refusal.index)) is not None:
-        nothing.way = [position]
-    return nothing, refusal
+        return replace(trace, refusal=_refusing_function(replayer, live))
+    return replace(trace, refusal=refusal, way=tracing.way([refusal.order]))
+
+
+def _repeated(outcome: Outcome, live: BaseException) -> BaseException | None:
+    """A replay's exception, if it is the live one. A replay that ran out of memory shows neither this nor a cure."""
+    if outcome.is_out_of_memory:
+        raise MemoryError(str(outcome.error))
+    return outcome.error if is_alike(outcome.error, live) else None
 
 
 def _refusing_function(replayer: Replayer, live: BaseException) -> Refusal | None:
@@ -209,15 +191,14 @@ class _LastCalls(Observer):
         is_floating = all(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors)
         if not (tensors and is_floating) or "linalg" in call.schema.name:
             self._look_at(call)
-        at_same_line = self.refusal.site[2:4] == call.site[2:4]
+        at_same_line = self.refusal.site.place == call.site.place
         if any(tensor.dim() for tensor in tensors) or not at_same_line:
             self.refusal = Refusal(call.site, call.index)
 
     def raised(self, call: Call, error: Exception) -> None:
         self.count = call.index
         self._look_at(call)
-        args, kwargs = substituted((call.args, call.kwargs), _copy)
-        kept = Call(call.index, call.operator, call.schema, args, kwargs, call.site)
+        kept = call.with_tensors(_copy)
         self.refusal = Refusal(call.site, call.index, kept, refused(kept))
 
     def _look_at(self, call: Call) -> None:
@@ -230,10 +211,6 @@ class _LastCalls(Observer):
 def _copy(tensor: Tensor) -> Tensor:
     is_weight = isinstance(tensor, nn.Parameter) or dense_values(tensor) is None
     return tensor.detach() if is_weight else tensor.detach().clone()
-
-
-def _links_of(value: Any, blame: Blame, site: Site) -> list[Link]:
-    return blame.links_of(value.detach(), site) if isinstance(value, Tensor) else []
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

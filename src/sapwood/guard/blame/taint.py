@@ -13,30 +13,23 @@ import torch
 from torch import Tensor
 
 from sapwood._finite import exact
+from sapwood._observe.calls import Call
 from sapwood._observe.sites import Site
+from sapwood.guard.blame.clues import Clues
 
 _labels = itertools.count(1)
 
 
 @dataclass
-class OriginCall:
-    """The call that made non-finite values, with copies of its inputs, and what it made."""
+class OriginCall(Call):
+    """The call that made non-finite values, on copies of its inputs, and what it made."""
 
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    named: dict[str, Any]
     output: Tensor
     born: Tensor
     """Which elements of `output` were born here."""
     position: int
     """Which of the call's floating outputs that is."""
     forward_input: Tensor | None = None
-    lost_eps: float | None = None
-    ignored_label: int | None = None
-    """The `ignore_index` that was every label of a loss a few calls before."""
-    input_made_at: Site | None = None
-    """The latest other line that its inputs came through."""
 
 
 class Rows(NamedTuple):
@@ -51,6 +44,10 @@ class Rows(NamedTuple):
             return None
         return cls(mask.reshape(len(mask), -1).view(torch.uint8).amax(1).nonzero().flatten().tolist(), len(mask))
 
+    def samples(self, count: int) -> list[int]:
+        """Those of `count` samples that the entries point to, if there is one entry, or several, for each."""
+        return [] if self.size % count else sorted({row // (self.size // count) for row in self.bad})
+
 
 @dataclass(eq=False)
 class Origin:
@@ -64,6 +61,7 @@ class Origin:
     site: Site | None = None
     deliberate: bool = False
     call: OriginCall | None = None
+    clues: Clues = field(default_factory=Clues)
     is_large: bool = False
     """Whether it has a call that was not kept."""
     rows: Rows | None = None
@@ -86,6 +84,14 @@ class Link(NamedTuple):
     site: Site | None
     nan: bool
     before: "Link | None" = None
+
+    @classmethod
+    def born(cls, call: Call, nan: bool, **facts: Any) -> "Link":
+        """The first link of a new origin at `call`."""
+        return cls(Origin(call.site.cause_phase, call.index, call.site, **facts), call.index, call.site, nan)
+
+    def through(self, call: Call, nan: bool) -> "Link":
+        return Link(self.origin, call.index, call.site, nan, self)
 
     def trail(self) -> list["Link"]:
         """All links, from the origin to this one."""
@@ -117,24 +123,18 @@ class Taint(NamedTuple):
         return cls(present, labels) if len(present) > 1 else cls.of(min((present or links).values(), key=precedence))
 
 
-class _Mark(NamedTuple):
-    links: dict[int, Link]
-    labels: Tensor | None
-    itemsize: int
-
-
 class Marks:
-    """The taint of each storage, for as long as the storage lives."""
+    """The taint of each storage, for as long as the storage lives. Its labels span the whole storage."""
 
     def __init__(self) -> None:
-        self._marks: weakref.WeakKeyDictionary[Any, _Mark] = weakref.WeakKeyDictionary()
+        self._marks: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
 
     def read(self, tensor: Tensor, values: Tensor) -> Taint | None:
         """The taint of `tensor`, while it held `values`; None if no call of the run left one."""
         mark = self._marks.get(tensor.untyped_storage())
         if mark is None:
             return None
-        if mark.labels is None or not _fits(mark, tensor):
+        if mark.labels is None or not _fits(mark.labels, tensor):
             return Taint.of(min(mark.links.values(), key=precedence))
         return Taint.among(mark.links, _view(mark.labels, tensor), exact.non_finite(values))
 
@@ -149,13 +149,13 @@ class Marks:
         links = taint.links if old is None else old.links | taint.links
         labels = None
         if len(links) > 1 and (tensor.is_contiguous() or 0 not in tensor.stride()):
-            if old is not None and old.labels is not None and _fits(old, tensor):
+            if old is not None and old.labels is not None and _fits(old.labels, tensor):
                 labels = old.labels
             else:
                 elsewhere = next(iter((old or taint).links))
                 labels = torch.full((_capacity(tensor),), elsewhere, dtype=torch.int32, device=tensor.device)
             _view(labels, tensor)[...] = next(iter(taint.links)) if taint.labels is None else taint.labels
-        self._marks[storage] = _Mark(links, labels, tensor.element_size())
+        self._marks[storage] = Taint(links, labels)
 
     def clear(self, tensor: Tensor) -> None:
         """Note that `tensor` has been filled with finite values."""
@@ -171,9 +171,9 @@ def _covers(tensor: Tensor) -> bool:
     return tensor.numel() >= _capacity(tensor)
 
 
-def _fits(mark: _Mark, tensor: Tensor) -> bool:
+def _fits(labels: Tensor, tensor: Tensor) -> bool:
     """Whether the map is in the units of `tensor`. It is not when complex values are viewed as real."""
-    return mark.labels is not None and mark.itemsize == tensor.element_size() and len(mark.labels) == _capacity(tensor)
+    return len(labels) == _capacity(tensor)
 
 
 def _view(labels: Tensor, tensor: Tensor) -> Tensor:

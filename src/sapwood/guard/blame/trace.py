@@ -1,7 +1,7 @@
 """One run under blame, and what it showed."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
 from sapwood.guard.blame.taint import Link, Origin, OriginCall
 from sapwood.guard.blame.tracker import Blame
+from sapwood.guard.replay.limits import Refusal
 from sapwood.guard.replay.replayer import Outcome, Replayer
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.discovery import surroundings, tensors_near
@@ -27,6 +28,8 @@ class Trace:
 
     damage: list[Damage] = field(default_factory=list)
     link: Link | None = None
+    refusal: Refusal | None = None
+    """For a step that raised, and not for a NaN or Inf: the call that did."""
     hidden: dict[Site, Site] = field(default_factory=dict)
     program: Record | None = None
     way: list[int] = field(default_factory=list)
@@ -38,6 +41,10 @@ class Trace:
     is_out_of_memory: bool = False
     """Whether that was still too much."""
 
+    @property
+    def origin(self) -> Origin | None:
+        return self.link and self.link.origin
+
 
 class Tracing:
     """The observers that explain a run: blame, and if asked for, the record of its program."""
@@ -48,22 +55,25 @@ class Tracing:
         inputs += [pair for name, leaf in objects for pair in tensors_near(name, leaf)]
         blame.know(inputs, _named_state(training, step))
         self.blame = blame
-        self.recorder = Recorder(training.roots, *arguments, step) if record else None
+        self.recorder = Recorder(training.roots, *arguments, step) if record and blame.follows else None
         self.observers: list[Observer] = [blame, *filter(None, [self.recorder])]
 
     def close(self) -> None:
         if self.recorder is not None:
             self.recorder.close()
 
-    def trace(self, damaged: DamagedTensors, link: Link | None = None) -> Trace:
-        """The way to `damaged`, or along `link`."""
-        link = link or self.blame.origin_of(damaged)
-        trace = Trace(list(damaged), link, self.blame.hidden)
-        if self.recorder is not None:
-            trace.program = self.recorder.program()
-            positions = [self.recorder.position(each.call) for each in link.trail()] if link else []
-            trace.way = list(dict.fromkeys(position for position in positions if position is not None))
+    def trace(self, damaged: DamagedTensors) -> Trace:
+        """The way to `damaged`."""
+        link = self.blame.origin_of(damaged)
+        trace = Trace(list(damaged), link, hidden=self.blame.hidden, is_rough=not self.blame.follows)
+        trace.program = self.recorder.program() if self.recorder else None
+        trace.way = self.way(each.call for each in link.trail()) if link else []
         return trace
+
+    def way(self, calls: Iterable[int]) -> list[int]:
+        """The positions in the program of the calls with these indices."""
+        positions = map(self.recorder.position, calls) if self.recorder else ()
+        return list(dict.fromkeys(position for position in positions if position is not None))
 
 
 @contextlib.contextmanager
@@ -87,21 +97,21 @@ def find_origin(
     replayer: Replayer, like: Sequence[Damage] | None, arguments: Arguments | None = None, *, record: bool = False
 ) -> Trace:
     """Replay, and follow the damage that is `like` the live step's. Short of memory, try again with less."""
-    for follows in (True, False):
+
+    def attempt(blame: Blame) -> Trace:
         try:
-            with traced(replayer, Blame(follows=follows), (), arguments, record=record and follows) as (run, outcome):
-                trace = run.trace(outcome.like(like))
+            with traced(replayer, blame, (), arguments, record=record) as (tracing, outcome):
+                trace = tracing.trace(outcome.like(like))
             trace.outcome, error = outcome, outcome.error
         except Exception as ours:  # a defect of ours must not hide the fault
-            trace, error = Trace(), ours
-        trace.is_rough = not follows
+            trace, error = Trace(), ours.with_traceback(None)
         if error is not None:
             trace.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
-        trace.is_out_of_memory = error is not None and _torch.is_out_of_memory(error)
-        if not trace.is_out_of_memory:
-            break
-        error = outcome = run = None  # type: ignore[assignment]
-    return trace
+            trace.is_out_of_memory = _torch.is_out_of_memory(error)
+        return trace
+
+    trace = attempt(Blame())
+    return attempt(Blame(follows=False)) if trace.is_out_of_memory else trace
 
 
 def origin_call(replayer: Replayer, origin: Origin) -> OriginCall | None:

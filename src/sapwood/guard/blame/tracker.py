@@ -14,10 +14,10 @@ from sapwood._finite import exact
 from sapwood._finite.exact import NonFiniteKinds, is_non_finite_number
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.sites import Site
-from sapwood._tensors import computable, dense_values, floating_values
-from sapwood.guard.blame.attribution import BORN, Attribution, Causes, outputs_of, substituted
+from sapwood._tensors import computable, dense_values, floating_values, unwrapped
+from sapwood.guard.blame.attribution import BORN, Attribution, outputs_of
+from sapwood.guard.blame.clues import Past
 from sapwood.guard.blame.collectives import Collectives
-from sapwood.guard.blame.lines import Lines
 from sapwood.guard.blame.taint import Link, Marks, Origin, OriginCall, Rows, Taint, precedence
 from sapwood.guard.replay.lockstep import COLLECTIVES
 from sapwood.guard.step.damage import DamagedTensors
@@ -30,11 +30,6 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "foreach_add", "foreac
 _HIDING = {"where", "masked_fill", "masked_select", "index", "index_put", "nan_to_num", "nansum"}
 _MIXING = re.compile(r"mm$|mv$|convolution$|_norm$|rnn_layer$")
 """Operators that no mask goes into, so that a -Inf in their input is bad data."""
-_TAKES_EPS = {"add", "clamp", "clamp_min", "foreach_add"}
-_SMALLEST_HALF = 2.0**-25
-"""Half of the smallest float16. Anything below rounds to 0."""
-_REACH = 8
-"""For how many calls a lost eps is held responsible for a division by zero."""
 
 
 class Blame(Observer):
@@ -50,16 +45,14 @@ class Blame(Observer):
         self.last_origin: Origin | None = None
         self.in_python: list[Link] = []
         """The origins of non-finite numbers and arrays, the latest last."""
-        self._follows, self._until, self._keeps_all = follows, until, keeps_all
+        self.follows, self._until, self._keeps_all = follows, until, keeps_all
         self._marks = Marks()
         self._unlisted: Iterable[tuple[str, Tensor]] = ()
         self._state: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
         self._overwritten: dict[int, Tensor] = {}
         self._losses: list[tuple[int, list[Link]]] = []  # where each backward pass began, and its loss's origins
-        self._lines = Lines()
-        self._collectives = Collectives(self._marks, self.links_of, self._state)
-        self._lost_eps = -math.inf, 0.0
-        self._no_targets = -math.inf, 0
+        self._past = Past()
+        self._collectives = Collectives(self._marks)
 
     def know(self, inputs: Iterable[tuple[str, Any]], state: Iterable[tuple[str, Tensor]]) -> None:
         """`inputs` are the leaves of the run's arguments, and `state` all other tensors with a name.
@@ -95,8 +88,8 @@ class Blame(Observer):
                 self._state[values.untyped_storage()].append((name, values))
         self._unlisted = ()
         if call.schema.namespace in COLLECTIVES:
-            self._collectives.sending(call)
-        elif call.schema.written and not call.schema.is_view and self._follows:
+            self._collectives.sending(call, self.links_of)
+        elif call.schema.written and not call.schema.is_view and self.follows:
             self._overwritten = {id(t): t.detach().clone() for t in call.written() if dense_values(t) is not None}
 
     def after(self, call: Call, result: Any) -> None:
@@ -104,13 +97,13 @@ class Blame(Observer):
         try:
             if call.schema.namespace in COLLECTIVES:
                 self._collectives.received(call, result)
-            elif name == "copy_" and self._collectives.delivers(call):
+            elif name == "copy_" and self._collectives.delivers(call, self._state):
                 pass
             elif name in _UNINITIALISED:  # whatever is read from it and was not written is garbage
-                origin = Origin(_phase(call.site), call.index, call.site)
+                taint = Taint.of(Link.born(call, nan=True))
                 for values in outputs_of(call, result):
-                    self._marks.write(values, Taint.of(Link(origin, call.index, call.site, True)))
-            elif name == "ones_like" and call.site.phase == "backward" and _torch.running_node() is None:
+                    self._marks.write(values, taint)
+            elif call.seeds_backward():
                 self._losses.append((call.index, self.links_of(call.args[0], call.site)))
             elif name == "_local_scalar_dense":
                 self._escaped(call, result)
@@ -120,20 +113,12 @@ class Blame(Observer):
             self._overwritten = {}
 
     def _follow(self, call: Call, outputs: list[Tensor]) -> None:
-        if outputs and outputs[0].dtype is torch.float16:
-            self._note_lost_eps(call)
-        if call.schema.name in ("nll_loss_forward", "nll_loss2d_forward"):
-            named = call.named()
-            if named["target"].numel() and bool((named["target"] == named["ignore_index"]).all()):
-                self._no_targets = call.index, named["ignore_index"]
+        self._past.note(call, outputs)
         found = [exact.find_in(values) for values in outputs]
+        taints: list[Taint | None] = [None] * len(outputs)
         if any(found):
             with torch.no_grad():
-                attribution = Attribution(call, self._overwritten, self._tainted_inputs(call), outputs, self._follows)
-                causes = [attribution.causes(i, kind) if kind else None for i, kind in enumerate(found)]
-                taints = self._label(attribution, causes, found)
-        else:
-            taints = [None] * len(outputs)
+                taints = self._label(self._attribution(call, outputs), found)
         if call.site.op in _HIDING and call.site.phase == "forward":
             self._note_hidden(call, wholly=not any(found))
         for values, taint in zip(outputs, taints, strict=True):
@@ -141,40 +126,41 @@ class Blame(Observer):
                 self._marks.write(values, taint)
             elif call.schema.written:
                 self._marks.clear(values)
-        self._lines.note(call, outputs)
 
-    def _tainted_inputs(self, call: Call) -> dict[int, Taint]:
+    def _attribution(self, call: Call, outputs: list[Tensor]) -> Attribution:
         taints = {}
         named = call.named()
         padded = _torch.padded_with_inf(call.schema.name, named)
         read = [value for name, value in named.items() if name not in call.schema.out and value is not padded]
         for tensor in tensors_in(read if call.schema.name != "lift_fresh" else ()):
-            if id(tensor) not in taints and (place := floating_values(tensor)) is not None:
-                values = floating_values(self._overwritten.get(id(tensor), tensor))
+            earlier = self._earlier(tensor)
+            if id(earlier) not in taints and (place := floating_values(tensor)) is not None:
+                values = floating_values(earlier)
                 if values is not None and (found := exact.find_in(values)):
-                    taints[id(tensor)] = self._taint(place, values, found, call.site)
-        return taints
+                    taints[id(earlier)] = self._taint(place, values, found, call.site)
+        return Attribution(call.with_tensors(self._earlier), taints, outputs, self.follows)
 
-    def _label(
-        self, attribution: Attribution, causes: list[Causes | None], found: list[NonFiniteKinds]
-    ) -> list[Taint | None]:
-        call = attribution.call
+    def _earlier(self, tensor: Tensor) -> Tensor:
+        """An input of the running call, as it was before the call."""
+        return self._overwritten.get(id(tensor), tensor)
+
+    def _label(self, attribution: Attribution, found: list[NonFiniteKinds]) -> list[Taint | None]:
         newborn: Link | None = None
         taints: list[Taint | None] = []
-        for position, (values, cause, kind) in enumerate(zip(attribution.outputs, causes, found, strict=True)):
-            if cause is None:
+        for position, (values, kind) in enumerate(zip(attribution.outputs, found, strict=True)):
+            if not kind:
                 taints.append(None)
                 continue
-            links = {k: Link(h.origin, call.index, call.site, kind.nan, h) for k, h in attribution.links.items()}
-            labels = cause.labels
-            if cause.born is not None:
-                newborn = newborn or self._birth(attribution, position, cause.born)
+            links = {label: link.through(attribution.call, kind.nan) for label, link in attribution.links.items()}
+            labels, born = attribution.causes(position, kind)
+            if born is not None:
+                newborn = newborn or self._birth(attribution, position, born)
                 label = newborn.origin.label
                 links[label] = newborn
                 labels = label if isinstance(labels, int) else labels.masked_fill_(labels == BORN, label)
             if isinstance(labels, Tensor):
                 taints.append(Taint.among(links, labels, exact.non_finite(values)))
-            elif links[labels].origin.deliberate and cause.born is None and self._leaks(attribution, values, kind):
+            elif links[labels].origin.deliberate and born is None and self._leaks(attribution, values, kind):
                 taints.append(Taint.of(self._birth(attribution, position, exact.non_finite(values), leaked=True)))
             else:
                 taints.append(Taint.of(links[labels]))
@@ -195,54 +181,44 @@ class Blame(Observer):
             nan = any(value != value for value in numbers) if numbers else made.nan
             carried = [link for link in self.in_python if link.nan == nan]
             if carried and (nan or made.posinf or not numbers) and not carried[-1].origin.deliberate:
-                return Link(carried[-1].origin, call.index, call.site, made.nan, carried[-1])
+                return carried[-1].through(call, made.nan)
             computed = call.site.op in _ARITHMETIC and not made.could_be_mask and -math.inf not in numbers
             computed |= not numbers and call.site.function is not None  # a custom Function that works in NumPy
             if not (made.nan or computed):
-                return Link(Origin(_phase(call.site), call.index, call.site, True), call.index, call.site, False)
+                return Link.born(call, nan=False, deliberate=True)
 
-        if attribution.masks and not leaked and _MIXING.search(call.schema.name):
-            link = attribution.links[attribution.masks[0]]
-            if link.origin.phase == "input":  # such as the log of a silent spectrum
-                link.origin.deliberate, link.origin.first_use = False, link.origin.first_use or call.site
-                return Link(link.origin, call.index, call.site, made.nan, link)
+        mask = attribution.links[attribution.masks[0]] if attribution.masks else None
+        if mask and mask.origin.phase == "input" and not leaked and _MIXING.search(call.schema.name):
+            mask.origin.deliberate = False  # it is data, such as the log of a silent spectrum
+            mask.origin.first_use = mask.origin.first_use or call.site
+            return mask.through(call, made.nan)
 
-        origin = self.last_origin = Origin(_phase(call.site), call.index, call.site, leaked, rows=Rows.of(born))
-        if attribution.masks:
-            mask = attribution.links[attribution.masks[0]].origin
-            origin.mask = mask.mask or mask  # a mask that has leaked before
+        link = Link.born(call, made.nan, deliberate=leaked, rows=Rows.of(born), clues=self._past.clues(call))
+        origin = self.last_origin = link.origin
+        origin.mask = mask and (mask.origin.mask or mask.origin)  # which may have leaked before
         size = sum(values.nbytes for t in (*tensors_in(call.args), output) if (values := dense_values(t)) is not None)
         origin.is_large = size > _LARGE_BYTES and not self._keeps_all
         if call.index == self._until or not origin.is_large:
             origin.call = self._kept(call, output, born, position)
         if call.index == self._until:
             raise Stop(self)
-        return Link(origin, call.index, call.site, made.nan)
+        return link
 
     def _kept(self, call: Call, output: Tensor, born: Tensor, position: int) -> OriginCall:
-        copies: dict[int, Tensor] = dict(self._overwritten)
+        is_last = call.index == self._until  # a run that ends here will not write to what it has made
 
         def keep(tensor: Tensor) -> Tensor:
-            if id(tensor) not in copies:
-                values = dense_values(tensor)
-                if values is None:
-                    copies[id(tensor)] = torch.zeros_like(tensor)
-                else:  # a run that ends here will not write to what it has made
-                    is_safe = call.index == self._until and self._lines.has_made(values)
-                    copies[id(tensor)] = tensor.detach() if is_safe else tensor.detach().clone()
-            return copies[id(tensor)]
+            if (values := dense_values(tensor)) is None:
+                return torch.zeros_like(tensor)
+            is_copy = any(tensor is earlier for earlier in self._overwritten.values())
+            return tensor.detach() if is_copy or (is_last and self._past.has_made(values)) else tensor.detach().clone()
 
-        args, kwargs, named = substituted((call.args, call.kwargs, call.named()), keep)
-        is_safe = call.index == self._until and (not call.schema.written or self._lines.has_made(output))
-        made = output.detach() if is_safe else output.detach().clone()
-        kept = OriginCall(call.operator, args, kwargs, named, made, born, position)
+        copy, made = call.with_tensors(keep), keep(output)
+        kept = OriginCall(
+            call.index, call.operator, call.schema, copy.args, copy.kwargs, call.site, made, born, position
+        )
         if (node := _torch.running_node()) is not None and (saved := _torch.saved_input(node)) is not None:
-            kept.forward_input = keep(_torch.untransformed(_torch.local(saved)))
-        if call.index - self._lost_eps[0] <= _REACH:
-            kept.lost_eps = self._lost_eps[1]
-        if call.index - self._no_targets[0] <= 2 * _REACH:
-            kept.ignored_label = self._no_targets[1]
-        kept.input_made_at = self._lines.before(call)
+            kept.forward_input = keep(unwrapped(saved))
         return kept
 
     def _taint(self, place: Tensor, values: Tensor, found: NonFiniteKinds, user: Site | None) -> Taint:
@@ -289,16 +265,6 @@ class Blame(Observer):
                         link.origin.meets_a_mask = True
                         if wholly:
                             self.hidden.setdefault(link.origin.site, call.site)
-
-    def _note_lost_eps(self, call: Call) -> None:
-        for name, value in call.named().items():
-            added = (call.site.op in _TAKES_EPS and name != "alpha") or name == "eps"
-            if added and isinstance(value, float) and 0 < value < _SMALLEST_HALF:
-                self._lost_eps = call.index, value
-
-
-def _phase(site: Site) -> str:
-    return "forward" if site.recomputed else site.phase
 
 
 def _outside(origin: Origin, values: Tensor, found: NonFiniteKinds) -> Taint:

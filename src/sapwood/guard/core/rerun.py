@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch, tree
-from sapwood._observe.calls import Call
+from sapwood._observe.calls import Call, substituted
 from sapwood._observe.sites import Site, plain
 from sapwood._text import printable
-from sapwood.guard.blame.attribution import same_random_state, substituted
+from sapwood.guard.blame.attribution import same_random_state
 from sapwood.guard.core.restore import kind
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 

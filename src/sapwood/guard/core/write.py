@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sapwood import _files, _torch, tree
-from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.calls import Call
 from sapwood._ranks import Group, on_any
 from sapwood._state import encoding
 from sapwood._state import file as stored
@@ -168,9 +168,8 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
     frozen = _take_frozen(training, held) if weights == "trainable" else {}
     call, origin = evidence.origin or evidence.refused, None
     if call is not None:
-        named = call.named() if isinstance(call, Call) else call.named
-        origin = {"operator": str(call.operator), "args": call.args, "kwargs": call.kwargs, "named": named}
-        origin["devices"] = [str(tensor.device) for tensor in tensors_in((call.args, tuple(call.kwargs.values())))]
+        origin = {"operator": str(call.operator), "args": call.args, "kwargs": call.kwargs, "named": call.named()}
+        origin["devices"] = [str(tensor.device) for tensor in call.tensors()]
     forward_input = evidence.origin.forward_input if evidence.origin else None
     names = {id(parameter): name for name, parameter in training.named_parameters()}
     in_models = {id(parameter) for model in training.models for parameter in model.parameters()}

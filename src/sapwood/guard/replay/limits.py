@@ -14,11 +14,14 @@ from torch.distributions import Distribution, constraints
 
 from sapwood._finite import exact
 from sapwood._observe.calls import Call, Observer
+from sapwood._observe.sites import Site, plain
 from sapwood._text import counted
 
 _BY_DIM = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
 _BY_DIM |= {"index_reduce"}
 _CLASSES = {"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"}
+_SAFE_ON_A_DEVICE = {"pack_padded_sequence", "linalg_check_errors"}
+"""Operators that torch checks on the host."""
 _TABLES = {"embedding", "embedding_bag", "embedding_bag_forward_only", "embedding_renorm"}
 
 
@@ -36,13 +39,25 @@ class Refused(NamedTuple):
         return bool(exact.find([self.values[self.bad]])[0])
 
 
+class Refusal(NamedTuple):
+    """The call at which a replay raised, or the last before a check in Python did."""
+
+    site: Site
+    order: int
+    call: Call | None = None
+    """With copies of its inputs, if an operator raised."""
+    value: Refused | None = None
+    is_check: bool = False
+    """Whether it was a distribution's check that raised."""
+
+
 def refused(call: Call) -> Refused | None:
     """What this call is sure to refuse."""
     if call.schema.namespace != "aten":
         return None
     named = dict.fromkeys(call.schema.arguments) | call.named()
     try:
-        found = [r for r in _limits(call.schema.name.strip("_"), named) if exact.anywhere(r.bad.contiguous())]
+        found = [r for r in _limits(plain(call.schema.name), named) if exact.anywhere(r.bad.contiguous())]
     except (IndexError, KeyError, TypeError):  # the call is wrong in its form, which torch will say
         return None
     return found[0] if found else None
@@ -89,7 +104,7 @@ class CheckBeforeLaunch(Observer):
     def before(self, call: Call) -> None:
         first = call.args[0] if call.args else None
         is_remote = isinstance(first, Tensor) and first.device.type not in ("cpu", "meta")
-        if is_remote and "pack_padded" not in call.schema.name and (found := refused(call)):  # torch checks that one
+        if is_remote and plain(call.schema.name) not in _SAFE_ON_A_DEVICE and (found := refused(call)):
             kind = RuntimeError if found.values.is_floating_point() else IndexError
             value = found.values[found.bad].flatten()[0].item()
             raise kind(f"{call.site.op}: {found.noun} {value} is out of range; {found.limit}")
@@ -133,9 +148,13 @@ def _limits(op: str, named: dict[str, Any]) -> list[Refused]:
     if op in ("normal", "poisson") and isinstance(size := named.get("std" if op == "normal" else "self"), Tensor):
         return [Refused("standard deviation" if op == "normal" else "rate", size, ~(size >= 0), "it must be 0 or more")]
     if op == "pack_padded_sequence":
-        return [
-            Refused("length", named["lengths"], named["lengths"] <= 0, "it must be 1 or more", "drop empty samples")
-        ]
+        lengths = named["lengths"]
+        return [Refused("length", lengths, lengths <= 0, "it must be 1 or more", "drop empty samples")]
+    if op == "linalg_check_errors" and re.search("cholesky|inv|solve|lu", named["api_name"]):
+        info, fix = named["info"], "add a small multiple of the identity"
+        if "cholesky" in named["api_name"]:
+            return [Refused("matrix", info, info != 0, "not positive-definite", fix)]
+        return [Refused("matrix", info, info != 0, "singular", f"{fix}, or use lstsq")]
     return []
 
 

@@ -40,6 +40,7 @@ _LOW_SCALE = 2.0**-16
 
 _ONE_AT_A_TIME = threading.RLock()
 """A replay changes what all threads share: the random state, and the filters of warnings."""
+_NOTHING = contextlib.nullcontext()
 
 
 class _Replaying(threading.local):
@@ -67,6 +68,10 @@ class Outcome:
     layouts: Layouts = field(default_factory=Layouts)
     written: set[int] = field(default_factory=set)
     """The ids of the parameters that the step changed by itself. It is known once the replay has been undone."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.error is not None and _torch.is_out_of_memory(self.error)
 
     def like(self, live: Sequence[Damage] | None) -> DamagedTensors:
         """The damage that is also among `live`. A gradient with no name may be any."""
@@ -108,15 +113,13 @@ class Replayer:
 
     @classmethod
     def of(cls, record: StepRecord) -> "Replayer":
-        verdict = record.verdict
-        stop_at = None
-        if isinstance(verdict, Fault) and (verdict.stopped or verdict.error is not None):
-            stop_at = record.reached + (not verdict.stopped) or None
-        overflowed = isinstance(verdict, Overflow) or getattr(verdict, "overflowed", False)
+        fault = record.verdict if isinstance(record.verdict, Fault) else Fault()
         begun = record.training, record.source.rerun(), record.results, record.start, record.gradients
-        return cls(
-            *begun, record.snapshot is None, stop_at, overflowed, record.group, True, getattr(verdict, "error", None)
-        )
+        replayer = cls(*begun, hold=record.snapshot is None, group=record.group, live_error=fault.error)
+        replayer.overflowed = isinstance(record.verdict, Overflow) or getattr(record.verdict, "overflowed", False)
+        if fault.stopped or fault.error is not None:
+            replayer.stop_at = record.reached + (not fault.stopped) or None
+        return replayer
 
     def arguments(self, other: Arguments | None = None) -> Arguments:
         """Copies of the step's arguments, or of `other` ones, for one run."""
@@ -142,43 +145,25 @@ class Replayer:
         self,
         observers: Sequence[Observer] = (),
         arguments: Arguments | None = None,
-        around: AbstractContextManager[Any] | None = None,
+        around: AbstractContextManager[Any] = _NOTHING,
         *,
         compiled: bool = False,
+        along: bool = False,
     ) -> Iterator[Outcome]:
         """Replay inside `around`, and give the outcome while its tensors are as the replay left them.
 
-        With `compiled` the step runs as it did live, and no observer sees it.
+        With `compiled` the step runs as it did live, and no observer sees it. Other ranks are asked to take part,
+        unless this one only runs `along` with them.
         """
-        on_any(self.group, True)
-        with self._run(observers, arguments, around, compiled) as outcome:
-            yield outcome
-
-    def run_along(self) -> None:
-        """Take part in a replay that another rank has asked for."""
-        with contextlib.suppress(Exception), self._run((), None, None, False):
-            pass
-
-    @functools.cached_property
-    def _others(self) -> Others:
-        return Others()
-
-    @contextlib.contextmanager
-    def _run(
-        self,
-        observers: Sequence[Observer],
-        arguments: Arguments | None,
-        around: AbstractContextManager[Any] | None,
-        compiled: bool,
-    ) -> Iterator[Outcome]:
+        if not along:
+            on_any(self.group, True)
         training, lockstep, outcome = self.training, Lockstep(self.group), Outcome()
         with contextlib.ExitStack() as undoing:
             undoing.callback(lockstep.end)
             args, kwargs = arguments = arguments or self.arguments()
             index = undoing.enter_context(self.rewound())
             scratch = [tensor for record in index.sharded for tensor in _torch.gathered_tensors(record)]
-            writes = CopyOnWrite(scratch, self._others.gradients())
-            writes.leave_gradients_of(index.parameters)
+            writes = CopyOnWrite(scratch, self._others.gradients(), index.parameters)
             weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
             gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed, self.ends_at_backward)
             undoing.enter_context(self._others.kept(gate.optimizers))
@@ -192,21 +177,15 @@ class Replayer:
             undoing.callback(watcher.locator.close)
             result = None
             try:
-                with contextlib.ExitStack() as running:
-                    for context in (
-                        _isolated(index, outcome, compiled),
-                        gate.installed(),
-                        around,
-                        None if compiled else watcher,
-                    ):
-                        running.enter_context(context or contextlib.nullcontext())
+                seeing = _NOTHING if compiled else watcher
+                with _isolated(index, outcome, compiled), gate.installed(), around, seeing:
                     result = self.rerun.step(*args, **kwargs)
             except Stop:
                 _torch.recover_fsdp(index.modules)
             except (Exception, SystemExit, Abandoned) as error:
                 _torch.recover_fsdp(index.modules)
                 outcome.error = error
-                _release_frames(self.live_error if _torch.is_out_of_memory(error) else None)
+                _release_frames(self.live_error if outcome.is_out_of_memory else None)
             lockstep.end()
             self.needs_others &= lockstep.saw_collective or outcome.error is not None or compiled
             outcome.compiled = watcher.locator.compiled
@@ -219,6 +198,10 @@ class Replayer:
             finally:
                 outcome.damaged = dict.fromkeys(outcome.damaged)
                 _release_frames(outcome.error)
+
+    @functools.cached_property
+    def _others(self) -> Others:
+        return Others()
 
     def _damage(self, gate: ReplayGate, result: Any, arguments: Arguments) -> DamagedTensors:
         training, index = self.training, gate.index
@@ -236,7 +219,8 @@ def assist(group: Group | None, replayer: Replayer | None) -> None:
     """Replay this rank's own step for as long as any other rank is replaying."""
     while on_any(group, False)[0]:
         if replayer is not None and replayer.needs_others:
-            replayer.run_along()
+            with contextlib.suppress(Exception), replayer.run(along=True):
+                pass
         else:
             Lockstep(group).end()
 

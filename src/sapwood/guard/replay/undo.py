@@ -22,14 +22,20 @@ class CopyOnWrite(Observer):
     """Copies any tensor from before the run when the run is about to write to it, and sets older gradients aside.
 
     So a replay that ends before the update copies no weights. The memory of the `scratch` tensors is not looked after.
-    `earlier` has gradients by their tensor's id, since a step may drop one before any operator shows that tensor.
+    `earlier` has gradients by their tensor's id, since a step may drop one before any operator shows that tensor. The
+    gradients of the `own` parameters are left to the caller.
     """
 
-    def __init__(self, scratch: Iterable[Tensor] = (), earlier: dict[int, Tensor | None] | None = None) -> None:
+    def __init__(
+        self,
+        scratch: Iterable[Tensor] = (),
+        earlier: dict[int, Tensor | None] | None = None,
+        own: Iterable[Tensor] = (),
+    ) -> None:
         self._earlier = earlier or {}
         self._new: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in scratch)
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
-        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {id(p): (p, None) for p in own}
 
     def before(self, call: Call) -> None:
         for tensor in tensors_in(call.args):
@@ -62,9 +68,6 @@ class CopyOnWrite(Observer):
     def put_gradients_back(self) -> None:
         for tensor, gradient in self._gradients.values():
             tensor.grad = gradient
-
-    def leave_gradients_of(self, parameters: Iterable[Tensor]) -> None:
-        self._gradients |= {id(parameter): (parameter, None) for parameter in parameters}
 
     def _set_gradient_aside(self, leaf: Tensor) -> None:
         if (values := dense_values(leaf)) is not None and values.untyped_storage() not in self._new:

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,7 @@ from sapwood.guard.step.snapshots import WeightSnapshot
 from sapwood.guard.step.training import Training
 
 
+@dataclass
 class ReplayGate(Observer):
     """Ends a replay at bad gradients, or before update number `stop_at`, counted from 1.
 
@@ -29,23 +31,19 @@ class ReplayGate(Observer):
     `ends_at_backward`, the replay ends where its first backward pass begins.
     """
 
-    def __init__(
-        self,
-        training: Training,
-        index: ModelIndex,
-        writes: CopyOnWrite,
-        hold: bool,
-        stop_at: int | None,
-        scaled: bool,
-        ends_at_backward: bool,
-    ) -> None:
-        self.training, self.index, self.writes = training, index, writes
-        self.hold, self.stop_at, self.scaled = hold, stop_at, scaled
+    training: Training
+    index: ModelIndex
+    writes: CopyOnWrite
+    hold: bool
+    stop_at: int | None
+    scaled: bool
+    ends_at_backward: bool
+
+    def __post_init__(self) -> None:
         self.damaged: DamagedTensors = {}
         self.losses: list[Tensor] = []
         self.reached = 0
-        self.ends_at_backward = ends_at_backward
-        self.optimizers = set(training.optimizers)
+        self.optimizers = set(self.training.optimizers)
         """These, and every other that has been stepped."""
         self._thread = threading.get_ident()
         self._left_out: dict[Optimizer, tuple[int, WeightSnapshot, list[tuple[Tensor, Tensor]]]] = {}
@@ -62,8 +60,8 @@ class ReplayGate(Observer):
     def before(self, call: Call) -> None:
         if self.ends_at_backward and call.site.phase == "backward":
             raise Stop(self)
-        if call.schema.name == "ones_like" and call.site.phase == "backward" and _torch.running_node() is None:
-            self.losses.append(call.args[0].detach())  # the seed of a backward pass
+        if call.seeds_backward():
+            self.losses.append(call.args[0].detach())
         elif self.scaled and call.site.op == "amp_foreach_non_finite_check_and_unscale":
             self._read(gradients_of(self.index.parameters))
             if self.stop_at == 0:

@@ -37,7 +37,7 @@ def tried(replayer: Replayer, site: Site, changes: Sequence[Change], live: Seque
         trial = _Trial(change.site or site, change, replayer)
         with replayer.run(around=trial.applied()) as outcome:
             works = outcome.error is None and all(d.kind == "result" and d not in live for d in outcome.damaged)
-        if not trial.took_effect or (outcome.error and _torch.is_out_of_memory(outcome.error)):
+        if not trial.took_effect or outcome.is_out_of_memory:
             untried.append(change.text)
         elif works:
             return f"{change.text}; tried: the step is then finite"
@@ -69,7 +69,7 @@ class _Trial(TorchFunctionMode):
                 return _torch.redispatch(function, types, args, kwargs)
         frame = users_frame(sys._getframe(1))
         place = frame and (frame.f_code.co_filename, frame.f_lineno)
-        if self.change.rewrite is not None and place == (self.site.file, self.site.line):
+        if self.change.rewrite is not None and place == self.site.place:
             name = function.__name__.strip("_").removeprefix("special_").replace("arc", "a")
             result = self.change.rewrite(_SYNONYMS.get(name, name), function, args, kwargs or {})
             if result is not NotImplemented:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from sapwood._finite import exact
-from sapwood._observe.calls import tensors_in
-from sapwood._observe.sites import Site, plain
+from sapwood._observe.sites import plain
 from sapwood._tensors import computable, floating_values
-from sapwood.guard.blame.taint import OriginCall
+from sapwood.guard.blame.taint import Origin, OriginCall
 from sapwood.guard.report import rewrites
 from sapwood.guard.report.advice import Change
-from sapwood.guard.report.places import first_indices, number, positions, quote
+from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
 from sapwood.guard.report.rewrites import clamping, epsilons
+from sapwood.program.render.listing import file_and_line
 
 _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the value or the slope is infinite
     **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10"), (0, None)),
@@ -48,38 +48,36 @@ class Explanation(NamedTuple):
 
 @dataclass
 class Facts:
-    """An origin's call, with the text of its source line, and the place that masked its values out, if one did."""
+    """An origin's call, with the place that masked its values out, if one did."""
 
-    site: Site
+    origin: Origin
     call: OriginCall
-    source: str
     hidden_at: str | None
-    mask_at: str | None
-    mask_site: Site | None
 
     def __post_init__(self) -> None:
-        self.op = self.site.op
-        self.operator = plain(self.call.operator.__name__.partition(".")[0])
-        self.backward = self.site.phase == "backward" and not self.site.recomputed
-        shown = self.call.born
-        self.is_far_outside = (far := self._far_outside()) is not None and exact.anywhere(far)
-        if self.is_far_outside and far is not None:
-            shown = far
+        self.site, self.clues, self.named = self.call.site, self.origin.clues, self.call.named()
+        self.op, self.operator, self.dtype = self.site.op, plain(self.call.schema.name), self.call.output.dtype
+        self.backward = self.site.cause_phase == "backward"
+        far = self._far_outside()
+        self.is_far_outside = far is not None
+        shown = self.call.born if far is None else far
         self.index = first_indices(shown)[0] if exact.anywhere(shown) else ()
         self.where = positions(shown)
         self.made = self.value(self.call.output)
-        self.tensors = [t for t in tensors_in(list(self.call.named.values())) if floating_values(t) is not None]
+        self.is_nan = self.made != self.made
+        self.tensors = [t for t in self.call.tensors() if floating_values(t) is not None]
 
     def _far_outside(self) -> Tensor | None:
         """The bad elements whose input lies further outside the operator's domain than rounding could put it."""
-        operand = self.call.named.get("self")
+        operand = self.named.get("self")
         if self.backward or self.op not in _DOMAINS or not isinstance(operand, Tensor) or operand.is_complex():
             return None
-        (low, high), slack = _DOMAINS[self.op], max(1e-3, 8 * torch.finfo(self.call.output.dtype).eps)
+        (low, high), slack = _DOMAINS[self.op], max(1e-3, 8 * torch.finfo(self.dtype).eps)
         far = operand < (low or 0) - slack
         if high is not None:
             far |= operand > high + slack
-        return (far & self.call.born).contiguous()
+        far = (far & self.call.born).contiguous()
+        return far if exact.anywhere(far) else None
 
     def value(self, argument: Any) -> Any:
         """What an argument holds at the first bad element; None if it has no such element."""
@@ -93,31 +91,32 @@ class Facts:
             return None
 
     def argument(self, name: str) -> Any:
-        return self.value(self.call.named.get(name))
+        return self.value(self.named.get(name))
 
     def clamped(self, because: str) -> Explanation:
         """With the advice to clamp the operand, in the words of the user's line as far as that shows them."""
         low, high = _DOMAINS[self.op]
         bound = {0: "eps", None: ""}.get(low, f"{low} + eps")
         clamp = f"clamp_min({bound})" if high is None else f"clamp({bound}, {high} - eps)"
-        name = r"([A-Za-z_][\w.]*)"
-        calls = re.findall(rf"{name}\.{self.op}_?\(", self.source)
-        operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", self.source)
+        name, source = r"([A-Za-z_][\w.]*)", "".join(quote(*self.site.place))
+        calls = re.findall(rf"{name}\.{self.op}_?\(", source)
+        operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", source)
         call = f"{operands[0] if operands else 'x'}.{clamp}.{self.op}({'...' if self.op == 'pow' else ''})"
         changes = [
             Change(f"{call} with eps = {eps:g}", clamping(self.op, (low or 0) + eps, high and high - eps))
-            for eps in epsilons(self.call.output.dtype, high or low or 0)
+            for eps in epsilons(self.dtype, high or low or 0)
         ]
-        is_rounded = self.call.output.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
+        is_rounded = self.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
         return Explanation(because, None, changes[:1] + [_IN_FLOAT32] * is_rounded + changes[1:])
 
     def where_input_is_made(self) -> str:
-        made = self.call.input_made_at
-        return next((f"at {line}" for line in (quote(made.file, made.line) if made else ())), "where its input is made")
+        made = self.clues.input_made_at
+        return next((f"at {line}" for line in (quote(*made.place) if made else ())), "where its input is made")
 
 
 def explain(facts: Facts) -> Explanation:
-    return next(explanation for rule in _RULES if (explanation := rule(facts)) is not None)
+    rules = _behind_where, _lost_eps, _edge, _mask, _no_targets, _too_few, _division, _domain, _overflow
+    return next(filter(None, (rule(facts) for rule in rules)), None) or _inputs(facts)
 
 
 def _behind_where(f: Facts) -> Explanation | None:
@@ -135,10 +134,10 @@ def _behind_where(f: Facts) -> Explanation | None:
 
 def _lost_eps(f: Facts) -> Explanation | None:
     divisor = f.argument(_DIVISORS.get(f.operator, "self"))
-    if f.call.lost_eps is None or f.call.output.dtype is not torch.float16 or (divisor and "fused" not in f.operator):
+    if f.clues.lost_eps is None or f.dtype is not torch.float16 or (divisor and "fused" not in f.operator):
         return None
     cause = _division(f) or _domain(f) or _inputs(f)
-    because = f"eps = {f.call.lost_eps:g} rounds to 0 in float16, so {cause.because}"
+    because = f"eps = {f.clues.lost_eps:g} rounds to 0 in float16, so {cause.because}"
     if f.site.phase != "optimizer":
         return Explanation(because, None, [_IN_FLOAT32, *cause.changes])
     fix = "keep the weights in float32 and use autocast"
@@ -173,19 +172,19 @@ def _edge(f: Facts) -> Explanation | None:
 
 
 def _mask(f: Facts) -> Explanation | None:
-    if f.mask_at is None:
+    if (written := f.origin.mask) is None:
         return None
-    mask = f"the mask from {f.mask_at}"
-    finite = Change(_FINITE_MASK, f.mask_site and rewrites.with_finite_mask, site=f.mask_site)
-    dim = f.call.named.get("dim") if "softmax" in f.op else -1 if f.operator == "sub" else None
+    mask = f"the mask from {file_and_line(*written.site.place) if written.site else name_of_leaf(written)}"
+    finite = Change(_FINITE_MASK, written.site and rewrites.with_finite_mask, site=written.site)
+    dim = f.named.get("dim") if "softmax" in f.op else -1 if f.operator == "sub" else None
     is_whole_row = isinstance(dim, int) and f.call.born.dim() > 0 and f.call.born.all(dim).any()
-    if is_whole_row and not f.backward and ("softmax" in f.op or _is_one_a_row(f.call.named["other"])):
+    if is_whole_row and not f.backward and ("softmax" in f.op or _is_one_a_row(f.named["other"])):
         return Explanation(
             f"a row was fully masked: every value along dim {dim} was -Inf{positions(f.call.born.all(dim))} ({mask})",
             "leave one position of each row unmasked",
             [dataclasses.replace(finite, text=f"if the row is only padding, {_FINITE_MASK}")],
         )
-    if f.made == f.made:
+    if not f.is_nan:
         return Explanation(f"it took in a masked value ({mask})", "keep masked positions out of the targets and sums")
     sign = {"mul": "*", "sub": "-", "add": "+", "div": "/"}.get(f.operator)
     computed = f"{number(f.argument('self'))} {sign} {number(f.argument('other'))}" if sign else "with an Inf"
@@ -195,13 +194,12 @@ def _mask(f: Facts) -> Explanation | None:
     )
 
 
-def _empty_mean(f: Facts) -> Explanation | None:
-    if f.op.startswith("nll_loss") and f.made != f.made and f.call.output.dim() == 0:
-        target, ignored = f.call.named["target"], f.call.named.get("ignore_index", -100)
+def _no_targets(f: Facts) -> Explanation | None:
+    if f.op.startswith("nll_loss") and f.is_nan and f.call.output.dim() == 0:
+        target, ignored = f.named["target"], f.named.get("ignore_index", -100)
         if (target != ignored).any():
-            return Explanation(
-                "it divided by the sum of its labels' class weights, which is 0", "look at those weights"
-            )
+            because = "it divided by the sum of its labels' class weights, which is 0"
+            return Explanation(because, "look at those weights")
         why = f"every label is {ignored} (ignore_index)" if target.numel() else "the batch was empty"
         fix = 'reduction="sum", divided by the number of targets clamped to at least 1'
         return Explanation(
@@ -209,13 +207,14 @@ def _empty_mean(f: Facts) -> Explanation | None:
             _FIND_TARGETS,
             [Change(f"if that is expected, use {fix}", rewrites.as_sum_over_count)],
         )
-    if f.call.ignored_label is not None and f.made != f.made and (division := _division(f)):
-        because = f"{division.because}, just after a loss in which every label is {f.call.ignored_label} (ignore_index)"
-        return Explanation(because, _FIND_TARGETS, division.changes)
-    if f.op.startswith("weight_norm") and not f.backward and f.made != f.made and not f.argument("v"):
-        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
-        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
-    first = f.call.named.get("self")
+    if f.clues.ignored_label is not None and f.is_nan and (division := _division(f)):
+        loss = f"a loss in which every label is {f.clues.ignored_label} (ignore_index)"
+        return Explanation(f"{division.because}, just after {loss}", _FIND_TARGETS, division.changes)
+    return None
+
+
+def _too_few(f: Facts) -> Explanation | None:
+    first = f.named.get("self")
     if f.backward or not isinstance(first, Tensor):
         return None
     if f.op in _MEANS and first.numel() == 0:
@@ -230,30 +229,33 @@ def _empty_mean(f: Facts) -> Explanation | None:
 
 
 def _division(f: Facts) -> Explanation | None:
+    if f.op.startswith("weight_norm") and not f.backward and f.is_nan and not f.argument("v"):
+        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
+        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
     name = _DIVISORS.get(f.operator)
     if f.argument(name or "self") != 0 or not (name or f.operator == "reciprocal"):
         return None
     dividend = 1 if name is None else f.argument("tensor1" if name == "tensor2" else "self")
     because = f"it computed {number(dividend)}/0{f.where}"
-    divisor = f.call.named.get(name or "self")
+    divisor = f.named.get(name or "self")
     if (f.backward and f.op != "div") or not isinstance(divisor, Tensor):
         return Explanation(because)
     if not divisor.is_complex() and bool((divisor < 0).any()):  # a clamp would change those
         return Explanation(because, "leave out the terms whose divisor is 0")
     changes = [
         Change(f"keep the divisor from 0: x / divisor.clamp_min(eps) with eps = {eps:g}", clamping("div", eps, None))
-        for eps in epsilons(f.call.output.dtype, 0)
+        for eps in epsilons(f.dtype, 0)
     ]
     return Explanation(because, None, changes)
 
 
 def _outside_domain(f: Facts) -> str | None:
     at = f.argument("self")
-    if f.backward or f.op not in _DOMAINS or at is None or (f.op == "pow" and f.made == f.made and at != 0):
+    if f.backward or f.op not in _DOMAINS or at is None or (f.op == "pow" and not f.is_nan and at != 0):
         return None
     shown = next((t for digits in (3, 9) if (t := number(at, digits)) not in map(str, _DOMAINS[f.op])), number(at))
     op = f"a power of {number(f.argument('exponent'))}" if f.op == "pow" else f.op
-    return f"its input was {shown}{f.where}, where {op} is {'undefined' if f.made != f.made else 'infinite'}"
+    return f"its input was {shown}{f.where}, where {op} is {'undefined' if f.is_nan else 'infinite'}"
 
 
 def _domain(f: Facts) -> Explanation | None:
@@ -266,11 +268,10 @@ def _domain(f: Facts) -> Explanation | None:
 
 
 def _overflow(f: Facts) -> Explanation | None:
-    if f.made != f.made or not f.tensors or f.operator == "lift_fresh" or "ctc" in f.op:
+    if f.is_nan or not f.tensors or f.operator == "lift_fresh" or "ctc" in f.op:
         return None
-    if any(isinstance(value, float) and math.isinf(value) for value in f.call.named.values()):
+    if any(isinstance(value, float) and math.isinf(value) for value in f.named.values()):
         return None
-    dtype = f.call.output.dtype
     largest = max(_largest(tensor) for tensor in f.tensors)
     here = [f.value(tensor) for tensor in f.tensors] if torch.Tag.pointwise in f.call.operator.tags else []
     if 0 in here or "linalg" in f.operator or (largest <= 1 and "div" not in f.operator):  # a pole, then
@@ -279,12 +280,12 @@ def _overflow(f: Facts) -> Explanation | None:
     inputs = f"its inputs reached {number(largest)}" if at is None else f"its input was {number(at)}"
     if f.backward and at is not None:  # which is no value that the user's line has seen
         inputs = f"the derivative took {f.operator}({number(at)})"
-    name = str(dtype).removeprefix("torch.")
-    limit = torch.finfo(dtype).max
+    name = str(f.dtype).removeprefix("torch.")
+    limit = torch.finfo(f.dtype).max
     because = f"the result overflowed {name} (largest value {number(limit)}){f.where}; {inputs}"
-    if dtype is torch.float16 and f.backward:
+    if f.dtype is torch.float16 and f.backward:
         return Explanation(because, "bfloat16, or a lower loss scale")
-    if dtype is torch.float16:
+    if f.dtype is torch.float16:
         change = Change("run this line in float32, under torch.autocast(device, enabled=False)", rewrites.in_float32)
         return Explanation(because, "use bfloat16", [change])
     if f.operator == "exp":
@@ -298,7 +299,7 @@ def _inputs(f: Facts) -> Explanation:
     if f.operator == "lift_fresh":
         return Explanation(f"{made}{f.where} came from Python or NumPy code")
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
-        values = [number(value) for value in map(f.value, f.call.named.values()) if value is not None]
+        values = [number(value) for value in map(f.value, f.named.values()) if value is not None]
         return Explanation(f"{f.operator}({', '.join(values)}) gave {made}{f.where}")
     if "slogdet" in f.operator and f.made == -math.inf:
         because = f"the matrix{f.where} is singular, so the log of its determinant is -Inf"
@@ -322,16 +323,3 @@ def _is_one_a_row(value: Any) -> bool:
 def _largest(tensor: Tensor) -> float:
     values = floating_values(tensor)
     return 0.0 if values is None else computable(values).abs().nan_to_num(0, 0, 0).max().item()
-
-
-_RULES: list[Callable[[Facts], Explanation | None]] = [
-    _behind_where,
-    _lost_eps,
-    _edge,
-    _mask,
-    _empty_mean,
-    _division,
-    _domain,
-    _overflow,
-    _inputs,
-]

@@ -8,10 +8,8 @@ from typing import Any
 
 from sapwood._observe.sites import is_users
 from sapwood._text import printable
-from sapwood.guard.blame.raised import Refusal
-from sapwood.guard.blame.taint import Rows
 from sapwood.guard.finding import Finding
-from sapwood.guard.replay.limits import Refused
+from sapwood.guard.replay.limits import Refusal, Refused
 from sapwood.guard.report import wording
 from sapwood.guard.report.places import first_indices, number, positions, quote
 
@@ -37,7 +35,7 @@ def summary(error: BaseException) -> str:
 
 def with_refusal(finding: Finding, refusal: Refusal, error: BaseException) -> Finding:
     """`finding`, naming the call that refused a value."""
-    value, site = _value_of(refusal), refusal.site
+    value, site = refusal.value, refusal.site
     if value is None:
         because, fix = f"it raised {summary(error)}", None
     elif value.noun == "matrix":
@@ -46,7 +44,7 @@ def with_refusal(finding: Finding, refusal: Refusal, error: BaseException) -> Fi
         because, fix = f"{value.noun}{_shown(value)}{positions(value.bad)}; {value.limit}", value.fix
     if refusal.call is not None and site.op == "linalg_check_errors":
         site = site._replace(op=refusal.call.args[1].removeprefix("torch.").replace(".", "_"))
-    phase: Any = "forward" if site.recomputed else site.phase
+    phase: Any = site.cause_phase
     place = wording.at_site(site)
     if refusal.is_check and value is not None:
         place["origin"] = place["origin"].replace(site.op, f"the check of {value.noun}", 1)
@@ -63,30 +61,9 @@ def _shown(value: Refused) -> str:
     return f" is {text}" if "'s" in value.noun else f" {text}"
 
 
-def rows_of(refusal: Refusal) -> Rows | None:
-    value = _value_of(refusal)
-    return value and Rows.of(value.bad.contiguous())
-
-
-def is_understood(refusal: Refusal) -> bool:
-    return _value_of(refusal) is not None
-
-
 def unexplained(finding: Finding, error: BaseException) -> Finding:
     """`finding`, with no more than the place where the exception was raised."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code)]
     file, line = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else (None, None)
     origin = "an exception, for which no NaN, Inf or refused value was found"
     return dataclasses.replace(finding, file=file, line=line, origin=origin, source=quote(file, line))
-
-
-def _value_of(refusal: Refusal) -> Refused | None:
-    call = refusal.call
-    if refusal.value is not None or call is None or call.site.op != "linalg_check_errors":
-        return refusal.value
-    info, name = call.args[:2]
-    if "cholesky" in name:
-        return Refused("matrix", info, info != 0, "not positive-definite", "add a small multiple of the identity")
-    if any(word in name for word in ("inv", "solve", "lu")):
-        return Refused("matrix", info, info != 0, "singular", "add a small multiple of the identity, or use lstsq")
-    return None

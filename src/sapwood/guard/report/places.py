@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood.guard.blame.taint import Origin
 from sapwood.program.render.listing import file_and_line
 
 _SHOWN = 3
@@ -45,3 +46,9 @@ def number(value: Any, digits: int = 5) -> str:
 def quote(file: str | None, line: int | None) -> tuple[str, ...]:
     """A source line as the report shows it, if there is one."""
     return (f"{file_and_line(file, line)}   {linecache.getline(file, line).strip()}".rstrip(),) if file and line else ()
+
+
+def name_of_leaf(origin: Origin) -> str:
+    if origin.phase != "input":
+        return origin.leaf or "outside the step"
+    return f"the {'argument' if str(origin.leaf).isdigit() else 'input'} {origin.leaf}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood._finite import exact
-from sapwood.guard.blame.attribution import substituted
+from sapwood._observe.calls import substituted
 
 Function = Callable[..., Any]
 Rewrite = Callable[[str, Function, tuple[Any, ...], dict[str, Any]], Any]

@@ -16,7 +16,7 @@ from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.report import rewrites
 from sapwood.guard.report.advice import Change
 from sapwood.guard.report.causes import Explanation, Facts, explain
-from sapwood.guard.report.places import first_indices, number, positions, quote
+from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
 from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.gate import Update
 from sapwood.program.render.listing import file_and_line
@@ -79,7 +79,7 @@ def with_origin(
     if origin.phase == "optimizer" and (setting := bad_setting(updates)):
         explanation = Explanation(setting, "look at what sets it, such as the schedule")
     else:
-        explanation = _explained(origin, origin.site, call, trace, fields["source"])
+        explanation = _explained(origin, call, trace)
     fix = explanation.advice(next((change.text for change in explanation.changes), None))
     return dataclasses.replace(finding, because=explanation.because, fix=fix, **fields), explanation
 
@@ -106,7 +106,7 @@ def bad_setting(updates: Sequence[Update]) -> str | None:
     return f"the {'learning rate' if name == 'lr' else f'setting {name}'} was {number(value)}"
 
 
-def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace, source: Sequence[str]) -> Explanation:
+def _explained(origin: Origin, call: OriginCall | None, trace: Trace) -> Explanation:
     if call is None and origin.is_large:
         return Explanation("not known, since its inputs could not be kept")
     if call is None and origin.deliberate:
@@ -114,18 +114,16 @@ def _explained(origin: Origin, site: Site, call: OriginCall | None, trace: Trace
     if call is None:
         because = "part of its new tensor was read but never written, or was filled by code that torch does not see"
         return Explanation(because, "fill every element", [Change("use torch.zeros", rewrites.zeroed)])
-    forward = next((by for at, by in trace.hidden.items() if at[1:6] == site[1:6]), None)
-    hidden_at = forward and f"{forward.op} ({file_and_line(forward.file, forward.line)})"
-    if not trace.damage or any(d.kind != "gradient" for d in trace.damage) or _is_in_loss(trace):
-        hidden_at = None
-    mask_at = None
-    if (mask := origin.mask) is not None:
-        mask_at = file_and_line(mask.site.file, mask.site.line) if mask.site else _leaf(mask)
-    return explain(Facts(site, call, source[0] if source else "", hidden_at, mask_at, mask.site if mask else None))
+    return explain(Facts(origin, call, _hidden_at(call.site, trace)))
 
 
-def _is_in_loss(trace: Trace) -> bool:
-    return any(d.kind == "loss" for d in trace.outcome.damaged)
+def _hidden_at(site: Site, trace: Trace) -> str | None:
+    """The call that masked out the values from `site`, if they have reached nothing but gradients."""
+    by = next((by for at, by in trace.hidden.items() if at[1:6] == site[1:6]), None)
+    is_in_loss = any(d.kind == "loss" for d in trace.outcome.damaged)
+    if by is None or is_in_loss or {d.kind for d in trace.damage} != {"gradient"}:
+        return None
+    return f"{by.op} ({file_and_line(*by.place)})"
 
 
 def _outside(origin: Origin) -> dict[str, Any]:
@@ -138,33 +136,20 @@ def _outside(origin: Origin) -> dict[str, Any]:
         if exact.anywhere(bad):
             held = number(values[first_indices(bad)[0]].item()) + positions(bad)
     use = origin.first_use
-    fields = {"leaf": origin.leaf, "because": f"it held {held}"}
-    first_read = tuple(f"first read at {text}" for text in quote(use.file, use.line)) if use else ()
+    first_read = tuple(f"first read at {text}" for text in quote(*use.place)) if use else ()
+    fields = {"leaf": origin.leaf, "because": f"it held {held}", "source": first_read}
     if origin.phase == "input":
-        return fields | {
-            "origin": _leaf(origin),
-            "source": first_read,
-            "fix": "clean or drop these samples",
-        }
+        return fields | {"origin": name_of_leaf(origin), "fix": "clean or drop these samples"}
     if origin.leaf is None:
         name = "a tensor that no traced operator made: it is from before the step, another thread or an extension"
-        return fields | {"origin": name, "source": first_read, "phase": None}
-    return fields | {
-        "origin": f"{origin.leaf}, which was bad before the step began",
-        "source": first_read,
-        "fix": "look at what wrote it earlier; to catch a carried value at its birth, return it from the step",
-    }
-
-
-def _leaf(origin: Origin) -> str:
-    if origin.phase != "input":
-        return origin.leaf or "outside the step"
-    return f"the {'argument' if str(origin.leaf).isdigit() else 'input'} {origin.leaf}"
+        return fields | {"origin": name, "phase": None}
+    fix = "look at what wrote it earlier; to catch a carried value at its birth, return it from the step"
+    return fields | {"origin": f"{origin.leaf}, which was bad before the step began", "fix": fix}
 
 
 def _name(site: Site) -> str:
     site = site._replace(op=site.op.removesuffix("_forward") if "loss" in site.op else site.op)
-    if site.phase == "backward" and not site.recomputed:
+    if site.cause_phase == "backward":
         return f"{'second derivative' if site.second else 'backward'} of {site.op}"
     return f"{site.op} in the update" if site.phase == "optimizer" else site.op
 

@@ -30,6 +30,7 @@ class Batch:
 
     def __init__(self, arguments: Arguments, size: int, time: Collection[int | None] = ()) -> None:
         self.arguments, self.size, self._time = arguments, size, time
+        self._columns = _columns(arguments)
 
     @classmethod
     def readings(cls, arguments: Arguments, layouts: Layouts) -> list["Batch"]:
@@ -70,7 +71,7 @@ class Batch:
 
     def bad_rows(self, leaf: str, *, masks: bool) -> list[int]:
         """The rows in which the input `leaf` holds NaN or +Inf, or with `masks` -Inf too."""
-        for path, column in _columns(self.arguments):
+        for path, column in self._columns:
             axis = self._axis(column)
             inner = [below for below, _ in tree.items(column) if leaf_name((*path, *below), self.arguments) == leaf]
             if axis is None or not inner:
@@ -91,7 +92,7 @@ class Batch:
             names = {re.sub(r"^\d+\.", "", text): None for text in self._names(row)}
             known = [f"dataset index {indices[row]}"] if indices else []
             details[row] = [*known, *names, *filter(None, [caption and caption(self.arguments, row)])]
-        arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in _columns(self.arguments) if _is_array(c)}
+        arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in self._columns if _is_array(c)}
         taken = [f"argument {name}" if name.isdigit() else name for name, axis in arrays.items() if axis is not None]
         of = f"of {self.size}" + f" in {listed(taken, 3)}" * (0 < len(taken) < len(arrays) and not micro_batch)
         if not any(details.values()):
@@ -101,7 +102,7 @@ class Batch:
 
     def indices(self) -> list[int] | None:
         """The arguments' own indices into a dataset: a column that is named so, or the only one."""
-        columns = [(leaf_name(path, self.arguments), column) for path, column in _columns(self.arguments)]
+        columns = [(leaf_name(path, self.arguments), column) for path, column in self._columns]
         for name, column in columns:
             if len(column) == self.size and (len(columns) == 1 or _INDEX.fullmatch(name)):
                 is_flat = getattr(column, "ndim", 1) == 1 and getattr(column, "layout", torch.strided) is torch.strided
@@ -111,7 +112,7 @@ class Batch:
         return None
 
     def _names(self, row: int) -> Iterator[str]:
-        for path, column in _columns(self.arguments):
+        for path, column in self._columns:
             if self._axis(column) != 0 or (isinstance(column, Tensor) and column.layout is not torch.strided):
                 continue
             for below, value in tree.items(column[row]):
@@ -121,7 +122,7 @@ class Batch:
                     yield f"{name}={str(value)!r}"
                 elif _ID.fullmatch(name) and isinstance(value, int):
                     yield f"{name}={value}"
-                elif type(value) is int and len(_columns(self.arguments)) == 1 and not below:
+                elif type(value) is int and len(self._columns) == 1 and not below:
                     yield f"index={value}"
 
     def _axis(self, value: Any) -> int | None:

@@ -18,8 +18,8 @@ class GuiltyRows(NamedTuple):
     """Whether no part of the batch was free of the fault."""
 
 
-class _GiveUp(Exception):
-    pass
+class GiveUp(Exception):
+    """Says why a search names no row."""
 
 
 class Search:
@@ -53,17 +53,17 @@ class Search:
                 return hinted
             found = self._within(list(range(self.size)))
             if len(found) == self.size:
-                raise _GiveUp("every row fails on its own, so no sample is to blame")
+                raise GiveUp("every row fails on its own, so no sample is to blame")
             guilty = [row for row, company in found if self._is_guilty(row, company)]
             if not guilty or self._fails([row for row in range(self.size) if row not in guilty], exactly=True):
-                raise _GiveUp(_INTERACT if self._all_ran else _NOT_RUN)
-        except _GiveUp as reason:
+                raise GiveUp(_INTERACT if self._all_ran else _NOT_RUN)
+        except GiveUp as reason:
             return GuiltyRows(None, str(reason), everywhere=self._all_failed)
         return GuiltyRows(guilty)
 
     def _among(self, suspects: list[int]) -> GuiltyRows:
         if len(suspects) == self.size > 1:
-            raise _GiveUp("every row holds such a value, so no sample is to blame")
+            raise GiveUp("every row holds such a value, so no sample is to blame")
         if len(suspects) == 1:
             return GuiltyRows(suspects)
         if len(suspects) > BUDGET // 2:
@@ -93,7 +93,7 @@ class Search:
         halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
         outcomes = [self._fails([*half, *company]) for half in halves]
         if outcomes == [None, None]:
-            raise _GiveUp(_NOT_RUN)
+            raise GiveUp(_NOT_RUN)
         if not any(outcomes):
             # An outlier needs another row to stand out from. Any will do, which tells it from one of a pair.
             others = [row for row in self._innocent if row not in rows]
@@ -103,7 +103,7 @@ class Search:
                 return []
         self._innocent += [row for half, fails in zip(halves, outcomes, strict=True) if fails is False for row in half]
         if not self._innocent and self.spent >= _PATIENCE < self.size:
-            raise _GiveUp("every part of the batch that was tried fails, so no sample is to blame")
+            raise GiveUp("every part of the batch that was tried fails, so no sample is to blame")
         return [
             found
             for half, fails in zip(halves, outcomes, strict=True)
@@ -134,7 +134,7 @@ class Search:
 
     def _spend(self, rows: list[int], exactly: bool) -> bool | None:
         if self.spent >= self._budget:
-            raise _GiveUp(f"too many rows fail to name them in {BUDGET} replays")
+            raise GiveUp(f"too many rows fail to name them in {BUDGET} replays")
         self.spent += 1
         outcome = self._replay(rows, exactly)
         self._all_failed &= outcome is not False

@@ -5,17 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sapwood.guard.replay.layouts import Layouts
-from sapwood.guard.samples.batch import Batch, micro_batches
-from sapwood.guard.samples.bisect import BUDGET
-from sapwood.guard.samples.search import Samples
+from sapwood.guard.samples.batch import Batch
+from sapwood.guard.samples.bisect import BUDGET, GiveUp
+from sapwood.guard.samples.search import Samples, Scope
 from sapwood.guard.step.inputs import Arguments, Rerun
 
 _FIRST_PARTS, _PARTS = 8, 4
 _Rows = tuple[int, ...]
-
-
-class _GiveUp(Exception):
-    pass
 
 
 @dataclass
@@ -33,23 +29,14 @@ class OutlierSearch:
     layouts: Layouts
 
     def run(self) -> Samples:
-        arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
+        scope = Scope.of(self.rerun)
         try:
-            if 1 < len(parts := micro_batches(self.rerun, self.layouts)) <= BUDGET:
-                values = [self._value(part) for part in parts]
-                worst = values.index(max(values))
-                where, arguments = f"micro-batch {worst} of {len(parts)}", parts[worst]
-                indices = indices[worst : worst + 1] if len(indices) == len(parts) else indices
-            if not (readings := Batch.readings(arguments, self.layouts)):
-                return Samples(lines=(where,) if where else ())
-            batch = readings[0]
-            rows = self._search(batch)
-        except _GiveUp as reason:
-            return Samples(lines=tuple(filter(None, (where, str(reason)))))
-        known = indices[0] if len(indices) == 1 and len(indices[0]) == batch.size else None
-        first, *rest = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
-        known = known or batch.indices()
-        return Samples(rows, known and [known[row] for row in rows], (f"{where}, {first}" if where else first, *rest))
+            if parts := scope.micro_batches(self.layouts):
+                scope = max(parts, key=lambda part: self._value(part.arguments))
+            readings = Batch.readings(scope.arguments, self.layouts)
+            return scope.samples(readings[0], self._search(readings[0])) if readings else scope.no_samples()
+        except GiveUp as reason:
+            return scope.no_samples(str(reason))
 
     def _search(self, batch: Batch) -> list[int]:
         if batch.size < 2:
@@ -63,15 +50,15 @@ class OutlierSearch:
                 values[rows[start : start + width]] = self._on(batch, rows[start : start + width])
                 spent += 1
             if min(values.values()) > self.limit and (count == _PARTS or width == 1):
-                raise _GiveUp("every part of the batch is as high, so no sample stands out")
+                raise GiveUp("every part of the batch is as high, so no sample stands out")
             guilty = self._fewest(values, batch.size)
             rows, count = next((part for part in guilty if len(part) > 1), ()), _PARTS
             if rows and spent >= BUDGET:
-                raise _GiveUp(f"too many rows are high to name them in {BUDGET} replays")
+                raise GiveUp(f"too many rows are high to name them in {BUDGET} replays")
         found = sorted(part[0] for part in guilty)
         rest = tuple(row for row in range(batch.size) if row not in found)
         if not found or not rest or self._on(batch, rest) > self.limit:
-            raise _GiveUp("no few rows explain it: rows interact, or it does not depend on the data")
+            raise GiveUp("no few rows explain it: rows interact, or it does not depend on the data")
         return found
 
     def _fewest(self, values: dict[_Rows, float], size: int) -> list[_Rows]:
@@ -91,5 +78,5 @@ class OutlierSearch:
     def _value(self, arguments: Arguments) -> float:
         value = self.measure(arguments)
         if value is None or not math.isfinite(value):
-            raise _GiveUp("the step does not run on a part of the batch, so the samples are not known")
+            raise GiveUp("the step does not run on a part of the batch, so the samples are not known")
         return value

@@ -1,115 +1,173 @@
 """The search for a fault's samples, over replays of parts of the batch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sapwood._text import listed, plural
-from sapwood.guard.blame.taint import Origin, Rows
+from sapwood.guard.blame import raised
+from sapwood.guard.blame.taint import Rows
+from sapwood.guard.blame.trace import Trace, find_origin
 from sapwood.guard.replay.layouts import Layouts
+from sapwood.guard.replay.replayer import Replayer
 from sapwood.guard.samples.batch import Batch, micro_batches
-from sapwood.guard.samples.bisect import BUDGET, GuiltyRows, Search
-from sapwood.guard.step.inputs import Arguments, Rerun
-
-Fails = Callable[[Arguments, bool], bool | None]
-"""Whether the step fails on these arguments: in any like way, or `exactly` as it did. None if it cannot run on them."""
+from sapwood.guard.samples.bisect import BUDGET, Search
+from sapwood.guard.step.damage import Damage
+from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 
 _READINGS = 2
 """How many ways of reading the arguments as rows are tried."""
+_PARTS = (2, 8, 32)
+"""Into how many parts a batch is cut, in turn, when its replay does not fit in memory."""
 
 
 class Samples(NamedTuple):
     rows: list[int] | None = None
     indices: list[int] | None = None
     lines: tuple[str, ...] = ()
+    stand_out: bool = False
+    """Whether these are some of the rows, and not all."""
 
 
-@dataclass
-class SampleSearch:
-    """`pointed` are the rows that the bad elements lie in. With no `fails`, nothing is replayed."""
+class Scope(NamedTuple):
+    """The arguments in which samples are looked for: the step's, or those of the micro-batch that has this `name`."""
 
     rerun: Rerun
-    fails: Fails | None
-    pointed: Rows | None
-    origin: Origin | None
-    layouts: Layouts
-    fixed_shapes: bool
-    has_innocent_rows: bool = False
-    """Whether the search has named some rows, and not all."""
+    arguments: Arguments
+    indices: Sequence[list[int]]
+    name: str = ""
+
+    @classmethod
+    def of(cls, rerun: Rerun) -> "Scope":
+        return cls(rerun, rerun.inputs.kept(), rerun.indices)
+
+    def micro_batches(self, layouts: Layouts) -> list["Scope"]:
+        parts = micro_batches(self.rerun, layouts)
+        indices = [[each] for each in self.indices] if len(self.indices) == len(parts) else [self.indices] * len(parts)
+        names = [f"micro-batch {position} of {len(parts)}" for position in range(len(parts))]
+        return [Scope(self.rerun, *each) for each in zip(parts, indices, names, strict=True) if len(parts) <= BUDGET]
+
+    def samples(self, batch: Batch, rows: list[int], note: str | None = None) -> Samples:
+        known = self.indices[0] if len(self.indices) == 1 and len(self.indices[0]) == batch.size else None
+        first, *rest = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(self.name))
+        lines = f"{self.name}, {first}" if self.name else first, *rest, *filter(None, [note])
+        known = known or batch.indices()
+        return Samples(rows, known and [known[row] for row in rows], lines, len(rows) < batch.size)
+
+    def no_samples(self, note: str | None = None) -> Samples:
+        return Samples(lines=tuple(filter(None, (self.name, note))))
+
+
+@dataclass(frozen=True)
+class SampleSearch:
+    """The live step did `damage`, or raised `error`, as the `trace` shows.
+
+    Unless it `replays`, only rows that hold a bad input are found. With `rivals`, other ranks fail by themselves.
+    """
+
+    replayer: Replayer
+    trace: Trace
+    damage: Sequence[Damage]
+    error: BaseException | None
+    replays: bool
+    rivals: bool
 
     def run(self) -> Samples:
-        if not self.rerun.has_rows:
+        if not self.replayer.rerun.has_rows:
             return Samples()
-        arguments, indices, where = self.rerun.inputs.kept(), self.rerun.indices, ""
-        leaf = self.origin.leaf if self.origin is not None and self.origin.phase == "input" else None
-        parts = micro_batches(self.rerun, self.layouts)
-        if len(indices) > 1:
-            indices = indices if len(indices) == len(parts) else []
-        if self.fails is not None and 1 < len(parts) <= BUDGET:
-            guilty = [position for position, part in enumerate(parts) if self.fails(part, True)]
-            if len(guilty) == 1:
-                where = f"micro-batch {guilty[0]} of {len(parts)}"
-                arguments, indices = parts[guilty[0]], indices[guilty[0] : guilty[0] + 1] or indices
-            elif 0 < len(guilty) < len(parts):
-                return Samples(lines=(f"micro-batches {listed(guilty, 8)} of {len(parts)}",))
-        batch, found = self._search(arguments, leaf)
-        if batch is None or not found.rows:
-            return Samples(lines=tuple(filter(None, (where, found.note))))
-        return self._described(batch, found.rows, indices, where, found.note)
+        scope = Scope.of(self.replayer.rerun)
+        parts = scope.micro_batches(self.trace.outcome.layouts) if self.replays else []
+        guilty = [position for position, part in enumerate(parts) if self.fails(part.arguments, exactly=True)]
+        if 1 < len(guilty) < len(parts):
+            return Samples(lines=(f"micro-batches {listed(guilty, 8)} of {len(parts)}",))
+        return self._within(parts[guilty[0]] if len(guilty) == 1 else scope)
 
-    def run_within(self, whole: Batch, rows: range) -> Samples:
-        """For a `rerun` that has only these `rows` of the `whole` batch."""
-        found = self.run().rows
-        note = "other rows, which were not replayed, may fail too"
-        return self._described(whole, [rows[r] for r in found], self.rerun.indices, "", note) if found else Samples()
+    def fails(self, part: Arguments, exactly: bool) -> bool | None:
+        """Whether the step fails on `part`: in any like way, or `exactly` as it did. None if it cannot run on it."""
+        replayer, error, origin = self.replayer, self.error, self.trace.origin
+        if error is not None or not (exactly or self.rivals):
+            with replayer.run(arguments=replayer.arguments(part)) as outcome:
+                if error is not None and raised.is_alike(outcome.error, error):
+                    return True
+                return None if outcome.error else error is None and bool(outcome.like(self.damage or None))
+        trace = find_origin(replayer, self.damage or None, part)
+        if trace.failure or trace.origin is None or origin is None:
+            return None if trace.failure else bool(trace.damage)
+        # In a list of samples, an input's path changes with its place.
+        return (trace.origin.phase, trace.origin.site) == (origin.phase, origin.site)
 
-    def _described(
-        self, batch: Batch, rows: list[int], indices: Sequence[list[int]], where: str, note: str | None
-    ) -> Samples:
-        self.has_innocent_rows = len(rows) < batch.size
-        known = indices[0] if len(indices) == 1 and len(indices[0]) == batch.size else None
-        lines = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(where))
-        lines = [f"{where}, {line}" for line in lines[:1] if where] + lines[bool(where) :]
-        known = known or batch.indices()
-        return Samples(rows, known and [known[row] for row in rows], (*lines, *filter(None, [note])))
-
-    def _search(self, arguments: Arguments, leaf: str | None) -> tuple[Batch | None, GuiltyRows]:
+    def _within(self, scope: Scope) -> Samples:
+        origin, layouts, pointed = self.trace.origin, self.trace.outcome.layouts, self._pointed()
+        leaf = origin.leaf if origin is not None and origin.phase == "input" else None
+        # A rank that cut its batch would have one like no other's.
+        is_fixed = scope.rerun.fixed_shapes or self.replayer.group is not None
         budget, first = BUDGET, None
-        for batch in Batch.readings(arguments, self.layouts)[:_READINGS]:
+        for batch in Batch.readings(scope.arguments, layouts)[:_READINGS]:
             suspects = None
-            if leaf is not None and self.origin is not None:
-                suspects = batch.bad_rows(leaf, masks=self.origin.deliberate) or batch.bad_rows(leaf, masks=True)
-                if not suspects and getattr(self.origin.values, "ndim", 0) > 1:
+            if leaf is not None and origin is not None:
+                suspects = batch.bad_rows(leaf, masks=origin.deliberate) or batch.bad_rows(leaf, masks=True)
+                if not suspects and getattr(origin.values, "ndim", 0) > 1:
                     continue
                 if not suspects:  # a vector of another length is a setting, such as the classes' weights
                     break
-            if self.fails is None:
-                return batch, GuiltyRows(suspects)
-            search = Search(batch.size, functools.partial(self._fails, batch), budget, self.fixed_shapes)
-            found = search.run(suspects, self._hints(batch.size))
+            if not self.replays:
+                return scope.samples(batch, suspects) if suspects else scope.no_samples()
+            search = Search(batch.size, functools.partial(self._fails_on, batch), budget, is_fixed)
+            found = search.run(suspects, pointed.samples(batch.size) if pointed else ())
             if found.rows:
-                return batch, found
+                return scope.samples(batch, found.rows, found.note)
             budget, first = budget - search.spent, first or found
             if not found.everywhere:  # else the guilty sample may lie in a part that was left whole
                 break
-        pointed = self.pointed
-        is_elsewhere = first.everywhere if first else leaf is None and self.fails is not None
-        is_elsewhere &= first is not None or not self.layouts.samples
+        is_elsewhere = first.everywhere if first else leaf is None and self.replays and not layouts.samples
         if is_elsewhere and pointed is not None and 0 < 2 * len(pointed.bad) <= pointed.size:
             why = "every part of them fails" if first else "they have no rows"
             rows = f"{plural(len(pointed.bad), 'row')} {listed(pointed.bad, 8)} of {pointed.size}"
-            return None, GuiltyRows(
-                note=f"not among the arguments, since {why}; at the origin, the bad values lie in {rows}"
+            return scope.no_samples(
+                f"not among the arguments, since {why}; at the origin, the bad values lie in {rows}"
             )
-        return None, first or GuiltyRows()
+        return scope.no_samples(first and first.note)
 
-    def _fails(self, batch: Batch, rows: list[int], exactly: bool) -> bool | None:
-        assert self.fails is not None
+    def _fails_on(self, batch: Batch, rows: list[int], exactly: bool) -> bool | None:
         return self.fails(batch.take(rows), exactly)
 
-    def _hints(self, size: int) -> list[int]:
-        """The samples that the bad elements point to, if their tensor has one row, or several, for each."""
-        if self.pointed is None or self.pointed.size % size:
-            return []
-        return sorted({row // (self.pointed.size // size) for row in self.pointed.bad})
+    def _pointed(self) -> Rows | None:
+        """Where the bad elements lie in their own tensor."""
+        origin, refused = self.trace.origin, self.trace.refusal and self.trace.refusal.value
+        return origin.rows if origin else refused and Rows.of(refused.bad.contiguous())
+
+
+class Narrowed(NamedTuple):
+    """A replayer of some `rows` of a batch, and its trace."""
+
+    replayer: Replayer
+    trace: Trace
+    batch: Batch
+    rows: range
+
+    def in_whole_batch(self, found: Samples) -> Samples:
+        if not found.rows:
+            return Samples()
+        note = "other rows, which were not replayed, may fail too"
+        return Scope.of(self.replayer.rerun).samples(self.batch, [self.rows[row] for row in found.rows], note)
+
+
+def narrowed(replayer: Replayer, damage: Sequence[Damage], layouts: Layouts, *, record: bool) -> Narrowed | None:
+    """The first part of the batch that fits in memory and fails as the whole did."""
+    if replayer.rerun.fixed_shapes or replayer.group is not None:
+        return None
+    for batch in Batch.readings(replayer.rerun.inputs.kept(), layouts)[:1]:
+        for length in dict.fromkeys(max(2, -(-batch.size // count)) for count in _PARTS):
+            for start in range(0, batch.size if length < batch.size else 0, length):
+                rows = range(min(start, batch.size - length), min(start + length, batch.size))
+                inputs = Inputs(batch.take(rows), replayer.training.index())
+                part = replace(replayer, rerun=replayer.rerun._replace(inputs=inputs))
+                trace = find_origin(part, damage or None, record=record)
+                if trace.link is not None:
+                    return Narrowed(part, trace, batch, rows)
+                if trace.is_out_of_memory:
+                    break
+            else:
+                return None
+    return None
