@@ -34,11 +34,12 @@ def hide_products(nodes: Iterable[Node]) -> None:
 
 def take_off_stack(mode: object) -> bool:
     """Remove a function mode from this thread's stack, wherever in it that is. False if it is not there."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for other in reversed(modes):
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
-    return any(other is mode for other in modes)
+    above, top = [], None
+    while torch._C._len_torch_function_stack() and (top := torch._C._pop_torch_function_stack()) is not mode:
+        above.append(top)
+    for other in reversed(above):
+        torch._C._push_on_torch_function_stack(other)
+    return top is mode
 
 
 def put_on_stack(mode: object) -> None:

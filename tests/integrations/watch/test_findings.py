@@ -249,6 +249,37 @@ def test_a_nan_that_is_born_in_a_piece_keeps_its_line_and_its_position_is_no_row
     assert (finding.op, finding.rows) == ("log", None)
 
 
+def test_a_stacked_batch_that_was_fetched_before_the_last_update():
+    model, optimizer, _ = training(model=nn.Linear(4, 1))
+    table, targets = torch.ones(16, 4), torch.ones(16)
+    targets[9] = math.nan
+
+    def fetch(start):
+        return [torch.stack([t[i] for i in range(start, start + 4)]).to(copy=True) for t in (table, targets)]
+
+    def loop():
+        x, y = fetch(0)
+        for start in 4, 8, 12:
+            loss = (model(x)[:, 0] - y).square().mean()
+            x, y = fetch(start)
+            loss.backward()
+            optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.step, finding.phase, finding.samples) == (2, "input", ("row 1 of 4",))
+
+
+def test_the_pieces_of_a_target_are_not_called_rows():
+    model = nn.Linear(4, 1)
+
+    def loop():
+        rewards = torch.cat([torch.tensor([math.nan if at == 5 else 1.0]) for at in range(8)])
+        (model(torch.ones(8, 4))[:, 0] * rewards).sum().backward()
+
+    finding = failure(loop)
+    assert (finding.op, finding.samples) == ("tensor", ())
+
+
 def test_labels_that_are_refilled_between_two_uses_are_replayed_as_they_were():
     model, optimizer, _ = training(model=nn.Linear(4, 1))
 

@@ -100,6 +100,10 @@ class Entry:
     """Its outputs that came out another way, as a hook's features or an auxiliary loss in an attribute do."""
 
     @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "")
+
+    @property
     def made(self) -> tuple[Slot, ...]:
         return (*self.outputs, *self.written)
 

@@ -47,7 +47,8 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
     result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
     in_order = [*(slot for entry in entries for slot in entry.inputs if slot in inputs), *inputs]
     batches = list({id(slot.rows.batch): slot.rows.batch for slot in in_order if slot.rows}.values())
-    are_in_turn = len({rows.loader for rows in batches}) == 1 or len(batches) <= sum(map(_is_backward, entries))
+    passes = sum(entry.name == "backward" for entry in entries)
+    are_in_turn = len({rows.loader for rows in batches}) == 1 or len(batches) <= passes
     if len(batches) > 1 and are_in_turn:  # the loop's variables have only the last of them
         result.values["batches"] = [_filled(rows, ("batches", i), left, result) for i, rows in enumerate(batches)]
     elif not batches and (parts := _micro_batches(entries, left)):
@@ -106,16 +107,12 @@ def _micro_batches(entries: Sequence[Entry], inputs: dict[Slot, Any]) -> list[li
     used: list[dict[Slot, None]] = [{}]
     for entry in entries:
         used[-1].update(dict.fromkeys(slot for slot in entry.inputs if slot in inputs))
-        if _is_backward(entry):
+        if entry.name == "backward":
             used.append({})
     uses = Counter(slot for slots in used for slot in slots)
     parts = [[slot for slot in slots if uses[slot] == 1] for slots in used[:-1]]
     kinds = {tuple((inputs[slot].dtype, inputs[slot].ndim) for slot in slots) for slots in parts}
     return parts if len(parts) > 1 and len(kinds) == 1 and parts[0] else []
-
-
-def _is_backward(entry: Entry) -> bool:
-    return getattr(entry.function, "__name__", None) == "backward"
 
 
 def _filled(rows: Loaded, start: Path, left: dict[Slot, Any], result: Named) -> Any:

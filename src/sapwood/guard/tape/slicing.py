@@ -63,8 +63,7 @@ def is_innocent(entry: Entry, values: dict[Slot, Tensor]) -> bool:
     if not entry.is_old and entry.kind != "selection":
         if not all(tensor.dim() for tensor in values.values()):  # a lone number is no batch
             return False
-        is_cast = getattr(entry.function, "__name__", None) in _CASTS
-        if is_cast and not all(tensor.is_floating_point() for tensor in values.values()):
+        if entry.name in _CASTS and not all(tensor.is_floating_point() for tensor in values.values()):
             return False  # an index that was made of a NaN looks finite
     return only_fetches(entry) or not any(exact.find(list(values.values())))
 

@@ -25,10 +25,10 @@ def step_in(entries: Sequence[Entry], wanted: Collection[Slot], roots: Collectio
         step = sliced(entries, wanted, roots, cut := is_innocent)
     if (argument := _first_argument(step.entries)) is None or len(step.entries) > LONG:
         return step, True
-    batches, in_pieces = _assembled(step, argument)
+    batches, has_rows = _assembled(step, argument)
     if batches:
         step = sliced(entries, wanted, roots, lambda entry, values: values.keys() <= batches or cut(entry, values))
-    return step, argument not in in_pieces
+    return step, has_rows
 
 
 def _at_data(entries: Sequence[Entry]) -> Cut:
@@ -52,13 +52,13 @@ def _first_argument(entries: Sequence[Entry]) -> Slot | None:
     return next((slot for entry in calls for slot in entry.inputs if len(_shape(slot.at_hand())) > 1), None)
 
 
-def _assembled(step: Slice, argument: Slot) -> tuple[set[Slot], set[Slot]]:
+def _assembled(step: Slice, argument: Slot) -> tuple[set[Slot], bool]:
     """The first tensors with the rows of `argument` that were put together from pieces, such as single samples.
 
-    A replay can start from those in the first set. Those in the second hold bad values that were born in their making.
+    One whose bad values were born in its making is left out. The replay then starts from the pieces, which gives False.
     """
     batches: set[Slot] = set()
-    in_pieces: set[Slot] = set()
+    has_rows = True
     rows = _shape(argument.at_hand())[:1]
     last_made = {slot: position for position, entry in enumerate(step.entries) for slot in entry.made}
     for slot, position in sorted(last_made.items(), key=lambda item: item[1]):
@@ -68,22 +68,29 @@ def _assembled(step: Slice, argument: Slot) -> tuple[set[Slot], set[Slot]]:
         sources = {source: step.inputs.get(source, value) for source, value in sources.items()}
         if _has_rows(tensor, making, sources):
             continue
-        is_rollout = any(entry.kind == "selection" for entry in making)  # whose bad value is named where it was stored
         bad = _count_bad(tensor)
-        is_passed_on = not bad or (not is_rollout and bad <= sum(map(_count_bad, sources.values())))
-        (batches if is_passed_on else in_pieces).add(slot)
-    return batches, in_pieces
+        if not bad or (not any(map(_reads_a_buffer, making)) and bad <= sum(map(_count_bad, sources.values()))):
+            batches.add(slot)
+        elif slot is argument or not exact.find([tensor])[0].could_be_mask:
+            has_rows = False
+    return batches, has_rows
+
+
+def _reads_a_buffer(entry: Entry) -> bool:
+    """Whether it takes a minibatch from a rollout, whose bad value is named at the line that stored it."""
+    return entry.kind == "selection" and entry.name == "__getitem__" and not only_fetches(entry)
 
 
 def _has_rows(batch: Tensor, making: Sequence[Entry], sources: dict[Slot, Any]) -> bool:
     """Whether the samples of `batch` are the rows of one of the values that it was made from."""
     size, shapes = len(batch), [shape for shape in map(_shape, sources.values()) if shape]
-    if size == 1 or not shapes or any(slot.rows for slot in sources):
+    if size == 1 or any(slot.rows for slot in sources):
         return True
     if size > 2 and any(entry.joins == size for entry in making):
         return False  # a piece may happen to be as long as the batch
     wide = [shape[0] for shape in shapes if len(shape) >= batch.ndim > 1 and shape[0] > 1]  # flattened, or time first
-    return any(shape[0] == size for shape in shapes) or any(not size % n or n == batch.shape[1] for n in wide)
+    is_rearranged = any(not size % rows or rows == batch.shape[1] for rows in wide)
+    return not shapes or is_rearranged or any(shape[0] == size for shape in shapes)
 
 
 def _shape(value: Any) -> tuple[int, ...]:
