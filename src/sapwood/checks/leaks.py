@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,6 +93,9 @@ def _along(move: Tensor, axis: int) -> Tensor:
 class _Leak(Check):
     """Keeps the first class targets, which tell a next-token model and its time axis."""
 
+    unfit: ClassVar[str]
+    """Why it was not made, if no model is of the right sort."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._targets = deque[Tensor](maxlen=8)
@@ -120,20 +123,19 @@ class _Leak(Check):
                         return counts
         return None
 
-    def probe_all(self, nothing: str) -> Iterator[Problem]:
-        """The problems of each model that can be tried. `nothing` is the reason if none is of the right sort."""
-        found = []
+    def problems(self) -> Iterator[Problem]:
+        found, reason = [], self.unfit
         for probe in self.run.probes.values():
             try:
                 found.append(self.probe(probe))
             except NotMade:
                 pass
             except Unsafe as error:
-                nothing = f"{type(probe.module).__name__} was not tried, since {error}"
+                reason = f"{type(probe.module).__name__} was not tried, since {error}"
             except Exception as error:
-                nothing = f"{type(probe.module).__name__} raised {type(error).__name__} when it was called again"
+                reason = f"{type(probe.module).__name__} raised {type(error).__name__} when it was called again"
         if not found:
-            raise NotMade(nothing)
+            raise NotMade(reason)
         return filter(None, found)
 
     def probe(self, probe: Probe) -> Problem | None:
@@ -142,9 +144,7 @@ class _Leak(Check):
 
 class BatchMixing(_Leak):
     kind = "batch-mixing"
-
-    def problems(self) -> Iterator[Problem]:
-        return self.probe_all("no model gave one output for each of several different samples")
+    unfit = "no model gave one output for each of several different samples"
 
     def probe(self, probe: Probe) -> Problem | None:
         batches = [(path, x) for path, x in probe.inputs.items() if x.ndim >= 2 and len(x) > 1]
@@ -247,9 +247,7 @@ def _is_alone(move: Tensor, size: int, index: int) -> bool:
 
 class FutureLeak(_Leak):
     kind = "future-leak"
-
-    def problems(self) -> Iterator[Problem]:
-        return self.probe_all("no model's targets were its own inputs, shifted by one")
+    unfit = "no model's targets were its own inputs, shifted by one"
 
     def probe(self, probe: Probe) -> Problem | None:
         """Every input that holds the targets must leak: a source text may be read whole, even if it is the target."""

@@ -50,6 +50,13 @@ class _Safely(NamedTuple):
         return True
 
 
+class _Update(NamedTuple):
+    """An optimizer's step that is running: its frame, and whether the loop itself has called it."""
+
+    frame: FrameType
+    is_outermost: bool
+
+
 class Loop:
     """A step begins at the first call of a model after an update.
 
@@ -64,10 +71,13 @@ class Loop:
         self.gave_up: str | None = None
         self._safely, self._if_possible = _Safely(self._give_up), _Safely(self._do_without)
         self._has_warned = False
-        self._source: TapeSource | None = None
-        self._running: Entry | None = None
-        self._is_due = self._is_scaled = self._may_update_by_hand = self._is_unread = False
-        self._update: tuple[Optimizer, FrameType, bool] | None = None
+        self._source: TapeSource | None = None  # of the open step
+        self._running: Entry | None = None  # the call of a module or a compiled function that has not returned
+        self._update: _Update | None = None
+        self._is_due = False  # an update has been made inside a call, and the step ends when that returns
+        self._is_scaled = False  # so the step ends at the scaler's update
+        self._may_update_by_hand = False  # the next write to a weight counts as an update
+        self._is_unread = False  # there has been a backward pass since the gradients were last read
 
     # Calls that are one entry
 
@@ -166,7 +176,7 @@ class Loop:
             return None
         is_outermost = recorder.is_recording
         recorder.pause()
-        self._update = optimizer, frame, is_outermost
+        self._update = _Update(frame, is_outermost)
         self._meet_optimizer(optimizer, frame)
         if self.training.scaler is None and hasattr(optimizer, "found_inf"):  # a scaler that runs inside a module
             with self._safely:
@@ -201,8 +211,8 @@ class Loop:
     @_torch.uncompiled
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         _torch.leave_graph()
-        if self.recorder.is_ours and self._update is not None and self._update[1] is _torch.caller():
-            is_outermost, self._update = self._update[2], None
+        if self.recorder.is_ours and self._update is not None and self._update.frame is _torch.caller():
+            is_outermost, self._update = self._update.is_outermost, None
             self.updates += 1
             try:
                 self._is_due = not self._is_scaled
@@ -364,10 +374,13 @@ class Loop:
         try:
             self._close()
         except NonFiniteError:
-            if self._update is not None:
-                self._update = None
-                self.recorder.resume()
+            self._leave_update()
             raise
+
+    def _leave_update(self) -> None:
+        if self._update is not None:
+            self._update = None
+            self.recorder.resume()
 
     def _close(self, result: Any = None) -> bool:
         is_healthy, self._is_due, self._is_scaled, self._is_unread = True, False, False, False
@@ -395,16 +408,11 @@ class Loop:
             for gradient in gradients or ():
                 gradient.zero_()
 
-    def _is_updating(self, frame: FrameType | None) -> bool:
+    def _is_updating(self, frame: FrameType) -> bool:
         """Whether `frame` is inside the update that began last. If that has raised, it is taken as ended."""
-        if self._update is None:
-            return False
-        while frame is not None and frame is not self._update[1]:
-            frame = frame.f_back
-        if frame is None:
-            self._update = None
-            self.recorder.resume()
-        return frame is not None
+        if self._update is not None and all(each is not self._update.frame for each, _ in traceback.walk_stack(frame)):
+            self._leave_update()
+        return self._update is not None
 
 
 def _nothing() -> None:
