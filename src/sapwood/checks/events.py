@@ -25,7 +25,7 @@ from sapwood.checks.probe import Probe
 from sapwood.checks.run import Backward, Check, Run, Update
 from sapwood.guard.driver import Driver
 from sapwood.guard.replay.replayer import is_replaying
-from sapwood.guard.step.gate import closure_in
+from sapwood.guard.step.closures import closure_in
 from sapwood.guard.step.index import parameters_of
 from sapwood.integrations.watch.models import adopt_module
 from sapwood.integrations.watch.wrappers import replaced

@@ -25,7 +25,7 @@ from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.report import advice, errors, unknown, wording
 from sapwood.guard.report.causes import Explanation
 from sapwood.guard.samples.search import Narrowed, Samples, SampleSearch, narrowed
-from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.verdict import Fault
 
 LOST_DEVICE = (

@@ -29,11 +29,12 @@ from sapwood.guard.options import Options
 from sapwood.guard.replay.doubts import is_really_fault
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.step import damage
-from sapwood.guard.step.call import GuardedCall, StepRecord
+from sapwood.guard.step.call import GuardedCall
 from sapwood.guard.step.index import ModelIndex, gradients_of
 from sapwood.guard.step.inputs import Arguments, Caption, Inputs, Rerun, Source, Step
 from sapwood.guard.step.overflow import Overflows
 from sapwood.guard.step.plan import Plan
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear
@@ -50,6 +51,11 @@ class _Open:
     began_damaged: bool
     tracing: Tracing | None = None
     watching: contextlib.ExitStack | None = None
+
+    def enter(self, block: contextlib.AbstractContextManager[Any]) -> None:
+        """Stay in `block` until the call is left."""
+        self.watching = self.watching or contextlib.ExitStack()
+        self.watching.enter_context(block)
 
 
 class Driver:
@@ -118,19 +124,17 @@ class Driver:
             watched=traces,
         )  # fmt: skip
         if options.on_spike == "skip" or options.rollback is not None:
-            call.gate.screen, call.gate.needs_loss = self.monitor.screen, options.on_spike == "skip"
+            call.gate.screen, call.measurer.needs_loss = self.monitor.screen, options.on_spike == "skip"
         opened = _Open(call, on_stop is not None, began_damaged)
         self._open[threading.get_ident()] = opened
         self.steps, self._weights_read = self.steps + 1, True
         call.open()
-        if training.scaler is None and not traces:
-            return call
-        opened.watching = contextlib.ExitStack()
-        opened.watching.enter_context(self._overflows.watching(training.scaler))
+        if training.scaler is not None:
+            opened.enter(self._overflows.watching(training.scaler))
         if traces and live is not None:
             opened.tracing = Tracing(training, *live, Blame(keeps_all=True), record=True)
-            opened.watching.callback(opened.tracing.close)
-            opened.watching.enter_context(Watcher([CheckBeforeLaunch(), *opened.tracing.observers], training.roots))
+            opened.enter(contextlib.closing(opened.tracing))
+            opened.enter(Watcher([CheckBeforeLaunch(), *opened.tracing.observers], training.roots))
         return call
 
     def include(self) -> None:
@@ -223,12 +227,12 @@ class Driver:
     def note_loss(self, loss: Tensor) -> None:
         """Tell the open call what a backward pass begins from, so that it is read before the update."""
         if (call := self.call) is not None:
-            call.gate.losses.append(loss.detach())
+            call.measurer.losses.append(loss.detach())
 
     def note_norm(self, norm: Tensor) -> None:
         """Tell the open call the gradients' norm before clipping. It is read with them, before the next update."""
         if (call := self.call) is not None:
-            call.gate.norm = norm.detach()
+            call.measurer.unclipped = norm.detach()
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -30,8 +30,8 @@ from sapwood.guard.core import contents
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.options import CoreWeights
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.index import parameters_of
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.training import Training, plain_attributes
 from sapwood.program.formats import saved
 from sapwood.program.record import Block, Record

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from sapwood.guard.history.steps import Gradients, Outcome, Step
-from sapwood.guard.step.call import StepRecord
-from sapwood.guard.step.gate import Measure
+from sapwood.guard.step.record import Measure, StepRecord
 from sapwood.guard.step.training import Training
 
 LENGTH = 1000

@@ -27,8 +27,7 @@ from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
 from sapwood.guard.history.spikes import Detector, Excess, Spike, grown_modules
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
-from sapwood.guard.step.call import StepRecord
-from sapwood.guard.step.gate import Measure
+from sapwood.guard.step.record import Measure, StepRecord
 from sapwood.guard.step.training import Training
 
 log = logging.getLogger("sapwood")

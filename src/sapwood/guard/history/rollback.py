@@ -13,8 +13,8 @@ from sapwood import _torch, tree
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.history.levels import Level
 from sapwood.guard.history.spikes import Detector
-from sapwood.guard.step.gate import Measure
 from sapwood.guard.step.index import ModelIndex
+from sapwood.guard.step.record import Measure
 from sapwood.guard.step.snapshots import WeightSnapshot, put_back
 from sapwood.guard.step.training import Training
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sapwood._text import printable
 from sapwood.guard.history.series import NEGLIGIBLE, Band, Series, What
 from sapwood.guard.history.steps import Step
-from sapwood.guard.step.gate import Measure
+from sapwood.guard.step.record import Measure
 
 NOUNS: dict[What, str] = {"loss": "the loss", "gradient": "the gradient norm"}
 

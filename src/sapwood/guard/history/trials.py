@@ -17,9 +17,9 @@ from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.report import errors
 from sapwood.guard.samples.outliers import OutlierSearch
 from sapwood.guard.samples.search import Samples
-from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.index import gradients_of
 from sapwood.guard.step.inputs import Arguments
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import loss_among
 
 

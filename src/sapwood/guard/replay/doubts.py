@@ -4,8 +4,8 @@ import contextlib
 
 from sapwood._ranks import on_any
 from sapwood.guard.replay.replayer import Replayer, assist
-from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.iterators import may_draw
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import is_named_loss
 from sapwood.guard.step.verdict import Overflow, Unclear
 

@@ -25,11 +25,11 @@ from sapwood.guard.replay.lockstep import Abandoned, Lockstep
 from sapwood.guard.replay.undo import CopyOnWrite, Others, signals_held
 from sapwood.guard.replay.updates import ReplayGate
 from sapwood.guard.step import damage
-from sapwood.guard.step.call import StepRecord
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.gate import Stop
 from sapwood.guard.step.index import ModelIndex, gradients_of
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
 from sapwood.guard.step.training import Training

@@ -15,8 +15,9 @@ from sapwood._observe.calls import Call, Observer
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.replay.undo import CopyOnWrite
 from sapwood.guard.step import damage
+from sapwood.guard.step.closures import when_gradients_exist
 from sapwood.guard.step.damage import DamagedTensors
-from sapwood.guard.step.gate import Stop, when_gradients_exist
+from sapwood.guard.step.gate import Stop
 from sapwood.guard.step.index import ModelIndex, gradients_of, parameters_of
 from sapwood.guard.step.snapshots import WeightSnapshot
 from sapwood.guard.step.training import Training

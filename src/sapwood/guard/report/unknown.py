@@ -8,7 +8,7 @@ from sapwood.guard.finding import Finding
 from sapwood.guard.replay.lockstep import Abandoned
 from sapwood.guard.report import wording
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.gate import Update
+from sapwood.guard.step.record import Update
 
 SNAPSHOT = "run with snapshot=True (--snapshot), which undoes such a step and names the operator"
 JOINING = "under DDP.join the ranks cannot ask each other, so this one only detects what another has made"

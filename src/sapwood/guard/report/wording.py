@@ -18,7 +18,7 @@ from sapwood.guard.report.advice import Change
 from sapwood.guard.report.causes import Explanation, Facts, explain
 from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.gate import Update
+from sapwood.guard.step.record import Update
 from sapwood.program.render.listing import file_and_line
 
 _NOUNS = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,50 +11,25 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch
-from sapwood._finite import exact
 from sapwood._finite.reading import Numbers, Reading, squares_of
 from sapwood._ranks import Group, on_any
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.step import damage
+from sapwood.guard.step.closures import closure_in
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.discovery import is_scalar
-from sapwood.guard.step.gate import GradientMark, Measure, Update, UpdateGate, closure_in
-from sapwood.guard.step.index import gradients_of, parameters_of
+from sapwood.guard.step.gate import UpdateGate
+from sapwood.guard.step.index import GradientMark, gradients_of, parameters_of
 from sapwood.guard.step.inputs import Source
+from sapwood.guard.step.measures import Measurer
 from sapwood.guard.step.plan import LARGE, Plan
-from sapwood.guard.step.results import Items, Results, loss_among
+from sapwood.guard.step.record import StepRecord, Update
+from sapwood.guard.step.results import Items, Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
 from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
 
 _HEALTHY = Healthy()
-
-
-class StepRecord(NamedTuple):
-    """A call that has ended: how it began, how far it came, and its verdict."""
-
-    training: Training
-    number: int
-    source: Source
-    results: Results
-    start: StartState
-    snapshot: WeightSnapshot | None
-    gradients: list[tuple[Tensor, Tensor]]
-    """With a snapshot, those that the step began with."""
-    group: Group | None
-    """The ranks that have reached this verdict together."""
-    updates: list[Update]
-    reached: int
-    loss: float | None
-    scale: float | None
-    verdict: Verdict
-    damaged: DamagedTensors
-    measures: Sequence[Measure] = ()
-    """One for each update, or one for a call that only ran backward. An evaluation has none."""
-    left_out: bool = False
-    """Whether an update with finite gradients was left out."""
-    largest: float = 0.0
-    """The largest norm of a weight or of an optimizer's state, as far as they were read."""
 
 
 class GuardedCall:
@@ -83,7 +58,8 @@ class GuardedCall:
     ) -> None:
         self.training, self.results, self.source, self.number = training, results, source, number
         self.start = StartState(training, plan.index, plan.kept)
-        self.gate = UpdateGate(training, plan, training.group(plan.index), on_stop, top, watched)
+        self.measurer = Measurer(training, top)
+        self.gate = UpdateGate(self.measurer, plan, training.group(plan.index), on_stop, watched)
         self._keep_weights = keep_weights
         self._gradients: list[tuple[Tensor, Tensor]] = []
         self._hooks: list[RemovableHandle] = []
@@ -137,51 +113,52 @@ class GuardedCall:
 
     def close(self, result: Any) -> StepRecord:
         """Read what the step has left behind, as far as that was not read before its update."""
-        gate, plan, training = self.gate, self.gate.plan, self.training
+        gate, measurer, plan, training = self.gate, self.measurer, self.gate.plan, self.training
         items = self.results.items(result)
         if gate.reached and self.results.metrics:
             items = [item for item in items if item[0] not in self.results.metrics]
         unread = [] if gate.stopped else self._unread_gradients()
         if not unread and self._is_over_with(items):
             return self._record(_HEALTHY, {}, None)
-        group = None if gate.is_settled and not gate.stopped else gate.group
+        group = None if measurer.is_settled and not gate.stopped else gate.group
         numbers = self._read(items, unread, group)
-        self._note_loss(numbers, group)
+        measurer.note_result(numbers, plan, group, gate.group is None)
         if sizes := numbers.own.get("weights", []) + numbers.own.get("state", []):
             self._largest = math.sqrt(max(sizes))
-        scale, scale_now = numbers.own.get("scaler", (gate.scale, gate.scale))
-        gate.scale, overflowed = scale, gate.overflowed or bool(scale and scale_now is not None and scale_now < scale)
-        healthy = Healthy(accumulated=bool(unread and training.optimizers and not gate.updates))
+        scale, scale_now = numbers.own.get("scaler", (measurer.scale, measurer.scale))
+        measurer.scale = scale
+        overflowed = gate.overflowed or bool(scale and scale_now is not None and scale_now < scale)
+        accumulated = bool(unread and training.optimizers and not gate.updates)
         is_large = not numbers.total.get("weights", 0) < LARGE**2
         if numbers.are_finite and not (gate.stopped or overflowed or is_large):
             if self._sizes_after_update is not None and self._sizes_after_update != numbers.own.get("weights"):
                 plan.writes_after_update = True
-            return self._record(healthy, {}, group)
+            return self._record(Healthy(accumulated), {}, group)
 
         found = gate.damaged | damage.in_gradients(training, unread)
         overflowed |= bool(training.scaler and found and not gate.stopped)
-        found |= damage.in_losses(gate.losses) | damage.in_result(items) | damage.in_buffers(training, self.start)
+        found |= damage.in_losses(measurer.losses) | damage.in_result(items) | damage.in_buffers(training, self.start)
         found |= damage.in_parameters(training)
         if gate.updates or plan.is_thorough:
             found |= damage.in_optimizer_state(training)
-        verdict = self._judge(found, items, overflowed, healthy, group)
+        verdict = self._judge(found, items, overflowed, accumulated, group)
         if isinstance(verdict, Healthy):
             plan.find_masks()
         return self._record(verdict, found, group)
 
     def _is_over_with(self, items: Items) -> bool:
         """Whether the result is at most a finite loss, which is then noted, and nothing else is left to read."""
-        gate = self.gate
-        if gate.group or gate.stopped or gate.losses or gate.scalars or self.training.scaler or len(items) > 1:
+        gate, measurer = self.gate, self.measurer
+        if gate.group or gate.stopped or measurer.losses or measurer.scalars or self.training.scaler or len(items) > 1:
             return False
-        if not gate.measures or gate.plan.kept or any(gate.plan.index.buffer_tables) or self._reads_weights():
+        if not measurer.measures or gate.plan.kept or any(gate.plan.index.buffer_tables) or self._reads_weights():
             return False
         loss = items[0][1] if items else None
         if type(loss) is Tensor and loss.is_cpu and is_scalar(loss):
             loss = loss.item()
         if items and not (isinstance(loss, float) and math.isfinite(loss)):
             return False
-        self._give_loss(loss, loss)
+        measurer.note_loss(loss, loss)
         return True
 
     def _reads_weights(self) -> bool:
@@ -193,16 +170,16 @@ class GuardedCall:
 
     def _read(self, items: Items, unread: list[Tensor], group: Group | None) -> Numbers:
         """On an accelerator or with a `group`, what is added here costs a wait or a collective of its own."""
-        gate, plan, training = self.gate, self.gate.plan, self.training
+        gate, measurer, plan, training = self.gate, self.measurer, self.gate.plan, self.training
         reading = Reading()
-        plan.reads_result = self._add_result(reading, items) or bool(unread)
+        plan.reads_result = measurer.add_result(reading, items) or bool(unread)
         if unread or group:
             reading.add("gradients", unread)
-        if gate.losses or group:
-            reading.add_values("loss", gate.losses)
-        if not gate.measures or group:
-            reading.add_values("trained", [bool(gate.losses) or (bool(unread) and self._has_run_backward())])
-        reading.add("buffers", [] if gate.all_finite and plan.index.is_on_accelerator else plan.buffers())
+        if measurer.losses or group:
+            reading.add_values("loss", measurer.losses)
+        if not measurer.measures or group:
+            reading.add_values("trained", [bool(measurer.losses) or (bool(unread) and self._has_run_backward())])
+        reading.add("buffers", [] if measurer.all_finite and plan.index.is_on_accelerator else plan.buffers())
         if (reads_weights := self._reads_weights()) or group:
             doubtful = [update for update in gate.updates if not update.is_certain]
             index = plan.index if not reads_weights or plan.index.is_current() else training.index()
@@ -213,52 +190,8 @@ class GuardedCall:
             reading.add_values("scaler", [_torch.scale_in(self.start.scaler), _torch.scale_in(vars(training.scaler))])
         return reading.fetch(group)
 
-    def _add_result(self, reading: Reading, items: Items) -> bool:
-        """Add whether a number is bad, the loss, and the other tensors. True if a tensor had not been read yet."""
-        loss_name, _ = loss_among(items) or (None, None)
-        returned: list[Any] = [0.0]
-        unknown, has_unknown = [], False
-        for name, leaf in items:
-            value = self._value_of(leaf) if self.gate.scalars else leaf
-            if isinstance(value, Tensor):
-                has_unknown = True
-                unknown += [value] * (name != loss_name)
-            elif exact.is_non_finite_number(value):
-                returned[0] = math.nan
-            returned += [value] * (name == loss_name)
-        reading.add("result", unknown)
-        reading.add_values("returned", returned)
-        return has_unknown
-
-    def _note_loss(self, numbers: Numbers, group: Group | None) -> None:
-        gate, (own, total), ranks = self.gate, numbers, group.size if group else 1
-        returned = own["returned"][1] if len(own["returned"]) > 1 else None
-        if gate.scalars_at is not None and gate.scalars:
-            at = next((at for at, (_, _, value) in enumerate(gate.scalars) if value == returned), None)
-            gate.plan.loss_at = None if at is None else (gate.scalars_at, len(gate.scalars), at)
-        if not gate.measures and total["trained"]:
-            gate.measures.append(Measure(0 if len(self.training.optimizers) < 2 else -1))
-        agreed = returned if gate.group is None else None
-        if gate.losses:
-            agreed = gate.loss = total["loss"] / ranks
-        elif group is not None and total["returned"]:
-            agreed = total["returned"] / ranks
-        self._give_loss(returned, agreed)
-
-    def _give_loss(self, own: float | None, agreed: float | None) -> None:
-        """Give the loss to the call's last measure, unless that has one, or only this rank knows it."""
-        gate = self.gate
-        last = gate.measures[-1] if gate.measures else None
-        if last is not None and last.loss is not None:
-            gate.loss = gate.loss if gate.losses else last.loss
-            return
-        if gate.loss is None:
-            gate.loss = own if agreed is None else agreed
-        if last is not None and agreed is not None:
-            gate.measures[-1] = Measure(last.optimizer, agreed, *last[2:])
-
     def _judge(
-        self, found: DamagedTensors, items: Items, overflowed: bool, healthy: Healthy, group: Group | None
+        self, found: DamagedTensors, items: Items, overflowed: bool, accumulated: bool, group: Group | None
     ) -> Verdict:
         gate = self.gate
         trains = overflowed or gate.reached > 0 or self._has_run_backward()
@@ -276,17 +209,17 @@ class GuardedCall:
             return Fault(tuple(found), gate.stopped, overflowed, in_weights)
         if unclear:
             return Unclear(tuple(found), overflowed)
-        return Overflow(gate.scale or 1.0, tuple(found)) if overflowed else Healthy(healthy.accumulated, metrics)
+        return Overflow(self.measurer.scale or 1.0, tuple(found)) if overflowed else Healthy(accumulated, metrics)
 
     def _record(self, verdict: Verdict, found: DamagedTensors, group: Group | None) -> StepRecord:
-        gate = self.gate
+        gate, measurer = self.gate, self.measurer
         if self.start.parameters:
             self.start.release({id(parameter) for update in gate.updates for parameter in update.parameters})
         snapshot = self._snapshot or gate.rescue
         begun = self.training, self.number, self.source, self.results, self.start, snapshot, self._gradients
-        gate.damaged, gate.losses, gate.scalars = {}, [], []  # a replay needs their memory
-        came = gate.updates, gate.reached, gate.loss, gate.scale
-        return StepRecord(*begun, group, *came, verdict, found, gate.measures, gate.left_out, self._largest)
+        gate.damaged, measurer.losses, measurer.scalars = {}, [], []  # a replay needs their memory
+        came = gate.updates, gate.reached, measurer.loss, measurer.scale
+        return StepRecord(*begun, group, *came, verdict, found, measurer.measures, gate.left_out, self._largest)
 
     def _look_at(self, plan: Plan) -> None:
         index, optimizers = plan.index, self.training.optimizers
@@ -320,14 +253,6 @@ class GuardedCall:
         if gate.updates and not parameters:
             return []
         return gradients_of(parameters) + (index.unreduced_gradients() if not gate.updates else [])
-
-    def _value_of(self, leaf: Any) -> Any:
-        """A leaf of the result, or its number if that was read before the update."""
-        if type(leaf) is Tensor and leaf.numel() == 1 and leaf.layout is torch.strided:
-            for scalar, version, value in self.gate.scalars:
-                if scalar.data_ptr() == leaf.data_ptr() and version == _torch.version(leaf):
-                    return value
-        return leaf
 
     @_torch.uncompiled
     def _before_early_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The modules, parameters and buffers of some models and optimizers, listed once for many steps."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -83,6 +84,17 @@ class ModelIndex:
     def _identities(self) -> list[int]:
         groups: list[Any] = [group["params"] for optimizer in self._optimizers for group in optimizer.param_groups]
         return [*map(id, chain(*self._views, *groups))]
+
+
+class GradientMark:
+    """Tells whether a parameter's gradient is still the one that it had."""
+
+    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.parameter, self._gradient, self._version = parameter, weakref.ref(gradient), _torch.version(gradient)
+
+    def is_current(self) -> bool:
+        gradient = self.parameter.grad
+        return gradient is not None and self._gradient() is gradient and self._version == _torch.version(gradient)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

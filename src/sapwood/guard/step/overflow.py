@@ -1,6 +1,5 @@
 """Tells a GradScaler's routine overflow from a NaN that no scale cures, as far as that needs no replay."""
 
-import contextlib
 import math
 import threading
 from contextlib import AbstractContextManager
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sapwood._finite import exact
-from sapwood.guard.step.call import StepRecord
+from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.scaled import Scaled
 from sapwood.guard.step.verdict import Overflow
 
@@ -37,10 +36,8 @@ class Overflows:
     harmless: list[str] = field(default_factory=list)
     _scaled: dict[int, Scaled] = field(default_factory=dict)
 
-    def watching(self, scaler: torch.amp.GradScaler | None) -> AbstractContextManager[None]:
+    def watching(self, scaler: torch.amp.GradScaler) -> AbstractContextManager[None]:
         """The block of one live call."""
-        if scaler is None:
-            return contextlib.nullcontext()
         scaled = self._scaled[threading.get_ident()] = Scaled()
         return scaled.noted_from(scaler)
 

@@ -17,8 +17,8 @@ from sapwood._observe.calls import tensors_in
 from sapwood._observe.frames import variables_of
 from sapwood.guard.driver import Driver
 from sapwood.guard.finding import NonFiniteError
+from sapwood.guard.step.closures import closure_in, with_closure
 from sapwood.guard.step.discovery import scaler_among
-from sapwood.guard.step.gate import closure_in, with_closure
 from sapwood.guard.step.index import gradients_of
 from sapwood.guard.tape.entries import Entry, Kind
 from sapwood.guard.tape.playback import TapeSource
@@ -110,8 +110,8 @@ class Loop:
             self._meet_optimizer(args[0], frame)
         result = self.effect(function, args, kwargs, frame)
         call = self.driver.call if self.tape.has_backward else None
-        if call is not None and call.gate.losses and not gradients_of(call.gate.plan.index.parameters):
-            call.gate.losses = []  # no update will use them: the loop may have left a bad batch out by itself
+        if call is not None and call.measurer.losses and not gradients_of(call.gate.plan.index.parameters):
+            call.measurer.losses = []  # no update will use them: the loop may have left a bad batch out by itself
             self.tape.result.pop("loss", None)
         return result
 
@@ -260,7 +260,7 @@ class Loop:
         call = self.driver.call
         if call is not None and self.tape.has_backward and self._update is None:
             gradients = gradients_of(call.gate.plan.index.parameters) + call.gate.plan.index.unreduced_gradients()
-            if not may_hold_non_finite(gradients + call.gate.losses):
+            if not may_hold_non_finite(gradients + call.measurer.losses):
                 self.tape.forget_backward()
         self.tape.shorten()
 
