@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import sapwood as sw
-from tests.guard import cases, more_cases, more_raising_cases, raising_cases, reported_cases
+from tests.guard import cases, more_cases, more_raising_cases, raising_cases, recalled_cases, reported_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:std.*degrees of freedom", "ignore:invalid value encountered")
 
 RAISING = raising_cases.CASES + more_raising_cases.CASES
-ALL = cases.CASES + reported_cases.CASES + RAISING
+ALL = cases.CASES + reported_cases.CASES + recalled_cases.CASES + RAISING
 
 
 def name_of(case):
@@ -107,3 +107,20 @@ def test_common_causes_have_a_reason_and_a_fix(case, because, fix):
 def test_a_custom_backward_shows_its_own_line_too():
     finding, _, _ = run(cases.custom_function_backward)
     assert "Gate.apply(h)" in str(finding) and "ctx.saved_tensors[0].exp()" in str(finding)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [cases.rnn_state_carried_over, more_cases.a_float8_buffer_overflows, recalled_cases.ranking_gain_of_a_click_count],
+    ids=name_of,
+)
+def test_the_learning_rate_is_not_blamed_for_a_value_that_the_weights_were_not_seen_to_make(case):
+    finding, _, _ = run(case, core_dir=None)
+    assert "learning rate" not in finding.fix and "diverged" not in finding.headline and finding.diverged_since is None
+
+
+@pytest.mark.parametrize(
+    "case", [cases.eigh_repeated_eigenvalues, raising_cases.cholesky_of_empty_component], ids=name_of
+)
+def test_a_first_dimension_that_is_no_batchs_has_no_rows(case):
+    assert run(case, core_dir=None)[0].samples == ("every row fails on its own, so no sample is to blame",)

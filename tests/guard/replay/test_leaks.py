@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -11,6 +12,9 @@ import torch
 from torch import nn
 
 import sapwood as sw
+from sapwood.guard import recovery
+from sapwood.guard.step.snapshots import WeightSnapshot
+from sapwood.guard.step.training import Training
 from tests.guard.steps import ORIGIN, assert_same, batch, fault, origin, state_of, training
 
 
@@ -136,6 +140,19 @@ def test_a_signal_waits_while_a_snapshot_is_in_the_place_of_the_weights(handle):
     with pytest.raises(IndexError):
         step(batch(), torch.arange(8))
     assert_same(seen, [state_of(model)])
+
+
+def test_rewinding_the_weights_holds_signals_by_itself(handle):
+    model, optimizer, step = training()
+    snapshot, seen = WeightSnapshot(list(model.parameters()), [optimizer]), []
+    step(batch())
+    now = state_of(model)
+    handle(signal.SIGTERM, lambda *_: seen.append(state_of(model)))
+    record = types.SimpleNamespace(snapshot=snapshot, updates=[None], training=Training.of(model, optimizer))
+    with recovery.weights_rewound(record):
+        signal.raise_signal(signal.SIGTERM)
+        assert not seen and not model.encoder.weight.equal(now[0]["encoder.weight"])
+    assert_same(seen, [now])
 
 
 def hooks_of(model, optimizer):

@@ -6,24 +6,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood._observe.calls import Call, tensors_in
+from sapwood._observe.calls import Call
 from sapwood._observe.sites import Site
 from sapwood._tensors import floating_values
 
 _TAKES_EPS = {"add", "clamp", "clamp_min", "foreach_add"}
 _SMALLEST_HALF = 2.0**-25
 """Half of the smallest float16. Anything below rounds to 0."""
-_REACH = {"lost_eps": 8, "ignored_label": 16}
+_REACH = {"lost_eps": 8, "ignored_label": 16, "mirrored": 3}
 """For how many calls each clue holds."""
 
 
 class Clues(NamedTuple):
     input_made_at: Site | None = None
     """The latest other line that the origin's inputs came through."""
+    is_data: bool = False
+    """Whether they come from the step's arguments alone, and from no weight or other state."""
     lost_eps: float | None = None
     """An eps that rounded to 0 a few calls before."""
     ignored_label: int | None = None
     """The `ignore_index` that was every label of a loss a few calls before."""
+    mirrored: Tensor | None = None
+    """Which matrices had a negative determinant just before."""
 
 
 class _Line(NamedTuple):
@@ -45,14 +49,35 @@ class Past:
     def __init__(self) -> None:
         self._made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
         self._recent: dict[str, tuple[int, Any]] = {}
+        self._data: weakref.WeakSet[Any] = weakref.WeakSet()
         self._input_line: _Line | None = None
+        self._is_data = False
+
+    def admit(self, argument: Tensor) -> None:
+        self._data.add(argument.untyped_storage())
 
     def note(self, call: Call, outputs: list[Tensor]) -> None:
-        self._input_line = self._line_before(call)
+        inputs = [values.untyped_storage() for t in call.tensors() if (values := floating_values(t)) is not None]
+        made = filter(None, map(self._made.get, inputs))
+        lines = [each.earlier if each.line.site.place == call.site.place else each.line for each in made]
+        self._input_line = max(filter(None, lines), default=None, key=lambda line: line.order)
+        self._is_data = all(storage in self._data for storage in inputs)
         line, earlier = _Line(call.index, call.site), self._input_line if call.site.phase == "forward" else None
         for values in outputs:
-            is_new = not call.schema.written or self.has_made(values)
-            self._made[values.untyped_storage()] = _Made(line, earlier, is_new)
+            storage = values.untyped_storage()
+            self._made[storage] = _Made(line, earlier, not call.schema.written or self.has_made(values))
+            (self._data.add if self._is_data else self._data.discard)(storage)
+        self._note_recent(call, outputs)
+
+    def has_made(self, values: Tensor) -> bool:
+        made = self._made.get(values.untyped_storage())
+        return made is not None and made.is_new
+
+    def clues(self, call: Call) -> Clues:
+        recent = {name: value for name, (index, value) in self._recent.items() if call.index - index <= _REACH[name]}
+        return Clues(self._input_line.site if self._input_line else None, self._is_data, **recent)
+
+    def _note_recent(self, call: Call, outputs: list[Tensor]) -> None:
         if outputs and outputs[0].dtype is torch.float16:
             for name, value in call.named().items():
                 is_added = (call.site.op in _TAKES_EPS and name != "alpha") or name == "eps"
@@ -62,18 +87,5 @@ class Past:
             named = call.named()
             if named["target"].numel() and bool((named["target"] == named["ignore_index"]).all()):
                 self._recent["ignored_label"] = call.index, named["ignore_index"]
-
-    def has_made(self, values: Tensor) -> bool:
-        made = self._made.get(values.untyped_storage())
-        return made is not None and made.is_new
-
-    def clues(self, call: Call) -> Clues:
-        recent = {name: value for name, (index, value) in self._recent.items() if call.index - index <= _REACH[name]}
-        return Clues(self._input_line and self._input_line.site, **recent)
-
-    def _line_before(self, call: Call) -> _Line | None:
-        found = []
-        for tensor in tensors_in(call.args):
-            if (values := floating_values(tensor)) is not None and (made := self._made.get(values.untyped_storage())):
-                found.append(made.earlier if made.line.site.place == call.site.place else made.line)
-        return max(filter(None, found), default=None, key=lambda line: line.order)
+        if call.schema.name == "_linalg_slogdet" and outputs and bool((outputs[0] == -1).any()):
+            self._recent["mirrored"] = call.index, outputs[0] == -1

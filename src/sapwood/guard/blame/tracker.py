@@ -242,8 +242,10 @@ class Blame(Observer):
 
     def _admit(self, name: str, leaf: Any) -> None:
         if isinstance(leaf, Tensor):
-            values = floating_values(leaf.detach())
-            if values is not None and (found := exact.find_in(values)):
+            if (values := floating_values(leaf.detach())) is None:
+                return
+            self._past.admit(values)
+            if found := exact.find_in(values):
                 origin = Origin("input", leaf=name, values=leaf.detach().clone())
                 self._marks.write(values, _outside(origin, values, found))
         elif is_non_finite_number(leaf):

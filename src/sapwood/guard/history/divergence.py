@@ -148,6 +148,8 @@ def finding_of(history: Sequence[Step], usual: float) -> Finding:
 
 def _is_decisive(growth: Growth, finding: Finding) -> bool:
     """Whether the weights are to blame for this fault. Where samples were found too, it takes far more to say so."""
+    if finding.phase == "state":  # a carried value that grows makes the loss grow too, whatever the weights do
+        return False
     lasted = sum(step.outcome != "failed" for step in growth.steps) > 1
     return growth.factor >= _DIVERGED[growth.what] and (not finding.rows or (lasted and growth.factor >= _BEYOND_DOUBT))
 

@@ -14,12 +14,15 @@ class Layouts:
     """The lengths of time and of the batch, as recurrent and attention modules were given them."""
     samples: set[tuple[int, ...]] = field(default_factory=set)
     """The shapes of what modules took as one whole sample."""
+    sizes: set[int] = field(default_factory=set)
+    """The first dimensions of the batches that modules took."""
     backward_passes: int = 0
 
     def note(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not args or not isinstance(args[0], Tensor) or args[0].is_nested:
             return
         shape = tuple(args[0].shape)
+        self.sizes.update(shape[:1] if len(shape) > 1 else ())
         if isinstance(module, nn.RNNBase | nn.MultiheadAttention) and len(shape) == 3:
             self.sequences.add((shape[1], shape[0]) if module.batch_first else (shape[0], shape[1]))
         elif isinstance(module, nn.RNNBase | nn.MultiheadAttention):

@@ -20,7 +20,8 @@ from sapwood._text import counted
 _BY_DIM = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
 _BY_DIM |= {"index_reduce"}
 _CLASSES = {"nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"}
-_SAFE_ON_A_DEVICE = {"pack_padded_sequence", "linalg_check_errors"}
+_FILLS = {"masked_fill", "fill", "full", "full_like", "new_full"}
+_SAFE_ON_A_DEVICE = {"pack_padded_sequence", "linalg_check_errors", *_FILLS}
 """Operators that torch checks on the host."""
 _TABLES = {"embedding", "embedding_bag", "embedding_bag_forward_only", "embedding_renorm"}
 
@@ -150,6 +151,12 @@ def _limits(op: str, named: dict[str, Any]) -> list[Refused]:
     if op == "pack_padded_sequence":
         lengths = named["lengths"]
         return [Refused("length", lengths, lengths <= 0, "it must be 1 or more", "drop empty samples")]
+    if op in _FILLS and isinstance(value := named.get("value", named.get("fill_value")), int | float):
+        dtype, value = named.get("dtype") or named["self"].dtype, torch.tensor(value, dtype=torch.float64, device="cpu")
+        most = torch.finfo(dtype).max  # which an integer type refuses with a TypeError
+        limit = f"{str(dtype).removeprefix('torch.')} holds no more than {most:.5g} in size"
+        fix = f"use torch.finfo(dtype).{'min' if value < 0 else 'max'}"
+        return [Refused("value", value, value.isfinite() & (value.abs() > most), limit, fix)]
     if op == "linalg_check_errors" and re.search("cholesky|inv|solve|lu", named["api_name"]):
         info, fix = named["info"], "add a small multiple of the identity"
         if "cholesky" in named["api_name"]:

@@ -21,7 +21,7 @@ from sapwood.guard.report.rewrites import clamping, epsilons
 from sapwood.program.render.listing import file_and_line
 
 _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the value or the slope is infinite
-    **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10"), (0, None)),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "log2", "log10", "lgamma", "digamma"), (0, None)),
     **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1, 1)),
     "log1p": (-1, None),
     "logit": (0, 1),
@@ -40,6 +40,8 @@ class Explanation(NamedTuple):
     """Advice that cannot be tried."""
     changes: Sequence[Change] = ()
     """Forms of a further piece of advice, which can."""
+    op: str | None = None
+    """The function that the user called, where its operator would mean nothing to them."""
 
     def advice(self, change: str | None) -> str | None:
         """The whole advice, with the text of the `change` that is left after the trials."""
@@ -58,6 +60,8 @@ class Facts:
         self.site, self.clues, self.named = self.call.site, self.origin.clues, self.call.named()
         self.op, self.operator, self.dtype = self.site.op, plain(self.call.schema.name), self.call.output.dtype
         self.backward = self.site.cause_phase == "backward"
+        if self.op == "xlogy" and not self.backward and exact.find_in(self.call.output).nan:  # as in kl_div
+            self.op, self.named = "log", {"self": self.named["other"]}
         far = self._far_outside()
         self.is_far_outside = far is not None
         shown = self.call.born if far is None else far
@@ -115,7 +119,7 @@ class Facts:
 
 
 def explain(facts: Facts) -> Explanation:
-    rules = _behind_where, _lost_eps, _edge, _mask, _no_targets, _too_few, _division, _domain, _overflow
+    rules = _behind_where, _lost_eps, _edge, _mask, _no_targets, _too_few, _division, _domain, _determinant, _overflow
     return next(filter(None, (rule(facts) for rule in rules)), None) or _inputs(facts)
 
 
@@ -267,6 +271,16 @@ def _domain(f: Facts) -> Explanation | None:
     return Explanation(because, f"look for the mistake {f.where_input_is_made()}")
 
 
+def _determinant(f: Facts) -> Explanation | None:
+    if "slogdet" in f.operator and f.made == -math.inf:
+        because = f"the matrix{f.where} is singular, so the log of its determinant is -Inf"
+        return Explanation(because, "add a small multiple of the identity")
+    if f.operator == "scalar_tensor" and f.is_nan and f.clues.mirrored is not None:  # logdet's own NaN
+        because = f"the matrix{positions(f.clues.mirrored)} has a negative determinant, whose log is undefined"
+        return Explanation(because, "if only its size matters, use torch.linalg.slogdet(x).logabsdet", op="logdet")
+    return None
+
+
 def _overflow(f: Facts) -> Explanation | None:
     if f.is_nan or not f.tensors or f.operator == "lift_fresh" or "ctc" in f.op:
         return None
@@ -291,6 +305,11 @@ def _overflow(f: Facts) -> Explanation | None:
     if f.operator == "exp":
         changes = [Change(f"x.clamp(max={m}).exp()", clamping("exp", None, m), site=f.site.inner) for m in (20, 10)]
         return Explanation(because, "stay in log space (logsumexp, softplus)", changes)
+    if any(largest == torch.finfo(tensor.dtype).max for tensor in f.tensors):
+        fix = "if that is a mask or a mark for missing data, apply it once with masked_fill, and keep it out of this"
+        return Explanation(f"{because}, the limit of that type", fix)
+    if f.clues.is_data:
+        return Explanation(because, f"rescale its input, or look for the mistake {f.where_input_is_made()}")
     return Explanation(because, "rescale its input; if values grow from step to step, lower the learning rate")
 
 
@@ -300,10 +319,8 @@ def _inputs(f: Facts) -> Explanation:
         return Explanation(f"{made}{f.where} came from Python or NumPy code")
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.named.values()) if value is not None]
-        return Explanation(f"{f.operator}({', '.join(values)}) gave {made}{f.where}")
-    if "slogdet" in f.operator and f.made == -math.inf:
-        because = f"the matrix{f.where} is singular, so the log of its determinant is -Inf"
-        return Explanation(because, "add a small multiple of the identity")
+        within = "in its derivative, " * (f.backward and f.operator != f.op)
+        return Explanation(f"{within}{f.operator}({', '.join(values)}) gave {made}{f.where}")
     largest = max(map(_largest, f.tensors), default=0)
     inputs = f", from inputs that reached {number(largest)}" if largest else ""
     if "ctc" in f.op:

@@ -75,11 +75,11 @@ def with_origin(
         finding = noted(finding, "memory was short, so this is the first bad value on the way to the damage")
     if origin.site is None:
         return dataclasses.replace(finding, **fields | _outside(origin)), None
-    fields |= at_site(origin.site)
     if origin.phase == "optimizer" and (setting := bad_setting(updates)):
         explanation = Explanation(setting, "look at what sets it, such as the schedule")
     else:
         explanation = _explained(origin, call, trace)
+    fields |= at_site(origin.site._replace(op=explanation.op or origin.site.op))
     fix = explanation.advice(next((change.text for change in explanation.changes), None))
     return dataclasses.replace(finding, because=explanation.because, fix=fix, **fields), explanation
 

@@ -102,8 +102,8 @@ class SampleSearch:
         leaf = origin.leaf if origin is not None and origin.phase == "input" else None
         # A rank that cut its batch would have one like no other's.
         is_fixed = scope.rerun.fixed_shapes or self.replayer.group is not None
-        budget, first = BUDGET, None
-        for batch in Batch.readings(scope.arguments, layouts)[:_READINGS]:
+        budget, first, readings = BUDGET, None, Batch.readings(scope.arguments, layouts)[:_READINGS]
+        for batch in readings:
             suspects = None
             if leaf is not None and origin is not None:
                 suspects = batch.bad_rows(leaf, masks=origin.deliberate) or batch.bad_rows(leaf, masks=True)
@@ -121,7 +121,9 @@ class SampleSearch:
             if not found.everywhere:  # else the guilty sample may lie in a part that was left whole
                 break
         is_elsewhere = first.everywhere if first else leaf is None and self.replays and not layouts.samples
-        if is_elsewhere and pointed is not None and 0 < 2 * len(pointed.bad) <= pointed.size:
+        # Another first dimension counts something else, such as matrices or positions.
+        sizes = layouts.sizes | {batch.size for batch in readings}
+        if is_elsewhere and pointed is not None and pointed.size in sizes and 0 < 2 * len(pointed.bad) <= pointed.size:
             why = "every part of them fails" if first else "they have no rows"
             rows = f"{plural(len(pointed.bad), 'row')} {listed(pointed.bad, 8)} of {pointed.size}"
             return scope.no_samples(
