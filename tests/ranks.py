@@ -1,6 +1,7 @@
 """Run a function on real gloo ranks."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ import torch.distributed as dist
 def _main(rank, world_size, folder, fn, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # as in conftest.py; each diagnosis walks the heap too
     for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):  # FSDP2 calls them; torch 2.6 lacks them
         setattr(torch.cpu.Stream, name, lambda *_: None)
     try:

@@ -16,6 +16,7 @@ from sapwood.guard.core import write
 from sapwood.guard.replay import undo
 from tests.guard.steps import ORIGIN, Model, batch, origin, training
 from tests.guard.test_properties import FAILURES, failing, survives
+from tests.processes import forked
 from tests.ranks import on_ranks
 
 GUILTY = 2
@@ -128,7 +129,7 @@ def scenarios(rank, folder):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return on_ranks(scenarios, tmp_path_factory.mktemp("cores"), world_size=3)[1:]
+    return on_ranks(scenarios, tmp_path_factory.mktemp("cores"), world_size=3, context=forked)[1:]
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "no shards"])

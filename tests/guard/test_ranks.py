@@ -1,4 +1,4 @@
-"""Two real ranks. Each wrapper's scenarios run in one pair of processes, since starting them takes seconds."""
+"""Two real ranks. Each wrapper's scenarios run in one pair of processes."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import sapwood as sw
 from tests.guard.steps import ORIGIN, Model, batch, origin, training
+from tests.processes import forked
 from tests.ranks import on_ranks
 
 FAULTS = {  # what goes into row 3 of rank 1's batch, and the phase and operator to be named
@@ -153,7 +154,7 @@ def scenarios(rank, kind, folder):
 
 @pytest.fixture(scope="module", params=["ddp", "fsdp"])
 def results(request, tmp_path_factory):
-    return on_ranks(scenarios, request.param, tmp_path_factory.mktemp("cores"))
+    return on_ranks(scenarios, request.param, tmp_path_factory.mktemp("cores"), context=forked)
 
 
 @pytest.mark.parametrize("on_fault", ["raise", "skip"])
