@@ -182,3 +182,13 @@ def ranking_gain_of_a_click_count():
         return (gains * m.enc(b["x"]).sigmoid()).mean()
 
     return loop(Net(fwd, enc=lin()), changed("y", (2, 0), 300.0))
+
+
+@case("forward", {"scalar_tensor"}, rows=[2], says="NaN as a Python number")
+def missing_values_marked_with_nan_and_then_averaged():
+    """`mean` stands where `nanmean` was meant."""
+
+    def fwd(m, b):
+        return torch.where(b["y"] < 50, m.enc(b["x"]), torch.nan).mean()  # <- origin
+
+    return loop(Net(fwd, enc=lin()), changed("y", 2, 99.0))

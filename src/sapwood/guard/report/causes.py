@@ -317,6 +317,8 @@ def _inputs(f: Facts) -> Explanation:
     made = number(f.made)
     if f.operator == "lift_fresh":
         return Explanation(f"{made}{f.where} came from Python or NumPy code")
+    if f.is_nan and not f.tensors and any(isinstance(v, float) and math.isnan(v) for v in f.named.values()):
+        return Explanation("the line gave it NaN as a Python number")
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.named.values()) if value is not None]
         within = "in its derivative, " * (f.backward and f.operator != f.op)
