@@ -192,3 +192,21 @@ def missing_values_marked_with_nan_and_then_averaged():
         return torch.where(b["y"] < 50, m.enc(b["x"]), torch.nan).mean()  # <- origin
 
     return loop(Net(fwd, enc=lin()), changed("y", 2, 99.0))
+
+
+@case("forward", {"mul"}, says=r"NaN as a Python number(?s:.*)look at the code that computed")
+def return_computed_in_python_from_a_bad_reward():
+    def fwd(m, b):
+        return (m.enc(b["x"]).log_softmax(1)[:, 0] * sum(b["y"][0].tolist())).mean()  # <- origin
+
+    return loop(Net(fwd, enc=lin()), changed("y", 0, torch.nan))
+
+
+@case("forward", {"div"}, says="this div is inside a function that the line calls")
+def correlation_with_a_constant_target():
+    """A clamp of the divisor is no advice, since the division is torch's own."""
+
+    def fwd(m, b):
+        return -torch.corrcoef(torch.stack([m.enc(b["x"])[:, 0], b["y"][:, 0]]))[0, 1]  # <- origin
+
+    return loop(Net(fwd, enc=lin()), changed("y", slice(None), 1.0))

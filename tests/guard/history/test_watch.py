@@ -60,5 +60,19 @@ def test_a_finding_says_whose_loss_has_grown():
                 (_model(torch.ones(1)) * 0 + loss).sum().backward()
                 optimizer.step()
     line, grown, _ = guard.findings[0].history
-    assert line.startswith("loss of generator ▁▁▁")
+    assert line.startswith("loss of critic ▁▁▁") and "█x from 1 to 9" in line
     assert grown == "the loss of critic has been growing since step 40, from 1 to 9"
+
+
+def test_an_optimizer_of_no_model_goes_by_its_number():
+    model, temperature = nn.Linear(1, 1), torch.zeros(1, requires_grad=True)
+    first, second = torch.optim.SGD(model.parameters(), 1e-6), torch.optim.SGD([temperature], 1e-6)
+    with sw.watch(on_fault="skip", core_dir=None) as guard:
+        for offset in 1.0, 2.0, 1e39:
+            first.zero_grad()
+            model(torch.ones(1)).sum().backward()
+            first.step()
+            second.zero_grad()
+            (temperature + offset).sum().backward()
+            second.step()
+    assert guard.findings[0].history[0].startswith("loss of optimizer 1 ▁█x")

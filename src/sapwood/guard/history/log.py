@@ -31,6 +31,8 @@ class Log:
         for training, number, loss, scale, outcome, measures in raw:
             only = max(steps[-1].optimizer, 0) if steps else 0
             last = measures[-1] if measures else Measure(only if len(training.optimizers) < 2 else -1)
+            if outcome == "failed" and last.norm is None and all(s.optimizer != last.optimizer for s in steps):
+                last = Measure(only if len(training.optimizers) < 2 else -1)  # as when a later optimizer ends each step
             parts = {
                 m.optimizer: Gradients(m.norm, self._modules_of(training, m), array.array("f", m.squares).tobytes())
                 for m in measures

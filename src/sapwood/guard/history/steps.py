@@ -70,7 +70,8 @@ def by_optimizer(history: Sequence[Step]) -> dict[str, list[Step]]:
     found: dict[str, list[Step]] = {}
     for number in numbers:
         steps = [step for step in history if step.optimizer == number]
-        models = dict.fromkeys(m.partition(".")[0] for s in steps[-2:] for part in s.gradients for m in part.modules)
+        modules = [module for step in steps[-2:] for part in step.gradients for module in part.modules]
+        models = dict.fromkeys(module.partition(".")[0] for module in modules if ".param_groups." not in module)
         name = f" of {listed(models, 2, printable)}" if models and all(map(str.isidentifier, models)) else ""
         name = name if name and name not in found else f" of optimizer {number}"
         found[name * (len(numbers) > 1)] = steps

@@ -28,6 +28,8 @@ class Change:
     settings: dict[str, float] | None = None
     site: Site | None = None
     """The line to change, where it is not the origin's."""
+    call: str | None = None
+    """The function that the line must call itself, for the advice to be of any use."""
 
 
 def tried(replayer: Replayer, site: Site, changes: Sequence[Change], live: Sequence[Damage]) -> str | None:
@@ -37,6 +39,8 @@ def tried(replayer: Replayer, site: Site, changes: Sequence[Change], live: Seque
         trial = _Trial(change.site or site, change, replayer)
         with replayer.run(around=trial.applied()) as outcome:
             works = outcome.error is None and all(d.kind == "result" and d not in live for d in outcome.damaged)
+        if change.call and trial.called and not trial.took_effect and change.call not in trial.called:
+            return f"this {change.call} is inside a function that the line calls; look at what that is given"
         if not trial.took_effect or outcome.is_out_of_memory:
             untried.append(change.text)
         elif works:
@@ -49,6 +53,7 @@ class _Trial(TorchFunctionMode):
         super().__init__()
         self.site, self.change, self.replayer = site, change, replayer
         self.took_effect = False
+        self.called: set[str] = set()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -71,7 +76,8 @@ class _Trial(TorchFunctionMode):
         place = frame and (frame.f_code.co_filename, frame.f_lineno)
         if self.change.rewrite is not None and place == self.site.place:
             name = function.__name__.strip("_").removeprefix("special_").replace("arc", "a")
-            result = self.change.rewrite(_SYNONYMS.get(name, name), function, args, kwargs or {})
+            self.called.add(name := _SYNONYMS.get(name, name))
+            result = self.change.rewrite(name, function, args, kwargs or {})
             if result is not NotImplemented:
                 self.took_effect = True
                 return result

@@ -107,7 +107,7 @@ class Facts:
         operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", source)
         call = f"{operands[0] if operands else 'x'}.{clamp}.{self.op}({'...' if self.op == 'pow' else ''})"
         changes = [
-            Change(f"{call} with eps = {eps:g}", clamping(self.op, (low or 0) + eps, high and high - eps))
+            Change(f"{call} with eps = {eps:g}", clamping(self.op, (low or 0) + eps, high and high - eps), call=self.op)
             for eps in epsilons(self.dtype, high or low or 0)
         ]
         is_rounded = self.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
@@ -246,10 +246,8 @@ def _division(f: Facts) -> Explanation | None:
         return Explanation(because)
     if not divisor.is_complex() and bool((divisor < 0).any()):  # a clamp would change those
         return Explanation(because, "leave out the terms whose divisor is 0")
-    changes = [
-        Change(f"keep the divisor from 0: x / divisor.clamp_min(eps) with eps = {eps:g}", clamping("div", eps, None))
-        for eps in epsilons(f.dtype, 0)
-    ]
+    text = "keep the divisor from 0: x / divisor.clamp_min(eps) with eps = "
+    changes = [Change(f"{text}{eps:g}", clamping("div", eps, None), call="div") for eps in epsilons(f.dtype, 0)]
     return Explanation(because, None, changes)
 
 
@@ -317,8 +315,8 @@ def _inputs(f: Facts) -> Explanation:
     made = number(f.made)
     if f.operator == "lift_fresh":
         return Explanation(f"{made}{f.where} came from Python or NumPy code")
-    if f.is_nan and not f.tensors and any(isinstance(v, float) and math.isnan(v) for v in f.named.values()):
-        return Explanation("the line gave it NaN as a Python number")
+    if f.is_nan and not f.backward and any(isinstance(v, float) and math.isnan(v) for v in f.named.values()):
+        return Explanation("the line gave it NaN as a Python number", "look at the code that computed this number")
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.named.values()) if value is not None]
         within = "in its derivative, " * (f.backward and f.operator != f.op)

@@ -29,6 +29,8 @@ class OutlierSearch:
     layouts: Layouts
 
     def run(self) -> Samples:
+        if not self.rerun.has_rows:
+            return Samples()
         scope = Scope.of(self.rerun)
         try:
             if parts := scope.micro_batches(self.layouts):

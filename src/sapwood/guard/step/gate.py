@@ -130,6 +130,8 @@ class UpdateGate:
         self.reached += 1
         measure, norm, damaged = read
         if damaged is not None:
+            if not measurer.measures and len(self.training.optimizers) > 1:  # so that the history knows whose it is
+                measurer.measures.append(Measure(self.training.optimizers.index(optimizer)))
             return self._stop(damaged)
         measurer.losses = []
         if measure is None:
