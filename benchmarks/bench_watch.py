@@ -14,8 +14,9 @@ WORKLOADS = {
     "GPT-2": (workloads.gpt2, 1.02, 40, 2),
     "ResNet-18": (workloads.resnet18, 1.04, 40, 3),
     "MLP": (workloads.mlp, 1.25, 100, 30),
+    "Rollout": (workloads.rollout, None, 20, 3),
 }
-_WARM = {"GPT-2": 1, "ResNet-18": 1, "MLP": 10}
+_WARM = {"GPT-2": 1, "ResNet-18": 1, "MLP": 10, "Rollout": 3}
 
 
 def measured(name, measure, step, batch, *, watched):
@@ -61,4 +62,4 @@ def memory_row(name):
 def rows():
     torch.set_num_threads(2)
     yield from map(time_row, WORKLOADS)
-    yield from map(memory_row, WORKLOADS)
+    yield from map(memory_row, ["GPT-2", "ResNet-18", "MLP"])

@@ -65,3 +65,18 @@ def mlp():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
     return classifier(model, lambda logits: logits, 128, 784)
+
+
+def rollout():
+    """Policy gradient: 128 actions of a policy of 4-128-2, each sampled for one state, and then one update."""
+    torch.manual_seed(0)
+    policy = nn.ModuleDict({"hidden": nn.Linear(4, 128), "head": nn.Linear(128, 2)})
+
+    def actions_for(states):
+        return torch.distributions.Categorical(F.softmax(policy.head(F.relu(policy.hidden(states))), -1))
+
+    def loss_of(_, batch):
+        actions = [actions_for(torch.from_numpy(state).float()).sample().item() for state in batch["states"].numpy()]
+        return -(actions_for(batch["states"].float()).log_prob(torch.tensor(actions)) * batch["returns"]).mean()
+
+    return training(policy, loss_of, {"states": torch.randn(128, 4).double(), "returns": torch.randn(128)})
