@@ -224,6 +224,18 @@ def test_a_mode_can_see_inside_a_function():
     assert seen == [nn.functional.relu, torch.relu]
 
 
+def test_a_distribution_checks_values_in_its_own_methods():
+    normal = torch.distributions.Normal
+    for name, refused in zip(
+        _torch.VALIDATIONS,
+        [lambda: normal(0.0, -1.0, True), lambda: normal(0.0, 1.0, True).log_prob(torch.tensor(torch.nan))],
+        strict=True,
+    ):
+        with pytest.raises(ValueError) as caught:
+            refused()
+        assert caught.traceback[-1].frame.code.raw is vars(torch.distributions.Distribution)[name].__code__
+
+
 def test_autocast_state():
     with torch.autocast("cpu", torch.bfloat16):
         assert _torch.autocast_state() == (("cpu", torch.bfloat16),)

@@ -55,9 +55,10 @@ def put_on_stack(mode: object) -> None:
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     """The types of device for which autocast is on, each with its dtype."""
-    return tuple(
-        [(kind, torch.get_autocast_dtype(kind)) for kind in _device_types() if torch.is_autocast_enabled(kind)]
-    )
+    state: tuple[tuple[str, torch.dtype], ...] = ()
+    for kind in filter(torch.is_autocast_enabled, _device_types()):
+        state += ((kind, torch.get_autocast_dtype(kind)),)
+    return state
 
 
 @functools.cache

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+VALIDATIONS = ("__init__", "_validate_sample")
+"""The methods of `Distribution` itself that only check values, and raise ValueError."""
+
 
 def version(tensor: Tensor) -> int:
     """A number that grows with each declared in-place write."""

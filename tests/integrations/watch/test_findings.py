@@ -333,10 +333,20 @@ def test_an_observation_that_a_distribution_refuses():
 
     def loop():
         state = torch.from_numpy(np.array([0, np.nan, 0], np.float32))
-        torch.distributions.Categorical(model(state).softmax(-1))
+        torch.distributions.Categorical(model(state).softmax(-1), validate_args=True)
 
     finding = failure(loop, raises=ValueError)
     assert (finding.phase, finding.leaf) == ("input", "state")
+
+
+def test_an_action_that_a_distribution_refuses():
+    model = nn.Linear(3, 2)
+
+    def loop():
+        action = (torch.ones(4, 2) - 2 * torch.eye(4, 2)).sqrt()
+        torch.distributions.Normal(model(torch.ones(4, 3)), 1.0, validate_args=True).log_prob(action)
+
+    assert failure(loop, raises=ValueError).op == "sqrt"
 
 
 def test_a_batch_from_a_replay_buffer_has_the_name_that_the_loop_gives_it():

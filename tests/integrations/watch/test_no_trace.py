@@ -142,6 +142,26 @@ def test_compiled_code_is_neither_broken_up_nor_recompiled(what):
     assert watched == plain and [(origin(finding), finding.rows) for finding in guard.findings] == [(ORIGIN, [3])]
 
 
+def test_a_distribution_compiles_whole():
+    def log_density(x):
+        return torch.distributions.Normal(x, 1.0, validate_args=False).log_prob(x)
+
+    torch.compiler.reset()
+    before = torch.compile(log_density, backend="eager", fullgraph=True)
+    with sw.watch():
+        inside = torch.compile(lambda x: log_density(x), backend="eager", fullgraph=True)
+        assert before(torch.zeros(1)) == inside(torch.zeros(1)) == log_density(torch.zeros(1))
+
+
+def test_a_distributions_own_checks_are_not_on_the_tape():
+    def entries(validates):
+        with (watch := sw.watch()):
+            torch.distributions.Beta(torch.ones(2), torch.ones(2), validates).log_prob(torch.full((2,), 0.5))
+            return [entry.name for entry in watch.loop.tape.entries]
+
+    assert entries(True) == entries(False) != []
+
+
 @pytest.mark.parametrize("with_graph", [False, True])
 def test_memory_stays_flat_over_a_long_evaluation(with_graph):
     model = nn.Linear(4, 4)

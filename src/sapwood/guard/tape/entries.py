@@ -136,7 +136,7 @@ def encoded(value: Any, slot_of: Callable[[Any], Slot], depth: int = 0) -> Any:
     if kind in _CONSTANTS:
         return value
     if isinstance(value, Tensor):
-        return value if isinstance(value, nn.Parameter) else slot_of(value)
+        return value if kind is not Tensor and isinstance(value, nn.Parameter) else slot_of(value)
     if kind is tuple or kind is list:
         return kind([encoded(item, slot_of, depth) for item in value])
     if kind is dict:

@@ -213,7 +213,9 @@ class Tape:
 
     def _new_output(self, entry: Entry, tensor: Tensor, role: Any) -> Slot:
         slot = Slot.of(tensor)
-        if isinstance(tensor, nn.Parameter):  # which only holds its place among the outputs
+        if type(tensor) is not Tensor and isinstance(
+            tensor, nn.Parameter
+        ):  # which only holds its place among the outputs
             slot.role = "weight"
             return slot
         self._slots[id(tensor)], slot.role = slot, role

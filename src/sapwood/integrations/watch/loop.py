@@ -84,13 +84,9 @@ class Loop:
     @_torch.passing_through
     def module(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         kind = self._meet(args[0], frame) if args else "call"
-        if not (args and self.members.rank is not None and models.is_redirected(args[0])):
-            return self._entry(function, args, kwargs, frame, kind)
-        self.recorder.resume()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.recorder.pause()
+        if args and self.members.rank is not None and models.is_redirected(args[0]):
+            return self._call_by_call(function, args, kwargs)
+        return self._entry(function, args, kwargs, frame, kind)
 
     @_torch.passing_through
     def opaque(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
@@ -104,6 +100,13 @@ class Loop:
 
     def unseen(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         return function(*args, **kwargs)
+
+    @_torch.passing_through
+    def validation(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+        """A distribution's check of its arguments is half the calls of a rollout. One that fails is made again."""
+        with contextlib.suppress(ValueError):
+            return function(*args, **kwargs)
+        return self._call_by_call(function, args, kwargs)
 
     def zero_grad(self, function: Function, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         if isinstance(args[0], Optimizer):
@@ -311,6 +314,14 @@ class Loop:
             self._running = None
         self._close_if_due()
         return result
+
+    @_torch.passing_through
+    def _call_by_call(self, function: Function, args: Args, kwargs: Kwargs) -> Any:
+        self.recorder.resume()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.recorder.pause()
 
     @_torch.uncompiled
     def _close_if_due(self) -> None:

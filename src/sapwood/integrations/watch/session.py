@@ -100,6 +100,7 @@ class Watch:
             (nn.utils, "clip_grad_norm_", loop.clip),
             (nn.utils, "clip_grad_value_", loop.clip),
             *((torch.amp.GradScaler, name, loop.scaler) for name in ("scale", "unscale_", "step", "update")),
+            *((torch.distributions.Distribution, name, loop.validation) for name in _torch.VALIDATIONS),
             (_torch.LoaderIterator, "__next__", loop.next_batch),
             (Guard, "replay", loop.unseen),
             (gc, "collect", self._collect),

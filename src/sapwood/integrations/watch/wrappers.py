@@ -20,15 +20,27 @@ Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], FrameTy
 def wrapped(recorder: Recorder, original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     """`original`, through `handler` where the recorder would see it, and untouched anywhere else."""
 
+    @_torch.uncompiled
+    def take_over() -> Handler | None:
+        if not recorder.is_recording:
+            return None
+        recorder.pause()
+        return handler
+
+    @_torch.uncompiled
+    def hand_back() -> None:
+        recorder.resume()
+
+    # It refers to plain functions alone, since `torch.compile` fails on anything else in a `super().__init__`.
     @functools.wraps(original)
     @_torch.passing_through
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not _take_over(recorder):
+        if torch.compiler.is_compiling() or (handle := take_over()) is None:
             return original(*args, **kwargs)
         try:
-            return handler(original, args, kwargs, sys._getframe(1))
+            return handle(original, args, kwargs, sys._getframe(1))
         finally:
-            _hand_back(recorder)
+            hand_back()
 
     return wrapper
 
@@ -59,16 +71,3 @@ def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
     finally:
         if inspect.getattr_static(owner, name) is stand_in:  # else other code has wrapped ours, which is idle by now
             setattr(owner, name, original)
-
-
-@_torch.uncompiled
-def _take_over(recorder: Recorder) -> bool:
-    if not recorder.is_recording:
-        return False
-    recorder.pause()
-    return True
-
-
-@_torch.uncompiled
-def _hand_back(recorder: Recorder) -> None:
-    recorder.resume()
