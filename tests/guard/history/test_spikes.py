@@ -244,3 +244,12 @@ def test_the_small_mistakes_of_a_converged_run_are_not_told_for_ever():
     mistakes = ([1e-7] * 19 + [2e-2]) * 30
     guard = played([1.0] * 20 + mistakes + [1e-7] * 9 + [0.5])
     assert [spike.value for spike in guard.spikes] == pytest.approx([2e-2] * 10 + [0.5])
+
+
+def test_spikes_that_keep_coming_are_listed_and_only_far_higher_ones_logged(caplog):
+    games = ([5.0] * 19 + [100.0]) * 15
+    guard = played(games + [5.0] * 19 + [300.0] + [5.0] * 1010 + [100.0])
+    assert [spike.value for spike in guard.spikes] == [100] * 15 + [300, 100]
+    *first, notice, higher, later = caplog.messages
+    assert len(first) == 10 and notice == "spikes are common in this run, so only far higher ones are logged for now"
+    assert "spiked to 300" in higher and "spiked to 100" in later

@@ -35,7 +35,7 @@ class EarlyWarnings:
                     info = torch.finfo(dtype)
                     if eps <= info.smallest_normal * info.eps / 2:
                         fix = "keep the weights in float32 and use autocast, or pass eps=1e-4"
-                        self._say(
+                        self.say(
                             "eps",
                             f"{type(optimizer).__name__}'s eps of {eps:g} is 0 in {str(dtype).removeprefix('torch.')}, "
                             "so an update will divide by 0 wherever a gradient is small, and destroy the weights; "
@@ -48,7 +48,7 @@ class EarlyWarnings:
             self.top_scale = scale
         elif not updated and (scale <= self.top_scale / _FALL or scale < 1):
             fall = f"from {self.top_scale:g} to {scale:g}" if self.top_scale > scale else f"and is down to {scale:g}"
-            self._say(
+            self.say(
                 "scale",
                 f"step {step}: the scaler's scale keeps falling, {fall}. The gradients are growing, or something "
                 "overflows float16 at any scale; lower the learning rate, or use bfloat16",
@@ -65,13 +65,13 @@ class EarlyWarnings:
                 if values.dtype is torch.float16 and values.layout is torch.strided and values.numel():
                     largest = values.abs().nan_to_num(0, 0).max().item()
                     if largest >= NEAR_OVERFLOW:
-                        return self._say(
+                        return self.say(
                             "float16",
                             f"step {step}: the {kind} {printable(name)} has reached {largest:g}, and float16 overflows "
                             f"above {_HALF_MAX:g}; keep the weights in float32 and use autocast, or use bfloat16",
                         )
 
-    def _say(self, kind: str, text: str) -> None:
+    def say(self, kind: str, text: str) -> None:
         if kind not in self.said:
             self.said.add(kind)
             log.warning("%s", text)

@@ -24,7 +24,7 @@ from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
 from sapwood.guard.history.levels import LASTING, Level
 from sapwood.guard.history.log import LENGTH, Log
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
-from sapwood.guard.history.spikes import Detector, Excess, Spike, grown_modules
+from sapwood.guard.history.spikes import MANY, Detector, Excess, Spike, grown_modules, is_like_many
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
 from sapwood.guard.step.record import Measure, StepRecord
@@ -34,7 +34,6 @@ log = logging.getLogger("sapwood")
 
 _USUAL_FROM = 32
 _SWOLLEN = 1_000_000
-_MANY = 10
 
 
 class Monitor:
@@ -236,7 +235,7 @@ class Monitor:
         skips = self._on_spike == "skip" and (record.left_out or accumulates)
         if (excess := next((each for each in found if skips or each.new), None)) is None:
             return
-        if excess.minor and not skips and len(self.spikes) >= _MANY:
+        if excess.minor and not skips and len(self.spikes) >= MANY:
             return  # a model that knows its data by heart has a loss near 0, and a spike at each small mistake
         history, group = self.history, record.group
         *before, step = [step for step in history if step.optimizer == history[-1].optimizer]
@@ -253,7 +252,10 @@ class Monitor:
         is_isolated = sum(each.outcome == "skipped" for each in before[-8:]) < 2
         is_news = (excess.new and was_calm) or (spike.rows and is_isolated)
         if is_news and (group is None or dist.get_rank(group.process_group) == 0):
-            log.warning("%s", spike)
+            if skips or not is_like_many(spike, self.spikes[-LENGTH:], LENGTH):
+                log.warning("%s", spike)
+            else:
+                self.early.say("spikes", "spikes are common in this run, so only far higher ones are logged for now")
         self.spikes.append(spike)
 
 

@@ -13,6 +13,7 @@ from sapwood.guard.step.record import Measure
 
 NOUNS: dict[What, str] = {"loss": "the loss", "gradient": "the gradient norm"}
 
+MANY = 10
 _EPISODE = 5
 """An episode is over after this many ordinary values."""
 _MINOR = 0.1
@@ -91,6 +92,12 @@ class Detector:
     def state_dict(self) -> dict[str, Any]:
         series = [[optimizer, loss.state_dict(), norm.state_dict()] for optimizer, (loss, norm) in self.series.items()]
         return {"series": series, "calm": self._calm, "top_rates": [*map(list, self.top_rates.items())]}
+
+
+def is_like_many(spike: Spike, earlier: Sequence[Spike], steps: int) -> bool:
+    """Whether the latest `steps` had many spikes of about this height, as the ends of a game give a critic's loss."""
+    rises = [each.value - each.usual for each in earlier if each.what == spike.what and each.step > spike.step - steps]
+    return len(rises) >= MANY and spike.value - spike.usual < 2 * max(rises)
 
 
 def grown_modules(before: Sequence[Step], step: Step, least: float) -> list[str]:
