@@ -97,6 +97,7 @@ def test_a_forward_pass_that_writes_nan_into_a_codebook(write, is_trained, steps
     finding = fault(step, batch()["x"], torch.eye(4)[[0, 1] * 4])
     assert (finding.op, finding.module, finding.weights) == ("div", "", "intact"), finding
     assert_same(state_of(model), before)
+    assert "what the step itself had written to the damaged weights was undone" in str(finding)
 
 
 UPDATES = {

@@ -155,7 +155,7 @@ class Diagnosis:
         finding = Finding(record.number, rank, weights=weights, headline=title, then=then, error=error)
         if self.group is None and fault.error is None and self.training.index().replicated and _ranks.world_size() > 1:
             finding = noted(finding, unknown.JOINING)
-        if fault.in_weights and weights == "updated":
+        if fault.in_weights and weights != "damaged" and not undone:
             return noted(finding, "what the step itself had written to the damaged weights was undone")
         return finding
 
