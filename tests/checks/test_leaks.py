@@ -128,6 +128,23 @@ def test_samples_that_meet_on_purpose(name):
     assert checked(program).problems == []
 
 
+@pytest.mark.parametrize("call", [lambda m, x: m(x, training=True), lambda m, x: m(x, True)])
+def test_a_model_that_is_told_its_mode_by_an_argument(call):
+    class Told(nn.Linear):
+        def forward(self, x, training=False):
+            return super().forward(x - x.mean(0) if training else x)
+
+    torch.manual_seed(0)
+    model = Told(D, C)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with sw.check() as report:
+        for _ in range(5):
+            optimizer.zero_grad()
+            F.cross_entropy(call(model, torch.randn(N, D)), torch.randint(C, (N,))).backward()
+            optimizer.step()
+    assert report.problems == [] and "batch-mixing" in report.checked
+
+
 @healthy
 def test_a_contrastive_model_of_sequences():
     model = Net(lambda m, x: (h := m.body(x).mean(1)) @ h.T, body=mlp(H))

@@ -21,9 +21,12 @@ from sapwood._observe.sites import Site
 from sapwood.checks.marks import storage, tensors_of
 from sapwood.checks.stack import Place
 from sapwood.guard.replay.undo import CopyOnWrite
+from sapwood.program.inputs import parameter_names
 
 _PLAIN = (Tensor, np.ndarray, np.generic, int, float, str, torch.dtype, torch.device)
 _PARALLEL = ("torch.distributed", "torch.nn.parallel")
+_MODES = ("training", "train", "is_training", "is_train")
+"""The arguments by which some models are told their mode, in place of `eval()`."""
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 
 
@@ -36,6 +39,9 @@ class Probe:
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], place: Place) -> None:
         self.module, self.place = _torch.unwrap(module), place
+        names = dict(enumerate(parameter_names(self.module)))
+        args = tuple(False if value is True and names.get(at) in _MODES else value for at, value in enumerate(args))
+        kwargs = kwargs | {name: False for name in _MODES if kwargs.get(name) is True}
         self.arguments = tree.map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
         self.inputs = {path: leaf for path, leaf in tree.items(self.arguments) if isinstance(leaf, Tensor)}
         self.device = next(module.parameters()).device.type
