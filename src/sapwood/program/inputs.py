@@ -32,6 +32,8 @@ def leaf_name(path: Path, arguments: Arguments, parameters: Sequence[str] | None
     lone = len(args) + len(kwargs) == 1
     if parameters is not None and not by_keyword:
         key = parameters[key] if key < len(parameters) else "input" if lone else f"args.{key}"
+    if by_keyword and len(inside) == 1 and isinstance(inside[0], int):  # a bare number would pass for an argument
+        lone = False
     if lone and inside and (parameters is None or (not by_keyword and isinstance(inside[0], str))):
         return dotted(tuple(inside))
     return dotted((key, *inside))

@@ -1,6 +1,7 @@
 import functools
 import math
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -347,6 +348,58 @@ def test_an_action_that_a_distribution_refuses():
         torch.distributions.Normal(model(torch.ones(4, 3)), 1.0, validate_args=True).log_prob(action)
 
     assert failure(loop, raises=ValueError).op == "sqrt"
+
+
+@pytest.mark.parametrize("view", [lambda h: h, lambda h: h.T.T], ids=["of a result", "of a view"])
+def test_a_result_that_is_cast_to_a_subclass(view):
+    class Scores(torch.Tensor):
+        pass
+
+    model, optimizer, _ = training(model=nn.Linear(4, 4, bias=False))
+
+    def loop():
+        scores = view(model(batch(3)["x"])).as_subclass(torch.Tensor).as_subclass(Scores)
+        scores.square().sum(1).sqrt().mean().backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.phase, finding.op, finding.rows) == ("backward", "sqrt", [3])
+
+
+def test_a_batch_of_graphs_that_keeps_its_tensors_in_a_store():
+    class Graphs:
+        def __init__(self, **tensors):
+            self._store = types.SimpleNamespace(**tensors)
+
+        def __getattr__(self, name):
+            return getattr(vars(self)["_store"], name)
+
+        def __call__(self):
+            return vars(self._store).items()
+
+    class Network(nn.Linear):
+        def forward(self, graphs):
+            return super().forward(graphs.x).sum()
+
+    model, optimizer, _ = training(model=Network(2, 1))
+
+    def loop():
+        model(Graphs(x=torch.from_numpy(np.array([[1, 2], [np.nan, 3]], np.float32)))).backward()
+        optimizer.step()
+
+    finding = failure(loop)
+    assert (finding.phase, finding.leaf, finding.because) == ("input", "graphs.x", "it held NaN at [1, 0]")
+
+
+def test_a_part_of_a_lone_pair_has_the_name_of_the_pair():
+    model, optimizer, _ = training(model=nn.Linear(2, 1))
+
+    def loop():
+        pair = torch.from_numpy(np.array([[1, 2], [np.nan, 3]], np.float32)), torch.from_numpy(np.ones((2, 1), "f"))
+        (model(pair[0]) - pair[1]).sum().backward()
+        optimizer.step()
+
+    assert failure(loop).origin == "the input pair.0"
 
 
 def test_a_batch_from_a_replay_buffer_has_the_name_that_the_loop_gives_it():

@@ -36,8 +36,11 @@ def attributes(value: Any) -> Mapping[str, Any]:
     return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
 
 
-def tensors_near(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """`value` if it is a tensor, or else the tensors that it holds directly, with their names."""
+def tensors_near(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+    """`value` if it is a tensor, or else the tensors that it holds directly, with their names.
+
+    An object with a `__getattr__`, as a batch of graphs is, has its attributes in private ones, up to `depth` deep.
+    """
     entries: Any = attributes(value).items()
     if isinstance(value, Tensor):
         yield name, value
@@ -46,6 +49,10 @@ def tensors_near(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         entries = itertools.chain(value.named_parameters(), value.named_buffers(), entries)
     elif isinstance(value, dict | list | tuple):
         entries = itertools.islice(value.items() if isinstance(value, dict) else enumerate(value), _MOST_ENTRIES)
+    elif depth and hasattr(type(value), "__getattr__"):
+        for key, store in entries:
+            if key.startswith("_") and not isinstance(store, Tensor | nn.Module):
+                yield from tensors_near(name, store, depth - 1)
     yield from ((f"{name}.{key}", entry) for key, entry in entries if isinstance(entry, Tensor))
 
 

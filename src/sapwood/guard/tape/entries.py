@@ -43,10 +43,15 @@ class Slot:
     """Whether it is from before the latest update."""
     is_written: bool = False
     rows: Field | None = None
+    node: tuple[int, int] | None = None
+    """The number of the autograd node that made it, and which of that node's outputs it is."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Slot":
-        return cls(weakref.ref(tensor), _torch.version(tensor), has_graph=tensor.requires_grad)
+        slot = cls(weakref.ref(tensor), _torch.version(tensor), has_graph=tensor.requires_grad)
+        if slot.has_graph and (node := tensor.grad_fn) is not None:
+            slot.node = _torch.node_number(node), tensor.output_nr
+        return slot
 
     @property
     def base(self) -> "Slot":

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sapwood import _torch, tree
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
+from sapwood.guard.step.discovery import tensors_near
 from sapwood.guard.step.inputs import Caption
 from sapwood.guard.tape.entries import Entry, Slot, size_of
 from sapwood.guard.tape.places import is_stand_in
@@ -44,7 +45,8 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
 
     Any other is named for its place in a loader's batch, or for the parameter that it was passed as.
     """
-    result, left, passed_as = Named({}, {}, []), dict(inputs), _parameter_names(entries)
+    result, left = Named({}, {}, []), dict(inputs)
+    passed_as = {value: name for name, value in _passed(entries) if isinstance(value, Slot)}
     in_order = [*(slot for entry in entries for slot in entry.inputs if slot in inputs), *inputs]
     batches = list({id(slot.rows.batch): slot.rows.batch for slot in in_order if slot.rows}.values())
     passes = sum(entry.name == "backward" for entry in entries)
@@ -71,6 +73,9 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
     for slot, value in left.items():
         in_batch = slot.rows and "_".join(map(str, ("batch", *slot.rows.batch.spec.paths()[slot.rows.position])))
         _put(slot, value, in_batch or passed_as.get(slot), (), result)
+    for name, value in _passed(entries):  # an object that the tape keeps whole, so that its tensors have names too
+        if not isinstance(value, Slot | Tensor | nn.Module | tuple | list | dict) and any(tensors_near(name, value)):
+            result.values.setdefault(name, value)
     return result if are_in_turn else result._replace(caption=_caption(in_order, result.paths))
 
 
@@ -92,14 +97,13 @@ def _put(slot: Slot, value: Any, name: str | None, within: Path, result: Named) 
     siblings[name], result.paths[slot] = value, (*within, name)
 
 
-def _parameter_names(entries: Sequence[Entry]) -> dict[Slot, str]:
-    names: dict[Slot, str] = {}
+def _passed(entries: Sequence[Entry]) -> Iterator[tuple[str, Any]]:
+    """What the modules were given, by the names of their parameters, the latest call first."""
     for entry in reversed(entries):
         if (module := entry.called) is not None:
             passed = [*zip(parameter_names(_torch.unwrap(module)), entry.args[1:], strict=False), *entry.kwargs.items()]
-            passed += [(str(key), item) for _, value in passed if type(value) is dict for key, item in value.items()]
-            names.update({value: name for name, value in passed if isinstance(value, Slot)})
-    return names
+            yield from passed
+            yield from ((str(key), item) for _, value in passed if type(value) is dict for key, item in value.items())
 
 
 def _micro_batches(entries: Sequence[Entry], inputs: dict[Slot, Any]) -> list[list[Slot]]:

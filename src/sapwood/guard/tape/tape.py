@@ -25,6 +25,8 @@ _MOST_ENTRIES, _MOST_BYTES = 100_000, 256 << 20
 _UNREAD_ENTRIES = 128
 """So many entries are carried over an update without a look at whether their values are finite."""
 _COPIED_CALLS = 8
+_RECENT = 256
+"""So many entries are searched for the tensor of which a subclass is an alias."""
 _UNFINISHED = sys.maxsize
 
 
@@ -239,11 +241,28 @@ class Tape:
                 maker.unreturned[source] = slot
                 maker.outputs.append(slot)
                 return slot
+            if self._note_alias(slot, value):
+                return slot
         slot.initial = value if value.grad_fn is None else value.detach()
         slot.rows = self.fields.get(value) or self.fields.of_alias(value)
         if counts:
             self._count(value)
         return slot
+
+    def _note_alias(self, slot: Slot, value: Tensor) -> bool:
+        """Add the `as_subclass` that made `value` of a recent result, if one did. No mode sees that call."""
+        node = value.grad_fn
+        while node is not None and node.name() == "AliasBackward0":
+            node, output = node.next_functions[0]
+            wanted = node and (_torch.node_number(node), output)
+            for entry in reversed(self.entries[-_RECENT:]) if wanted else ():
+                if source := next((each for each in entry.outputs if each.node == wanted), None):
+                    args, where = (source, type(value)), (entry.place, entry.module)
+                    cast = Entry(Tensor.as_subclass, args, {}, [source], *where, "call", True, (), outputs=[slot])
+                    self.entries.append(cast)
+                    slot.view_of = source.base
+                    return True
+        return False
 
     def _pin(self, slot: Slot, tensor: Tensor) -> None:
         """Keep data in memory until the step ends, so that a replay can start from it."""
