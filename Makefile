@@ -16,7 +16,7 @@ test: .venv/.dev
 # that need a download, a C++ compiler or a browser. It needs micromamba.
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest -q -n $(JOBS) --dist loadfile -k "not (pretrained or inductor)" --ignore tests/guard/test_page.py \
-		tests/test_torch.py tests/test_random.py tests/finite tests/guard tests/checks tests/integrations
+		tests/test_torch.py tests/test_random.py tests/finite tests/guard tests/checks tests/integrations tests/watching
 
 # It installs and downloads nothing, so it runs in the environment that has your torch: make gpu PYTHON=...
 gpu:

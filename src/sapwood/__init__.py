@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from sapwood import data, run, space, tree
     from sapwood.checks import check
     from sapwood.guard import Core, Finding, Guard, NonFiniteError, Spike
-    from sapwood.integrations.watch import watch
     from sapwood.program import Program, trace
     from sapwood.run import AverageMeter, AverageMeterGroup, Checkpoints, set_seed
     from sapwood.tree import Stats, show, stats, to_device
+    from sapwood.watching import watch
 
 __all__ = [
     "AverageMeter",
@@ -45,11 +45,11 @@ _EXPORTS = {
     "checks": ("check",),
     "data": (),
     "guard": ("Core", "Finding", "Guard", "NonFiniteError", "Spike"),
-    "integrations.watch": ("watch",),
     "program": ("Program", "trace"),
     "run": ("AverageMeter", "AverageMeterGroup", "Checkpoints", "set_seed"),
     "space": (),
     "tree": ("Stats", "show", "stats", "to_device"),
+    "watching": ("watch",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid

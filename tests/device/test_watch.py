@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 import sapwood as sw
 from tests.guard.steps import assert_same
-from tests.integrations.watch import loops, test_findings
-from tests.integrations.watch.loops import line_of
+from tests.watching import loops, test_findings
+from tests.watching.loops import line_of
 
 
 @pytest.mark.parametrize("loop", test_findings.ROOT_OF_ZERO)

@@ -7,13 +7,13 @@ from types import FrameType
 from typing import Any
 
 from sapwood import _torch
+from sapwood._loop.index import gradients_of
 from sapwood._observe.calls import Call
 from sapwood._observe.frames import variables_of
 from sapwood.checks import stack
 from sapwood.checks.marks import ZEROING, Marks, inputs
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
-from sapwood.guard.step.index import gradients_of
 
 _LATE = "on gradients that an update had already used"
 _HIGHEST_LIMIT = 100

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from sapwood import _torch
+from sapwood._loop.index import parameters_of
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.mode import Watcher
 from sapwood._observe.sites import FrameKind, frame_kind
@@ -26,9 +27,8 @@ from sapwood.checks.run import Backward, Check, Run, Update
 from sapwood.guard.driver import Driver
 from sapwood.guard.replay.replayer import is_replaying
 from sapwood.guard.step.closures import closure_in
-from sapwood.guard.step.index import parameters_of
-from sapwood.integrations.watch.models import adopt_module
-from sapwood.integrations.watch.wrappers import replaced
+from sapwood.watching.models import adopt_module
+from sapwood.watching.wrappers import replaced
 
 T = TypeVar("T")
 

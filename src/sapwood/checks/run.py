@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
+from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
 from sapwood._state.names import plain_name
 from sapwood.checks.probe import Probe
 from sapwood.checks.problem import Problem
 from sapwood.checks.stack import Place
-from sapwood.guard.step.training import Training
 
 ENOUGH = 3
 """What happens in fewer updates than this may be a start or an accident, and is no evidence."""

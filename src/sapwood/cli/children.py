@@ -14,8 +14,8 @@ from typing import Any
 import torch.multiprocessing
 
 from sapwood.cli.summary import sum_up
-from sapwood.integrations.watch import watch
-from sapwood.integrations.watch.wrappers import replaced
+from sapwood.watching import watch
+from sapwood.watching.wrappers import replaced
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     @contextlib.contextmanager
     def block() -> Iterator[None]:
         from sapwood.cli import children, summary
-        from sapwood.integrations.watch import watch
+        from sapwood.watching import watch
 
         def sum_up() -> None:
             if os.getpid() == process and (watched.loop.updates or not spawned):  # else its children have spoken

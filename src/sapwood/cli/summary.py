@@ -8,7 +8,7 @@ from sapwood import _files
 from sapwood._text import counted
 from sapwood.guard import Core, Finding
 from sapwood.guard.history import divergence
-from sapwood.integrations.watch import Watch
+from sapwood.watching import Watch
 
 
 def sum_up(watch: Watch, rank: int, has_raised: bool) -> None:

@@ -15,6 +15,8 @@ from typing import Any
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood._loop.index import ModelIndex, gradients_of
+from sapwood._loop.training import Training
 from sapwood._observe.mode import Watcher
 from sapwood._ranks import on_any, world_size
 from sapwood._text import listed
@@ -30,13 +32,11 @@ from sapwood.guard.replay.doubts import is_really_fault
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.step import damage
 from sapwood.guard.step.call import GuardedCall
-from sapwood.guard.step.index import ModelIndex, gradients_of
 from sapwood.guard.step.inputs import Arguments, Caption, Inputs, Rerun, Source, Step
 from sapwood.guard.step.overflow import Overflows
 from sapwood.guard.step.plan import Plan
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
-from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear
 
 log = logging.getLogger("sapwood")

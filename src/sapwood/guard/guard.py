@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sapwood import _torch, tree
 from sapwood._files import PathLike
+from sapwood._loop.training import Training
 from sapwood.guard.core.read import Core
 from sapwood.guard.core.verify import verify
 from sapwood.guard.driver import Driver
@@ -23,7 +24,6 @@ from sapwood.guard.step.discovery import scaler_among, surroundings
 from sapwood.guard.step.gate import Stop
 from sapwood.guard.step.inputs import Arguments, Source, Step
 from sapwood.guard.step.iterators import Draws, drawing_from_lists, iterators_among
-from sapwood.guard.step.training import Training
 
 P = ParamSpec("P")
 R = TypeVar("R")

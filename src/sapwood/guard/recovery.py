@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sapwood import _torch
+from sapwood._loop.training import Training
 from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.step import damage
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.snapshots import WeightSnapshot
-from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault
 
 

@@ -14,11 +14,11 @@ from transformers import Trainer, TrainerCallback
 
 from sapwood import _files, tree
 from sapwood._files import PathLike
+from sapwood._loop.training import innermost
 from sapwood.guard import Core, Finding, Guard
 from sapwood.guard.driver import Driver
 from sapwood.guard.replay.replayer import is_replaying
 from sapwood.guard.step.inputs import Arguments
-from sapwood.guard.step.training import innermost
 
 _OLDEST = "4.46"
 _STATE_FILE = "sapwood.json"

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import sapwood as sw
+from sapwood._loop.training import Training
 from sapwood.guard import recovery
 from sapwood.guard.step.snapshots import WeightSnapshot
-from sapwood.guard.step.training import Training
 from tests.guard.steps import ORIGIN, assert_same, batch, fault, origin, state_of, training
 
 

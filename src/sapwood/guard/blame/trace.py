@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from sapwood import _torch
+from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
 from sapwood.guard.blame.taint import Link, Origin, OriginCall
@@ -16,7 +17,6 @@ from sapwood.guard.replay.replayer import Outcome, Replayer
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.discovery import surroundings, tensors_near
 from sapwood.guard.step.inputs import Arguments, Step
-from sapwood.guard.step.training import Training
 from sapwood.program.inputs import named_inputs
 from sapwood.program.record import Record
 from sapwood.program.tracing.recorder import Recorder

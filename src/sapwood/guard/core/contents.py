@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood._loop.training import Training
 from sapwood._state import checksums
-from sapwood.guard.step.training import Training
 
 KIND = "core"
 VERSION = 1

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sapwood._files import PathLike
+from sapwood._loop.training import Training
 from sapwood._state import encoding
 from sapwood._state import file as stored
 from sapwood._text import printable
@@ -18,7 +19,6 @@ from sapwood.guard.core.rerun import rerun
 from sapwood.guard.core.restore import restore_into
 from sapwood.guard.finding import Finding
 from sapwood.guard.history import steps
-from sapwood.guard.step.training import Training
 from sapwood.program import Program
 
 

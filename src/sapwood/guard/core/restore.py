@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from sapwood import _random, _torch, tree
+from sapwood._loop.index import ModelIndex, parameters_of
+from sapwood._loop.training import Training
 from sapwood._state import objects as states
 from sapwood._state import shards
 from sapwood._text import listed, printable
 from sapwood.guard.core import contents
-from sapwood.guard.step.index import ModelIndex, parameters_of
 from sapwood.guard.step.snapshots import put_back
-from sapwood.guard.step.training import Training
 
 
 def restore_into(training: Training, content: dict[str, Any], path: str) -> None:

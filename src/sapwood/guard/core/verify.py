@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sapwood import _ranks
+from sapwood._loop.training import Training
 from sapwood._state import objects as states
 from sapwood._text import printable
 from sapwood.guard.blame.trace import find_origin, origin_call
@@ -20,7 +21,6 @@ from sapwood.guard.report import wording
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun, Step
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
-from sapwood.guard.step.training import Training
 from sapwood.tree.paths import dotted
 from sapwood.tree.walk import flatten
 

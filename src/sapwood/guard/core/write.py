@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from sapwood import _files, _torch, tree
+from sapwood._loop.index import parameters_of
+from sapwood._loop.training import Training, plain_attributes
 from sapwood._observe.calls import Call
 from sapwood._ranks import Group, on_any
 from sapwood._state import encoding
@@ -30,9 +32,7 @@ from sapwood.guard.core import contents
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.options import CoreWeights
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.guard.step.index import parameters_of
 from sapwood.guard.step.record import StepRecord
-from sapwood.guard.step.training import Training, plain_attributes
 from sapwood.program.formats import saved
 from sapwood.program.record import Block, Record
 from sapwood.tree.paths import Path, dotted

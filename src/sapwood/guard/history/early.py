@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 
 from sapwood import _torch
+from sapwood._loop.training import Training
 from sapwood._state.mismatch import is_torchs_own
 from sapwood._text import printable
-from sapwood.guard.step.training import Training
 
 log = logging.getLogger("sapwood")
 

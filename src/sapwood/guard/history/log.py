@@ -5,9 +5,9 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from sapwood._loop.training import Training
 from sapwood.guard.history.steps import Gradients, Outcome, Step
 from sapwood.guard.step.record import Measure, StepRecord
-from sapwood.guard.step.training import Training
 
 LENGTH = 1000
 _AT_A_TIME = 64

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from sapwood import _ranks
 from sapwood._finite.reading import squares_of
+from sapwood._loop.training import Training
 from sapwood._ranks import on_any
 from sapwood._text import counted
 from sapwood.guard.finding import Finding, noted
@@ -28,7 +29,6 @@ from sapwood.guard.history.spikes import MANY, Detector, Excess, Spike, grown_mo
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
 from sapwood.guard.step.record import Measure, StepRecord
-from sapwood.guard.step.training import Training
 
 log = logging.getLogger("sapwood")
 

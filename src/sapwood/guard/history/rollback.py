@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from sapwood import _torch, tree
+from sapwood._loop.index import ModelIndex
+from sapwood._loop.training import Training
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.history.levels import Level
 from sapwood.guard.history.spikes import Detector
-from sapwood.guard.step.index import ModelIndex
 from sapwood.guard.step.record import Measure
 from sapwood.guard.step.snapshots import WeightSnapshot, put_back
-from sapwood.guard.step.training import Training
 
 MOST_IN_A_ROW = 3
 """How many roll-backs may follow each other with no progress between them."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sapwood import _ranks, _torch
 from sapwood._finite.reading import squares_of
+from sapwood._loop.index import gradients_of
 from sapwood.guard.history.series import What
 from sapwood.guard.history.spikes import Excess
 from sapwood.guard.replay.layouts import Layouts
@@ -17,7 +18,6 @@ from sapwood.guard.replay.replayer import Replayer, assist
 from sapwood.guard.report import errors
 from sapwood.guard.samples.outliers import OutlierSearch
 from sapwood.guard.samples.search import Samples
-from sapwood.guard.step.index import gradients_of
 from sapwood.guard.step.inputs import Arguments
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import loss_among

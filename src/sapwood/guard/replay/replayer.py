@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from sapwood import _torch, tree
+from sapwood._loop.index import ModelIndex, gradients_of
+from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.mode import Watcher
 from sapwood._ranks import Group, on_any
@@ -27,12 +29,10 @@ from sapwood.guard.replay.updates import ReplayGate
 from sapwood.guard.step import damage
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.gate import Stop
-from sapwood.guard.step.index import ModelIndex, gradients_of
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
-from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Overflow
 
 _LOW_SCALE = 2.0**-16

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from sapwood import _torch
+from sapwood._loop.index import ModelIndex, gradients_of, parameters_of
+from sapwood._loop.training import Training
 from sapwood._observe.calls import Call, Observer
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.replay.undo import CopyOnWrite
@@ -18,9 +20,7 @@ from sapwood.guard.step import damage
 from sapwood.guard.step.closures import when_gradients_exist
 from sapwood.guard.step.damage import DamagedTensors
 from sapwood.guard.step.gate import Stop
-from sapwood.guard.step.index import ModelIndex, gradients_of, parameters_of
 from sapwood.guard.step.snapshots import WeightSnapshot
-from sapwood.guard.step.training import Training
 
 
 @dataclass

@@ -12,6 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch
 from sapwood._finite.reading import Numbers, Reading, squares_of
+from sapwood._loop.index import GradientMark, gradients_of, parameters_of
+from sapwood._loop.training import Training
 from sapwood._ranks import Group, on_any
 from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.step import damage
@@ -19,14 +21,12 @@ from sapwood.guard.step.closures import closure_in
 from sapwood.guard.step.damage import Damage, DamagedTensors
 from sapwood.guard.step.discovery import is_scalar
 from sapwood.guard.step.gate import UpdateGate
-from sapwood.guard.step.index import GradientMark, gradients_of, parameters_of
 from sapwood.guard.step.inputs import Source
 from sapwood.guard.step.measures import Measurer
 from sapwood.guard.step.plan import LARGE, Plan
 from sapwood.guard.step.record import StepRecord, Update
 from sapwood.guard.step.results import Items, Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
-from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
 
 _HEALTHY = Healthy()

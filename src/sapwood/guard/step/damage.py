@@ -11,8 +11,8 @@ from torch import Tensor
 from sapwood import tree
 from sapwood._finite import exact, masks, reading
 from sapwood._finite.exact import NonFiniteKinds
+from sapwood._loop.training import Training
 from sapwood.guard.step.snapshots import StartState
-from sapwood.guard.step.training import Training
 
 Kind = Literal["gradient", "loss", "result", "buffer", "parameter", "optimizer state"]
 

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from sapwood import _torch
 from sapwood._finite import exact
 from sapwood._finite.reading import squares_of
+from sapwood._loop.index import GradientMark, gradients_of
 from sapwood._ranks import Group
 from sapwood.guard.step import damage
 from sapwood.guard.step.closures import when_gradients_exist
 from sapwood.guard.step.damage import DamagedTensors
-from sapwood.guard.step.index import GradientMark, gradients_of
 from sapwood.guard.step.measures import Measurer
 from sapwood.guard.step.plan import LARGE, Plan, cannot_fail
 from sapwood.guard.step.record import Measure, Update

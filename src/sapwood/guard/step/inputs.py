@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.guard.step.index import ModelIndex
+from sapwood._loop.index import ModelIndex
 from sapwood.tree.walk import flatten
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from sapwood import _random, _torch, tree
+from sapwood._loop.index import ModelIndex
 from sapwood.guard.step.discovery import surroundings
-from sapwood.guard.step.index import ModelIndex
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun, Step
 
 Key = int | str

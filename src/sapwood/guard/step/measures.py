@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from sapwood import _torch
 from sapwood._finite import exact
 from sapwood._finite.reading import Numbers, Reading, squares_of
+from sapwood._loop.index import parameters_of
+from sapwood._loop.training import Training
 from sapwood._ranks import Group, on_any
 from sapwood.guard.step import damage
 from sapwood.guard.step.clipping import ClipProbe, before_clipping, to_probe
 from sapwood.guard.step.damage import DamagedTensors
 from sapwood.guard.step.discovery import scalars_on_stack
-from sapwood.guard.step.index import parameters_of
 from sapwood.guard.step.plan import LARGE, Plan
 from sapwood.guard.step.record import Measure
 from sapwood.guard.step.results import Items, loss_among
-from sapwood.guard.step.training import Training
 
 
 class Measured(NamedTuple):

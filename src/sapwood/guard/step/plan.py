@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sapwood._finite import exact
-from sapwood.guard.step.index import ModelIndex
+from sapwood._loop.index import ModelIndex
 from sapwood.guard.step.snapshots import StartState
 
 LARGE = 1e12

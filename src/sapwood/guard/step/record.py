@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from sapwood._loop.training import Training
 from sapwood._ranks import Group
 from sapwood.guard.step.damage import DamagedTensors
 from sapwood.guard.step.inputs import Source
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
-from sapwood.guard.step.training import Training
 from sapwood.guard.step.verdict import Verdict
 
 

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from sapwood import _random, _torch, tree
 from sapwood._finite import exact
+from sapwood._loop.index import ModelIndex, parameters_of
+from sapwood._loop.training import Training, holds_tensors
 from sapwood._state import objects as states
-from sapwood.guard.step.index import ModelIndex, parameters_of
-from sapwood.guard.step.training import Training, holds_tensors
 
 _CHANGEABLE = {Tensor, list, deque}
 """The types of a module's attributes that a step may change in place."""

@@ -22,10 +22,10 @@ from sapwood._observe.sites import is_sapwoods, is_torchs
 from sapwood.guard.driver import Driver
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.guard import Guard
-from sapwood.guard.tape.places import is_stand_in
-from sapwood.integrations.watch import ranks
-from sapwood.integrations.watch.loop import Loop
-from sapwood.integrations.watch.wrappers import Handler, replaced, wrapped, wrapping_its_result
+from sapwood.watching import ranks
+from sapwood.watching.loop import Loop
+from sapwood.watching.tape.places import is_stand_in
+from sapwood.watching.wrappers import Handler, replaced, wrapped, wrapping_its_result
 
 _TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian")
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from sapwood import _torch, tree
 from sapwood._random import RandomState
-from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.rows import Field
 from sapwood.tree.nodes import ATOMS, open_node
 from sapwood.tree.walk import Spec, flatten
+from sapwood.watching.tape.places import Place
+from sapwood.watching.tape.rows import Field
 
 _CONSTANTS = {int, float, bool, str, type(None), type(...), slice, torch.dtype, torch.device, torch.Size, nn.Parameter}
 _MOST_ATTRIBUTES = 64

@@ -14,12 +14,12 @@ from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
 from sapwood.guard.step.discovery import tensors_near
 from sapwood.guard.step.inputs import Caption
-from sapwood.guard.tape.entries import Entry, Slot, size_of
-from sapwood.guard.tape.places import is_stand_in
-from sapwood.guard.tape.rows import Loaded
 from sapwood.program.inputs import parameter_names
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import Spec, flatten
+from sapwood.watching.tape.entries import Entry, Slot, size_of
+from sapwood.watching.tape.places import is_stand_in
+from sapwood.watching.tape.rows import Loaded
 
 _MOST_LEAVES = 4096
 _MOST_OTHER_BYTES = 64 << 20

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from sapwood import _random, _torch
 from sapwood._finite import exact
-from sapwood.guard.tape.entries import Entry, Kind, Slot, Source, encoded, size_of, tensors_of
-from sapwood.guard.tape.places import Place
-from sapwood.guard.tape.rows import Fields
-from sapwood.guard.tape.slicing import is_innocent, sliced
+from sapwood.watching.tape.entries import Entry, Kind, Slot, Source, encoded, size_of, tensors_of
+from sapwood.watching.tape.places import Place
+from sapwood.watching.tape.rows import Fields
+from sapwood.watching.tape.slicing import is_innocent, sliced
 
 _ENTRIES, _BYTES = 2048, 16 << 20
 """Past either of these, what is no longer needed is dropped."""

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sapwood import _ranks
+from sapwood._loop.training import why_unsupported
 from sapwood.guard.driver import Driver
-from sapwood.guard.step.training import why_unsupported
-from sapwood.guard.tape.tape import Tape
-from sapwood.integrations.watch import models, ranks
+from sapwood.watching import models, ranks
+from sapwood.watching.tape.tape import Tape
 
 
 class CannotWatch(Exception):

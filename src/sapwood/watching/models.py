@@ -12,11 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sapwood import _torch
+from sapwood._loop.index import parameters_of
+from sapwood._loop.training import Training, innermost
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
 from sapwood.guard.step.discovery import attributes
-from sapwood.guard.step.index import parameters_of
-from sapwood.guard.step.training import Training, innermost
 
 _MOST_ITEMS = 64
 _MOST_OPTIMIZERS = 16

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 import sapwood as sw
 from sapwood.cli.main import main
 from tests.guard.steps import ORIGIN, assert_same, batch, origin, state_of, training
-from tests.integrations.watch import loops
-from tests.integrations.watch.loops import line_of
+from tests.watching import loops
+from tests.watching.loops import line_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom", "ignore:.*use of fork")
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from sapwood import _ranks, _torch
-from sapwood.guard.step.index import ModelIndex, parameters_of
+from sapwood._loop.index import ModelIndex, parameters_of
 
 PATIENCE = 30.0
 """How many seconds a rank waits for the others to say that they are watched, or that they stop."""

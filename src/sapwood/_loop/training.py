@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from sapwood import _ranks, _torch, tree
+from sapwood._loop.index import ModelIndex
 from sapwood._observe.calls import tensors_in
 from sapwood._observe.sites import labels
 from sapwood._ranks import Group
 from sapwood._state import objects as states
 from sapwood._state.names import plain_name
-from sapwood.guard.step.index import ModelIndex
 from sapwood.tree.paths import dotted
 
 Named = Iterator[tuple[str, Tensor]]

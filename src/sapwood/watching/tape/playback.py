@@ -14,15 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from sapwood import _random, _torch, tree
 from sapwood._finite import exact
+from sapwood._loop.training import Training
 from sapwood._observe.calls import tensors_in
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
-from sapwood.guard.step.training import Training
-from sapwood.guard.tape import inputs as naming
-from sapwood.guard.tape.conditions import Ending, conditions_behind
-from sapwood.guard.tape.entries import Entry, Slot, Source, decoded, tensors_of
-from sapwood.guard.tape.start import LONG, step_in
-from sapwood.guard.tape.tape import Tape
 from sapwood.tree.paths import Path
+from sapwood.watching.tape import inputs as naming
+from sapwood.watching.tape.conditions import Ending, conditions_behind
+from sapwood.watching.tape.entries import Entry, Slot, Source, decoded, tensors_of
+from sapwood.watching.tape.start import LONG, step_in
+from sapwood.watching.tape.tape import Tape
 
 _MOST_PARTS = 8
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from sapwood import _torch
 from sapwood._finite import exact
 from sapwood._observe.sites import is_sapwoods, is_torchs
-from sapwood.guard.tape.entries import Slot
-from sapwood.guard.tape.places import Place, is_stand_in
-from sapwood.guard.tape.tape import Tape
+from sapwood.watching.tape.entries import Slot
+from sapwood.watching.tape.places import Place, is_stand_in
+from sapwood.watching.tape.tape import Tape
 
 _ABOUT_A_VALUE = re.compile(r"\bnans?\b|\binfs?\b|infinit|finite|invalid|converge", re.IGNORECASE)
 

@@ -10,8 +10,8 @@ import torch
 
 import sapwood as sw
 from sapwood import _torch
-from sapwood.guard.tape.tape import Tape
-from sapwood.integrations.watch import loop, ranks
+from sapwood.watching import loop, ranks
+from sapwood.watching.tape.tape import Tape
 from tests.guard.steps import ORIGIN, Model, batch, origin
 from tests.guard.test_ranks import not_syncing, weights
 from tests.integrations import test_lightning

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from sapwood._finite import exact
-from sapwood.guard.tape.entries import Entry, Slot
+from sapwood.watching.tape.entries import Entry, Slot
 
 Cut = Callable[[Entry, dict[Slot, Tensor]], bool]
 """Whether an entry may be left out, and these values, which it made, be inputs."""

@@ -20,10 +20,10 @@ from torch._dynamo.utils import counters
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import sapwood as sw
-from sapwood.integrations.watch.loop import Loop
+from sapwood.watching.loop import Loop
 from tests.guard.steps import ORIGIN, Model, assert_same, batch, origin, state_of, training
-from tests.integrations.watch import loops
-from tests.integrations.watch.test_findings import ROOT_OF_ZERO
+from tests.watching import loops
+from tests.watching.test_findings import ROOT_OF_ZERO
 
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 

@@ -13,19 +13,19 @@ from torch.optim import Optimizer
 
 from sapwood import _torch
 from sapwood._finite.reading import may_hold_non_finite
+from sapwood._loop.index import gradients_of
 from sapwood._observe.calls import tensors_in
 from sapwood._observe.frames import variables_of
 from sapwood.guard.driver import Driver
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.closures import closure_in, with_closure
 from sapwood.guard.step.discovery import scaler_among
-from sapwood.guard.step.index import gradients_of
-from sapwood.guard.tape.entries import Entry, Kind
-from sapwood.guard.tape.playback import TapeSource
-from sapwood.guard.tape.tape import Tape
-from sapwood.integrations.watch import models, ranks
-from sapwood.integrations.watch.members import CannotWatch, Members
-from sapwood.integrations.watch.recorder import Recorder
+from sapwood.watching import models, ranks
+from sapwood.watching.members import CannotWatch, Members
+from sapwood.watching.recorder import Recorder
+from sapwood.watching.tape.entries import Entry, Kind
+from sapwood.watching.tape.playback import TapeSource
+from sapwood.watching.tape.tape import Tape
 
 log = logging.getLogger("sapwood")
 

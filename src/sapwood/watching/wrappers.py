@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sapwood import _torch
-from sapwood.integrations.watch.recorder import Recorder
+from sapwood.watching.recorder import Recorder
 
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], FrameType], Any]
 """Makes a call, given the original function, its arguments and the caller's frame. The recorder is paused."""

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from sapwood import _torch
-from sapwood.guard.tape.entries import Entry, Kind, tensors_of
-from sapwood.guard.tape.places import Places
-from sapwood.guard.tape.tape import Escape, Tape
-from sapwood.integrations.watch.functions import Function, takes_all_rows
+from sapwood.watching.functions import Function, takes_all_rows
+from sapwood.watching.tape.entries import Entry, Kind, tensors_of
+from sapwood.watching.tape.places import Places
+from sapwood.watching.tape.tape import Escape, Tape
 
 log = logging.getLogger("sapwood")
 

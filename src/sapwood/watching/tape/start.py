@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sapwood._finite import exact
 from sapwood._tensors import floating_values
-from sapwood.guard.tape.entries import Entry, Slot
-from sapwood.guard.tape.slicing import Cut, Slice, is_innocent, only_fetches, sliced
+from sapwood.watching.tape.entries import Entry, Slot
+from sapwood.watching.tape.slicing import Cut, Slice, is_innocent, only_fetches, sliced
 
 _SHORT = 256
 """A step of more entries than this starts from the latest finite values."""
