@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sapwood._files import PathLike
 from sapwood._text import printable
+from sapwood.guard.core import contents
 from sapwood.guard.core.read import Core
 from sapwood.guard.history.charts import plot_of
 from sapwood.guard.history.divergence import in_a_line
@@ -52,21 +53,31 @@ def draw(
     core: Core, path: PathLike, *, highlight: Patterns = (), depth: int | None = None, backward: bool = True
 ) -> None:
     """Draw the core's step with the way from origin to damage marked. An .html page also holds the finding."""
+    core = _without_credentials(core)
     if depth is None and core.way and _EASY_TO_FOLLOW < len(core.program.blocks[0].operators) <= BUDGET:
         depth = 1
     view = View(compiled(highlight), depth, backward, route=_route(core))
     drawing.draw(core.program, path, view, functools.partial(_page, core))
 
 
+def _without_credentials(core: Core) -> Core:
+    """Mask the source lines, which an older release stored as they were."""
+    sources = {file: contents.masked_lines(lines) for file, lines in core.sources.items()}
+    return replace(core, finding=contents.masked_finding(core.finding), sources=sources)
+
+
 def _route(core: Core) -> Route:
+    """Find the way from origin to damage in the core's program, with the captions of its two ends."""
     operators = core.program.blocks[0].operators
     if not all(isinstance(position, int) and 0 <= position < len(operators) for position in core.way):
         raise ValueError(f"{printable(core.path)} is damaged: its way to the damage leaves its program")
     finding = core.finding
+    variable, caption = None, ""
     if finding.phase in ("input", "state"):
-        variable, caption = _variable_of_leaf(core), f"first read of {finding.leaf or 'the bad value'}"
-    else:
-        variable, caption = None, f"backward of {finding.op}" * _is_in_a_derivative(core)
+        variable = _variable_of_leaf(core)
+        caption = f"first read of {finding.leaf or 'the bad value'}"
+    elif _is_in_a_derivative(core):
+        caption = f"backward of {finding.op}"
     damage = printable(finding.then or "").rpartition(" -> ")[2]
     route = replace(route_through(core.program, core.way, variable), caption=caption, damage=damage)
     # The way may stop at the loss, or at another gradient than the one that the finding names.
@@ -77,12 +88,12 @@ def _route(core: Core) -> Route:
 
 
 def _is_in_a_derivative(core: Core) -> bool:
-    """A forward call that activation checkpointing runs again is in the backward pass too, but is no derivative."""
+    """Tell a derivative from a forward call that activation checkpointing runs again in the backward pass."""
     return (core.finding.origin or "").startswith("backward of ")
 
 
 def _variable_of_leaf(core: Core) -> str:
-    """A finding numbers the positional arguments, where a program has the names of the step's parameters."""
+    """Name the finding's leaf as the program does. A finding numbers the positional arguments."""
     leaves = [each.name for each in named_inputs((core.args, core.kwargs)) if isinstance(each.leaf, Tensor)]
     inputs = [variable.name for variable in core.program.blocks[0].variables if variable.role == "input"]
     if core.finding.phase == "input" and core.finding.leaf in leaves and len(leaves) == len(inputs):
@@ -128,12 +139,12 @@ class _Links:
             self._places.setdefault(file_and_line(operator.file, operator.line), []).append(position)
 
     def to(self, positions: list[int]) -> _Link | None:
-        """To the first of these operators."""
+        """Link to the first of these operators that is drawn."""
         node = next((self._nodes[position] for position in positions if position in self._nodes), None)
         return None if node is None else _Link(node, [p for p in positions if self._nodes.get(p) == node])
 
     def to_line(self, place: str, *, file: str | None = None, op: str = "") -> _Link | None:
-        """A line may run in every layer. Take `op` on the way, or any operator on it, or those nearest the origin."""
+        """Link to a line, which may run in every layer: to `op` on the way, else on the way, else near the origin."""
         positions = {p for p in self._places.get(place, ()) if file in (None, self._operators[p].file)}
         on_way = [position for position in self._way if position in positions]
         named = [p for p in self._way[1:] if p in positions and _short_name(self._operators[p].type).strip("_") == op]
@@ -141,7 +152,7 @@ class _Links:
         return self.to(named) or self.to(on_way) or self.to(nearest)
 
     def in_text(self, text: str) -> list[tuple[str, _Link | None]]:
-        """A line of the finding in parts: the origin, each `file.py:12` and the damage have links."""
+        """Split a line of the finding into parts: the origin, each `file.py:12` and the damage have links."""
         if text == printable(self._finding.origin or ""):
             return [(text, self._origin)]
         end = self._damaged if text == printable(self._finding.then or "") else ""
@@ -154,7 +165,7 @@ class _Links:
 
 
 def _excerpt(core: Core, file: str, links: _Links) -> list[tuple[int, str, bool, _Link | None]]:
-    """For each line its number, its text, whether it is the guilty one, and its link."""
+    """Give for each line its number, its text, whether it is the guilty one, and its link."""
     lines = sorted(core.sources[file].items())
     texts = textwrap.dedent("\n".join(printable(text.expandtabs(4), 400) for _, text in lines)).split("\n")
     guilty = core.finding.line if file == core.finding.file else None
@@ -165,7 +176,7 @@ def _excerpt(core: Core, file: str, links: _Links) -> list[tuple[int, str, bool,
 
 
 def _stops(core: Core, links: _Links) -> list[tuple[str, str, _Link | None]]:
-    """The way, a source line at a time: its operators' names, where they ran, and its link."""
+    """List the way, a source line at a time: its operators' names, where they ran, and its link."""
     operators = core.program.blocks[0].operators
 
     def where(position: int) -> str:
@@ -185,7 +196,7 @@ def _short_name(operator: str) -> str:
 
 
 def _origin_tables(core: Core) -> list[_Table]:
-    """A derivative is made of operators that the user never called, so what the forward call was given comes first."""
+    """Tabulate the origin's inputs. For a derivative, which the user never called, the forward call's come first."""
     operands = named_inputs(((), core.origin_inputs), parameters=())
     if not _is_in_a_derivative(core):
         return [_table("origin-inputs", "The origin's inputs", operands)]
@@ -199,7 +210,7 @@ def _origin_tables(core: Core) -> list[_Table]:
 
 
 def _operand_remarks(core: Core) -> dict[str, str]:
-    """For each operand of the origin, its name in the drawing and where it came from."""
+    """Give for each operand of the origin its name in the drawing and where it came from."""
     block = core.program.blocks[0]
     if not core.way or block.operators[core.way[0]].type != core.operator:
         return {}
@@ -218,7 +229,7 @@ def _operand_remarks(core: Core) -> dict[str, str]:
 
 
 def _table(id: str, heading: str, inputs: list[Input]) -> _Table:
-    """The plain values in lists, such as the samples' ids, get no row."""
+    """Tabulate `inputs`. The plain values in lists, such as the samples' ids, get no row."""
     inputs = [each for each in inputs if isinstance(each.leaf, Tensor | np.ndarray) or not each.in_list]
     rows = [row_of(each.name, each.leaf, digits=4) for each in inputs[:_MAX_ROWS]]
     return _Table(id, printable(heading), rows, len(inputs) - len(rows))

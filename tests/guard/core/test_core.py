@@ -13,6 +13,7 @@ import torch
 
 import sapwood as sw
 from sapwood._state import file as stored
+from sapwood.cli.main import main
 from sapwood.guard.core import contents as cores
 from tests.guard import cases
 from tests.guard.steps import ORIGIN, Model, assert_same, batch, fault, origin, state_of, training
@@ -235,3 +236,34 @@ def test_a_core_of_format_version_1_opens_whole():
     assert core.program.blocks[0].operators[core.way[0]].type == "aten.div.Tensor"
     model, optimizer, step = training()
     assert origin(sw.Guard(model, optimizer).replay(core, step)) == ORIGIN
+
+
+def score(x, **settings):
+    return x
+
+
+def step_with_credentials(x):
+    settings = {"password": "made-up-one", "key": "image"}
+    return score(x, **settings, api_key="made-up-two").log()
+
+
+def page_of(core):
+    pytest.importorskip("pygraphviz")
+    assert main(["draw", str(core), "-o", "page.html"]) == 0
+    return Path("page.html").read_text(encoding="utf-8")
+
+
+def test_credentials_in_the_source_reach_neither_core_nor_page():
+    path = fault(sw.Guard([])(step_with_credentials), -torch.ones(1)).core_path
+    core = sw.Core.load(path)
+    assert 'api_key="***").log()' in core.finding.source[0]
+    assert '{"password": "***", "key": "image"}' in core.sources[__file__][core.finding.line - 1]
+    assert b"made-up" not in path.read_bytes() and "made-up" not in page_of(path)
+
+
+def test_the_page_of_an_older_core_is_masked_too(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(cores, "masked", str)
+        path = fault(sw.Guard([])(step_with_credentials), -torch.ones(1)).core_path
+    page = page_of(path)
+    assert b"made-up" in path.read_bytes() and "made-up" not in page and "image" in page

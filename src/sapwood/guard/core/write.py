@@ -72,7 +72,7 @@ class CoreDirectory:
                 if lost:
                     finding = noted(finding, f"the core lacks what cannot be stored: {listed(lost, 4)}")
                 content["history"] = self.history()
-                content["finding"] = {k: v for k, v in vars(finding).items() if k != "core_path"}
+                content["finding"] = _stored_finding(finding)
                 if finding.core_path is not None:
                     stored.write(finding.core_path, contents.KIND, contents.VERSION, content)
                     return finding
@@ -232,4 +232,9 @@ def _sources(finding: Finding, trace: Trace) -> dict[str, dict[int, str]]:
         if file and line:
             around = {n: linecache.getline(file, n) for n in range(max(1, line - _CONTEXT), line + _CONTEXT + 1)}
             sources.setdefault(file, {}).update({n: text.rstrip() for n, text in around.items() if text})
-    return sources
+    return {file: contents.masked_lines(lines) for file, lines in sources.items()}
+
+
+def _stored_finding(finding: Finding) -> dict[str, Any]:
+    fields = vars(contents.masked_finding(finding))
+    return {name: value for name, value in fields.items() if name != "core_path"}
