@@ -10,6 +10,7 @@ import secrets
 import shutil
 import socket
 import sys
+import tempfile
 import time
 import warnings
 import zlib
@@ -32,7 +33,7 @@ _writing: set[str] = set()
 
 
 def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system that holds `path`, and the name of the path in it."""
+    """Find the file system that holds `path`, and the name of the path in it."""
     text = os.fspath(path)
     if "://" not in text:  # fsspec would read a `::` in a local name as a chain of URLs
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
@@ -40,7 +41,7 @@ def resolve(path: PathLike) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def pinned(path: PathLike) -> str:
-    """`path` as text that goes on meaning the same place when the working directory changes."""
+    """Give `path` as text that goes on meaning the same place when the working directory changes."""
     text = os.fspath(path)
     return text if "://" in text else resolve(text)[1]
 
@@ -54,14 +55,14 @@ def open_binary(path: PathLike, *, block_size: int | None = None) -> BinaryIO:
 
 
 def exists(path: PathLike) -> bool:
-    """Whether something is at `path` now."""
+    """Tell whether something is at `path` now."""
     fs, name = resolve(path)
     fs.invalidate_cache()
     return bool(fs.exists(name))
 
 
 def modified(path: PathLike) -> float | None:
-    """When the file last changed, in seconds; None if its store does not say."""
+    """Tell when the file last changed, in seconds; None if its store does not say."""
     fs, name = resolve(path)
     try:
         return float(fs.modified(name).timestamp())
@@ -70,7 +71,7 @@ def modified(path: PathLike) -> float | None:
 
 
 def names_in(folder: PathLike) -> list[str]:
-    """What is in `folder` now, in order; nothing if there is no such folder."""
+    """List what is in `folder` now, in order; nothing if there is no such folder."""
     fs, path = resolve(folder)
     fs.invalidate_cache()
     try:
@@ -112,6 +113,23 @@ def ensure_parents(*paths: PathLike) -> None:
         fs, name = resolve(path)
         if parent := posixpath.dirname(name.replace(os.sep, "/")):
             fs.makedirs(parent, exist_ok=True)
+
+
+def check_writable(folder: PathLike) -> None:
+    """Raise the error that writing a file in `folder` would, and leave nothing behind.
+
+    A folder that is not there yet is not made: the nearest one above it is tried in its place.
+    """
+    fs, path = resolve(folder)
+    while True:
+        try:
+            return _try_writing_in(fs, path)
+        except FileNotFoundError:
+            parent = os.path.dirname(path)
+            is_there = os.path.lexists(path) if isinstance(fs, LocalFileSystem) else fs.exists(path)
+            if is_there or parent in ("", path):
+                raise
+            path = parent
 
 
 @contextlib.contextmanager
@@ -173,7 +191,7 @@ def start_sync(file: BinaryIO) -> None:
 
 @contextlib.contextmanager
 def _partial_beside(fs: fsspec.AbstractFileSystem, name: str) -> Iterator[str]:
-    """A path that is this writer's alone, and is deleted when the block ends."""
+    """Give a path that is this writer's alone, and is deleted when the block ends."""
     folder, base = os.path.split(name) if isinstance(fs, LocalFileSystem) else posixpath.split(name)
     partial = f".{base[:48]}.{secrets.token_hex(4)}-{_host()}-{os.getpid()}.sapwood-partial"
     _writing.add(partial)
@@ -185,8 +203,16 @@ def _partial_beside(fs: fsspec.AbstractFileSystem, name: str) -> Iterator[str]:
         _writing.discard(partial)
 
 
+def _try_writing_in(fs: fsspec.AbstractFileSystem, folder: str) -> None:
+    if isinstance(fs, LocalFileSystem):
+        tempfile.TemporaryFile(dir=folder).close()  # it has no name, so not even a kill leaves it there
+        return
+    with _partial_beside(fs, posixpath.join(folder, "trial")) as scratch, fs.open(scratch, "wb") as file:
+        file.write(b"\n")
+
+
 def _host() -> str:
-    """A tag that processes share if they see the same process ids: those of one machine, or one container."""
+    """Make a tag that processes share if they see the same process ids: those of one machine, or one container."""
     namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
     return f"{zlib.crc32(os.fsencode(socket.gethostname() + namespace)):08x}"
 
@@ -207,7 +233,7 @@ def _is_dead(folder: str, partial: re.Match[str]) -> bool:
 
 
 def _can_append(fs: fsspec.AbstractFileSystem, name: str) -> bool:
-    """Tried on a scratch file, since some stores take the mode "ab" and then write over what is there."""
+    """Try appending to a scratch file, since some stores take the mode "ab" and then write over what is there."""
     with _partial_beside(fs, name) as scratch, warnings.catch_warnings(action="ignore"):
         try:
             for _ in range(2):

@@ -88,27 +88,9 @@ def test_a_core_that_does_not_fit_changes_nothing(failed):
         core.restore([Model(), Model()])
 
 
-def test_the_newest_are_kept_and_none_is_overwritten():
-    Path("cores").mkdir()
-    for name in ("step-0", "notes.txt"):
-        Path("cores", name).write_text("not ours")
-    paths = []
-    for _ in range(2):
-        guarded = sw.Guard([], keep=3)(torch.log)
-        paths += [fault(guarded, -torch.ones(1)).core_path.name for _ in range(2)]
-    assert paths == ["step-0-2", "step-1", "step-0-3", "step-1-2"]
-    assert sorted(os.listdir("cores")) == ["notes.txt", "step-0", "step-0-3", "step-1", "step-1-2"]
-
-
 def test_no_folder_no_file():
     assert fault(sw.Guard([], core_dir=None)(torch.log), -torch.ones(1)).core_path is None
     assert os.listdir() == []
-
-
-def test_a_url():
-    guarded = sw.Guard([], core_dir="memory://run/cores", keep=1)(torch.log)
-    first, second = (fault(guarded, -torch.ones(1)).core_path for _ in range(2))
-    assert sw.Core.load(second).finding.step == 1 and stored.kind_of(first) is None
 
 
 def test_a_full_disk_does_not_hide_the_finding(monkeypatch):

@@ -1,34 +1,31 @@
-"""Writing cores into a folder, and keeping the newest."""
+"""Collects what a core holds, and has it written."""
 
 import contextlib
 import dataclasses
-import itertools
 import linecache
+import logging
 import platform
-import posixpath
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood import _files, _torch, tree
+from sapwood import _torch, tree
 from sapwood._loop.index import parameters_of
 from sapwood._loop.training import Training, plain_attributes
 from sapwood._observe.calls import Call
 from sapwood._ranks import Group, on_any
 from sapwood._state import encoding
-from sapwood._state import file as stored
 from sapwood._state import objects as states
 from sapwood._state.names import plain_name
-from sapwood._text import listed
+from sapwood._text import listed, printable
 from sapwood._version import __version__
 from sapwood.guard.blame.taint import OriginCall
 from sapwood.guard.blame.trace import Trace
 from sapwood.guard.core import contents
+from sapwood.guard.core.folder import Folder
 from sapwood.guard.finding import Finding, noted
 from sapwood.guard.options import CoreWeights
 from sapwood.guard.replay.replayer import Replayer
@@ -38,8 +35,11 @@ from sapwood.program.record import Block, Record
 from sapwood.tree.paths import Path, dotted
 from sapwood.tree.walk import flatten
 
-_NAME = re.compile(r"step-(\d+)(?:-rank-\d+)?(?:-(\d+))?")
+_logger = logging.getLogger("sapwood")
+
 _SMALL_BYTES = 4096
+"""A frozen parameter of up to this size is stored, since its checksum would save next to nothing."""
+
 _CONTEXT = 8
 """How many source lines are kept on each side of one that the finding names."""
 
@@ -53,40 +53,54 @@ class Evidence(NamedTuple):
     whole: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class CoreDirectory:
-    """Where cores go, how many stay, and which weights they hold."""
+    """Writes the cores of one guard into `path`, and warns at once if it will not be able to.
 
-    path: str
-    keep: int
-    weights: CoreWeights
-    history: Callable[[], str] = str
-    """Gives the run's history in its stored form."""
+    The first core and the newest `keep` stay. `weights` says which they hold, and `history` gives the run's history in
+    its stored form.
+    """
+
+    def __init__(self, path: str, keep: int, weights: CoreWeights, history: Callable[[], str] = str) -> None:
+        self.path = path
+        self._weights = weights
+        self._history = history
+        self._folder = Folder(path, keep)
+        try:
+            self._folder.check()
+        except Exception as error:  # each store has its own errors, and a healthy run needs no core
+            reason = getattr(error, "strerror", None) or error
+            _logger.warning(
+                "Sapwood: cores cannot be written to %s (%s). A fault will be explained but not saved; "
+                "choose another folder with core_dir= or --core-dir.",
+                printable(path),
+                printable(str(reason)),
+            )
 
     def write(self, name: str, finding: Finding, record: StepRecord, evidence: Evidence) -> Finding:
-        """`finding` with the path of its core, or with the reason why there is none. A core that it has is replaced."""
+        """Write a core, and give `finding` with its path or with the reason why there is none.
+
+        A core that `finding` already has is replaced.
+        """
         try:
             replayer = Replayer.of(record)
             with replayer.rewound():
-                content, lost = _content(replayer, finding, evidence, self.weights)
+                content, lost = _content(replayer, finding, evidence, self._weights)
                 if lost:
                     finding = noted(finding, f"the core lacks what cannot be stored: {listed(lost, 4)}")
-                content["history"] = self.history()
+                content["history"] = self._history()
                 content["finding"] = _stored_finding(finding)
                 if finding.core_path is not None:
-                    stored.write(finding.core_path, contents.KIND, contents.VERSION, content)
+                    self._folder.replace(finding.core_path, content)
                     return finding
-                path = self._write(content, name)
+                location = self._folder.add(name, content)
         except Exception as error:  # whatever goes wrong here, the finding matters more
             if finding.core_path:
                 return noted(finding, f"the core was not brought up to date: {error}")
             return noted(finding, f"no core was written to {self.path}: {error}")
-        with contextlib.suppress(OSError):
-            self._prune(path)
-        return dataclasses.replace(finding, core_path=contents.location(path))
+        return dataclasses.replace(finding, core_path=location)
 
     def gather(self, training: Training, group: Group, *, mine: bool) -> dict[str, Any]:
-        """The sharded tensors of the states, whole, by their paths. Every rank calls this; one gets them.
+        """Make the states' sharded tensors whole, by their paths. Every rank calls this; one gets them.
 
         A rank that fails says so before the next collective. The core then lacks the rest.
         """
@@ -106,35 +120,13 @@ class CoreDirectory:
             if on_any(group, failed)[0]:
                 break
             full = leaf.detach().full_tensor()
-            whole |= {} if room is None else {path: room.copy_(full)}
+            if room is not None:
+                whole[path] = room.copy_(full)
         return whole
-
-    def _write(self, content: dict[str, Any], name: str) -> str:
-        names = (name if count == 1 else f"{name}-{count}" for count in itertools.count(1))
-        while True:
-            path = posixpath.join(self.path, next(names))
-            try:
-                if not _files.exists(path):
-                    stored.write(path, contents.KIND, contents.VERSION, content, overwrite=False)
-                    return path
-            except FileExistsError:
-                if not _files.exists(path):  # it is the folder's name that a file has
-                    raise
-
-    def _prune(self, newest: str) -> None:
-        """Where a store keeps no times, the step numbers decide."""
-        _files.remove_dead_partials(self.path, _NAME)
-        older = []
-        for match in filter(None, map(_NAME.fullmatch, _files.names_in(self.path))):
-            path = posixpath.join(self.path, match[0])
-            if path != newest and stored.kind_of(path) == contents.KIND:
-                older.append((_files.modified(path) or 0, int(match[1]), int(match[2] or 0), path))
-        for *_, path in sorted(older, reverse=True)[self.keep - 1 :]:
-            _files.remove(path)
 
 
 def _states(training: Training) -> dict[str, Any]:
-    """None for an object that will not give its state."""
+    """Capture each object's state, or None if it will not give one."""
     held: dict[str, Any] = {}
     for name, value in contents.stateful_objects(training).items():
         held[name] = None
@@ -149,7 +141,9 @@ def _take_frozen(training: Training, held: dict[str, Any]) -> dict[str, dict[str
     owned = {id(parameter) for optimizer in training.optimizers for parameter in optimizer.state}
     for index, model in enumerate(training.models):
         state, module = held[f"model {index}"], _torch.unwrap(model)
-        for key, p in module.named_parameters(remove_duplicate=False) if state else ():
+        if not state:
+            continue
+        for key, p in module.named_parameters(remove_duplicate=False):
             key = plain_name(key, module)
             is_large = p.nbytes > _SMALL_BYTES and type(state.get(key)) is Tensor and p.layout is torch.strided
             if is_large and not p.requires_grad and id(p) not in owned and not p.is_meta:
@@ -158,7 +152,7 @@ def _take_frozen(training: Training, held: dict[str, Any]) -> dict[str, dict[str
 
 
 def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: CoreWeights) -> tuple[Any, list[str]]:
-    """The core, encoded, and the paths of what it lacks."""
+    """Collect and encode a core. Give it with the paths of what it lacks."""
     training, trace = dataclasses.replace(replayer.training, names=None), evidence.trace
     args, kwargs = replayer.rerun.inputs.kept()
     held = _states(training)
@@ -216,13 +210,14 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
 
 
 def _carried(module: torch.nn.Module) -> dict[str, Any]:
-    """A module's own tensors that its `state_dict` leaves out."""
+    """Collect a module's own tensors that its `state_dict` leaves out."""
     buffers = _torch.members(module)[2]
     unsaved = {name: buffers[name] for name in _torch.unsaved_buffers(module) if name in buffers}
     return unsaved | plain_attributes(module)
 
 
 def _sources(finding: Finding, trace: Trace) -> dict[str, dict[int, str]]:
+    """Read the lines around the finding's, with their credentials masked."""
     places = [(finding.file, finding.line)]
     site = trace.link and trace.link.origin.site
     if site and site.inner:
