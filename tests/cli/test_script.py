@@ -1,6 +1,7 @@
 """The launcher, against `python` itself. A command that only opens and closes a block stands in for the real ones."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -181,3 +182,125 @@ def test_workers_start_by_fork_and_by_spawn(launcher, target):
     write("train.py", LOADER)
     assert python(*launcher, *target.split())[:2] == (0, "[tensor([0, 1]), tensor([4, 9])]\n" * 2)
     assert Path("closed").read_text() == "x"
+
+
+@pytest.mark.parametrize("target", ["train.py", "-- train.py", "-m train"])
+@pytest.mark.parametrize("flag", ["--local_rank=0", "--local-rank=11"])
+def test_a_launchers_local_rank_reaches_the_script(flag, target):
+    write("train.py", "import sys; print(*sys.argv[1:])")
+    words = ["-m", "launcher", flag, "launch", "--steps=2", *target.split(), "--epochs=3"]
+    assert python(*words) == (0, f"{flag} --epochs=3\n", "")
+
+
+def test_a_local_rank_is_refused_where_there_is_no_script():
+    status, _, errors = python("-m", "launcher", "--local_rank=0", "show", "a-core")
+    assert status == 2 and "unrecognized arguments: --local_rank=0" in errors
+
+
+def write_modules(folder, names):
+    for name in names:
+        write(f"{folder}/{name}.py", f"print('loaded the local {name}')\nLOCAL = True")
+
+
+@pytest.mark.parametrize("folder", [".", "app"])
+def test_a_script_gets_its_own_modules_though_the_command_has_imported_their_namesakes(folder):
+    names = ["argparse", "dataclasses", "json", "locale", "logging", "random", "shlex", "shutil", "subprocess"]
+    write_modules(folder, names)
+    write(f"{folder}/train.py", "".join(f"import {name}; print(hasattr({name}, 'LOCAL'))\n" for name in names))
+    assert "loaded the local json" in same_as_python(f"{folder}/train.py")[1]
+
+
+def test_an_exit_handler_gets_the_scripts_module_too():
+    write_modules("app", ["statistics"])
+    write("app/train.py", "import atexit\n@atexit.register\ndef end():\n    from statistics import LOCAL")
+    assert same_as_python("app/train.py") == (0, "loaded the local statistics\n", "")
+
+
+def test_import_is_left_alone_if_no_file_hides_a_module():
+    write_modules(".", ["utils", "test", "datasets"])
+    write("code/notes.txt", "a folder that is no package")
+    write("train.py", "import importlib; print(__import__, importlib.import_module.__module__)")
+    same_as_python("train.py")
+
+
+SPAWNING = """
+import multiprocessing, statistics
+from sapwood.cli import shadows
+if __name__ == "__main__":
+    from sapwood.guard.history import spikes
+    child = multiprocessing.get_context("spawn").Process(target=shadows.carried(bool), args=(spikes.Spike,))
+    child.start()
+    child.join()
+    print(child.exitcode, statistics.LOCAL)
+"""
+
+
+def test_a_spawned_process_keeps_the_modules_apart_too():
+    write("app/statistics.py", "LOCAL = True")
+    write("app/train.py", SPAWNING)
+    assert python(*AS_MODULE, "app/train.py") == (0, "0 True\n", "")
+
+
+BY_HAND = """
+import importlib, sys, torch
+torch.manual_seed(0)
+early = sys.argv[1:]
+def load():
+    print([importlib.import_module(name).LOCAL for name in early])
+load()
+model = torch.nn.Linear(2, 1)
+for value in (1.0, 1.0, 0.0):
+    model.zero_grad()
+    (model(torch.ones(4, 2)) * value).square().sqrt().sum().backward()
+    load()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad
+"""
+
+NOTING_IMPORTS = """
+import atexit, sys
+class Noting:
+    def find_spec(self, name, *_):
+        asked.add(name.partition(".")[0])
+asked = set()
+sys.meta_path.insert(0, Noting())
+@atexit.register
+def write():
+    asked.update(name for name, module in list(sys.modules.items()) if getattr(module, "__spec__", None))
+    open("asked", "w").write(" ".join(asked))
+"""
+
+
+def modules_asked_for(*words):
+    python(*words)
+    return set(Path("asked").read_text().split())
+
+
+@pytest.mark.slow
+def test_every_module_that_only_sapwood_imports_may_be_beside_the_script():
+    """The script makes no optimizer, so that torch's compiler is among what only Sapwood loads."""
+    pytest.importorskip("pygraphviz")
+    write("train.py", NOTING_IMPORTS + BY_HAND)
+    commands = [("-m", "sapwood", "run"), ("-m", "sapwood", "check")]
+    asked = set().union(*(modules_asked_for(*command, "train.py") for command in commands))
+    names = (asked | {"executing", "rich"}) - modules_asked_for("train.py") - {"sapwood"}
+    names = sorted(name for name in names if name.isidentifier() and not name.startswith("_"))
+    # Torch's compiler imports tabulate at exit on its own behalf, and pydantic_core's Rust code imports itself.
+    names = [name for name in names if name not in {*sys.builtin_module_names, "runpy", "tabulate", "pydantic_core"}]
+    assert {"statistics", "profile", "jinja2", "pydantic"} <= set(names)
+    write("train.py", BY_HAND)
+    reports = []
+    for command in commands:
+        shutil.rmtree("cores", ignore_errors=True)
+        reports.append(python(*command, "train.py"))
+    assert "backward of sqrt" in reports[0][2] and ".html to see step" in reports[0][2]
+    write_modules(".", names)
+    names = [name for name in names if name != "optree"]  # once imported, it is asked for the script's own trees
+    for command, expected in zip(commands, reports, strict=True):
+        shutil.rmtree("cores", ignore_errors=True)
+        assert python(*command, "train.py") == expected
+        shutil.rmtree("cores", ignore_errors=True)
+        status, out, errors = python(*command, "train.py", *names)
+        assert (status, errors) == (expected[0], expected[2])
+        assert out.count("loaded the local") == len(names) and out.count(f"{[True] * len(names)}") >= 3

@@ -1,17 +1,25 @@
 """Parses the command line, and turns a mistake into one line on stderr."""
 
-import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from sapwood._text import printable
 from sapwood._version import __version__
-from sapwood.cli import check, demo, draw, replay, run, show
+from sapwood.cli import shadows
+
+with shadows.without_working_directory():
+    import argparse
+
+    from sapwood.cli import check, demo, draw, replay, run, script, show
 
 _COMMANDS = {"run": run, "check": check, "demo": demo, "show": show, "draw": draw, "replay": replay}
+
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
+"""`deepspeed --module` and `torch.distributed.launch -m` put this before all else, and mean it for the script."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,13 +28,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="sapwood", description="Shows what is inside a PyTorch training run.")
-    parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
-        module.configure(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    """Run the command that `argv` names, and return its exit status."""
+    with shadows.without_working_directory():  # argparse imports more as it goes
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
     own_process = "script" not in args  # a script finds its streams, and Ctrl-C, as Python has them
     if own_process and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
@@ -43,10 +47,29 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
         raise
     except (OSError, ValueError, ImportError) as error:
-        named = isinstance(error, OSError) and error.filename and error.strerror
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        message = str(error)
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            message = f"{error.filename}: {error.strerror}"
         print(f"sapwood {args.command}: {_one_line(message)}", file=sys.stderr)
         return 1
+    finally:
+        shadows.restore_path()
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="sapwood", description="Shows what is inside a PyTorch training run.")
+    parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.configure(commands.add_parser(name, help=summary, description=summary))
+    if not words or not _LOCAL_RANK.fullmatch(words[0]):
+        return parser.parse_args(words)
+    args = parser.parse_args(words[1:])
+    if "script" not in args:
+        parser.error(f"unrecognized arguments: {words[0]}")
+    script.pass_on(args, words[:1])
+    return args
 
 
 def _one_line(text: str) -> str:

@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType, TracebackType
 from typing import Any
 
+from sapwood.cli import shadows
+
 _SAPWOOD = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -24,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", metavar="SCRIPT", nargs=argparse.PARSER, help="the script, and then its arguments")
 
 
+def pass_on(args: argparse.Namespace, words: list[str]) -> None:
+    """Make `words` the script's first arguments."""
+    target, *arguments = _script_and_arguments(args)
+    args.script = [target, *words, *arguments]
+
+
 def run(args: argparse.Namespace, block: contextlib.AbstractContextManager[Any]) -> int:
     """Run the script inside `block`, and return its exit status. The script keeps this process's `__main__`.
 
@@ -31,13 +39,23 @@ def run(args: argparse.Namespace, block: contextlib.AbstractContextManager[Any])
     OMP_NUM_THREADS, that torch reads as it loads. So give a `@contextmanager` that does its imports inside. An error on
     entering is raised from here. After Ctrl-C, so is a KeyboardInterrupt, by which Python then dies of the signal.
     """
-    target, *arguments = args.script[1:] if args.script[0] == "--" else args.script
+    target, *arguments = _script_and_arguments(args)
     if not args.module and not os.path.exists(target) and pkgutil.get_importer(target) is None:
         print(f"sapwood: can't open file {target!r}: no such file or folder", file=sys.stderr)
         return 2
     try:
+        return _status_of(target, arguments, args.module, block)
+    finally:
+        shadows.put_folder_last()
+
+
+def _status_of(
+    target: str, arguments: list[str], is_module: bool, block: contextlib.AbstractContextManager[Any]
+) -> int:
+    """Run the script, and turn the way it ends into an exit status as `python` does."""
+    try:
         with _entered_after_torch(block):
-            _execute(target, arguments, args.module)
+            _execute(target, arguments, is_module)
     except _NotEntered as failure:
         raise failure.args[0] from None
     except SystemExit as leaving:
@@ -57,25 +75,42 @@ def run(args: argparse.Namespace, block: contextlib.AbstractContextManager[Any])
     return 1
 
 
+def _script_and_arguments(args: argparse.Namespace) -> list[str]:
+    words: list[str] = args.script
+    if words[0] == "--":
+        return words[1:]
+    return words
+
+
 def _execute(target: str, arguments: list[str], is_module: bool) -> None:
-    """Unlike `runpy.run_path`, this leaves `__main__` and `sys.argv` in place for atexit, threads and pickle."""
+    """Run the script. Unlike `runpy.run_path`, leave `__main__` and `sys.argv` for atexit, threads and pickle."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = ["-m" if is_module else target, *arguments]
     path = os.path.join(os.getcwd(), target)
-    first = slice(0 if sys.flags.safe_path else 1)
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what the interpreter itself calls
     if is_module:
-        sys.path[first] = [os.getcwd()][first]
+        _import_first_from(os.getcwd())
         run_as_main(target)
     elif pkgutil.get_importer(path) is not None:  # a folder or a zip file
-        sys.path[first] = [path]
+        _import_first_from(path, even_if_safe=True)
         run_as_main("__main__", alter_argv=False)
     else:
-        sys.path[first] = [os.path.dirname(os.path.realpath(path))][first]
+        _import_first_from(os.path.dirname(os.path.realpath(path)))
         loader = importlib.machinery.SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _import_first_from(folder: str, *, even_if_safe: bool = False) -> None:
+    """Put `folder` on `sys.path` in the place of the command's own. Under `python -P` neither is there."""
+    if not sys.flags.safe_path:
+        sys.path[:1] = [folder]
+    elif even_if_safe:
+        sys.path.insert(0, folder)
+    else:
+        return
+    shadows.keep_apart(folder)
 
 
 class _NotEntered(BaseException):
