@@ -1,22 +1,42 @@
 import gc
+import importlib.util
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # tests/device runs on a GPU image, which has pytest and no more
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 torch.set_num_threads(1)
 
+SLOW_FIXTURES = {"browser", "from_hub"}
 
-def pytest_addoption(parser):
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("timeout"):
+        parser.addini("timeout", "has no effect, since pytest-timeout is not installed")
     parser.addoption("--device", choices=["simulated", "cuda"], help="run tests/device, on this device")
+
+
+def pytest_configure(config):
+    if not config.pluginmanager.has_plugin("timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect, since pytest-timeout is not installed")
 
 
 def pytest_ignore_collect(collection_path, config):
     """The simulated device cannot be unloaded, so its tests run only when asked for, as test_device.py does."""
     return (collection_path.parent == Path(__file__).with_name("device") and not config.getoption("device")) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow each test that opens a browser or loads a model of the hub, before `-m` selects."""
+    for item in items:
+        if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -2,7 +2,6 @@
 
 import datetime
 import gc
-import multiprocessing
 import os
 import pickle
 import tempfile
@@ -10,13 +9,18 @@ import time
 import traceback
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
+
+from tests.processes import forked
 
 
 def _main(rank, world_size, folder, fn, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    torch.seed()  # forks would share their random states, and so agree by luck
+    np.random.seed()
     gc.freeze()  # as in conftest.py; each diagnosis walks the heap too
     for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):  # FSDP2 calls them; torch 2.6 lacks them
         setattr(torch.cpu.Stream, name, lambda *_: None)
@@ -32,10 +36,9 @@ def _main(rank, world_size, folder, fn, args):
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
 
 
-def on_ranks(fn, *args, world_size=2, timeout=240, context=None):
+def on_ranks(fn, *args, world_size=2, timeout=240, context=forked):
     """What the module-level `fn(rank, *args)` returns on each rank. A failure or a hang fails the test."""
     with tempfile.TemporaryDirectory() as folder:
-        context = context or multiprocessing.get_context("spawn")
         ranks = [context.Process(target=_main, args=(r, world_size, folder, fn, args)) for r in range(world_size)]
         for process in ranks:
             process.start()

@@ -6,6 +6,7 @@ from benchmarks import gpu
 
 @pytest.mark.timeout(gpu.MOST_SECONDS_FOR_TESTS + 10)
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the simulated device is written for torch 2.13")
+@pytest.mark.slow
 def test_the_tests_of_tests_device_pass_on_the_simulated_device(monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     passed, outcome = gpu.run_tests("simulated")

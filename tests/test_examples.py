@@ -13,6 +13,8 @@ import sapwood as sw
 from examples import flan_t5_fp16, video_classifier
 from tests.guard.steps import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 def test_flan_t5_overflows_in_a_feed_forward_projection(tmp_path, from_hub):
     from_hub(flan_t5_fp16.NAME)

@@ -230,6 +230,7 @@ def test_on_two_ranks():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_bugs_from_public_reports(shared, monkeypatch, capsys):
     spec = importlib.util.spec_from_file_location("score", shared / "silent" / "score.py")
     spec.loader.exec_module(score := importlib.util.module_from_spec(spec))

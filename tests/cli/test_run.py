@@ -94,6 +94,7 @@ def test_a_bad_option_is_refused_before_any_training():
     assert (status, out, errors.count("\n")) == (1, "", 1) and "keep" in errors
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path, monkeypatch):
     status, out, errors = run("--on-fault", "skip", "train.py", "19", before=torchrun(tmp_path, monkeypatch))
     (page,) = Path("cores").glob("*.html")

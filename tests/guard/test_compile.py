@@ -51,6 +51,7 @@ def test_a_whole_compiled_step_compiles_as_it_does_unguarded():
     assert guarded == plain and origin(fault(step, batch(3))) == ORIGIN
 
 
+@pytest.mark.slow
 def test_inductor():
     model = Model()
     model.length = torch.compile(model.length, fullgraph=True)
