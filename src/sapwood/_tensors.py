@@ -1,9 +1,15 @@
 """The dense values behind any tensor: sparse, nested, sharded, or inside a transform of `torch.func`."""
 
+import weakref
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from sapwood import _torch
+
+_PACKED: weakref.WeakKeyDictionary[Any, set[range]] = weakref.WeakKeyDictionary()
+"""By storage: the bytes that hold packed weights."""
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -34,8 +40,40 @@ def dense_values(tensor: Tensor) -> Tensor | None:
 
 
 def floating_values(tensor: Tensor) -> Tensor | None:
-    """`dense_values`, if its values are of a type that can be non-finite."""
-    return dense_values(tensor) if tensor.is_floating_point() or tensor.is_complex() else None
+    """`dense_values`, if they are numbers that can be non-finite. Integers are not, and nor are packed weights."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    values = dense_values(tensor)
+    if values is None:
+        return None
+    if getattr(tensor, "quant_state", None) is not None and not tensor.requires_grad:
+        note_packed(values)
+    return None if is_packed(values) else values
+
+
+def note_packed(values: Tensor) -> None:
+    """Remember that the memory of `values` holds packed bits, for as long as that memory lives.
+
+    bitsandbytes keeps two 4-bit weights in a byte. With `bnb_4bit_quant_storage` it declares them as bfloat16, float16
+    or float32, and some then have the bits of a NaN. Only the parameter has a `quant_state`, and its views do not.
+    """
+    _PACKED.setdefault(values.untyped_storage(), set()).add(_extent(values))
+
+
+def is_packed(values: Tensor) -> bool:
+    """Whether a strided tensor lies within memory that is known to hold packed bits."""
+    if not _PACKED:
+        return False
+    own = _extent(values)
+    extents = _PACKED.get(values.untyped_storage(), ())
+    return any(extent.start <= own.start and own.stop <= extent.stop for extent in extents)
+
+
+def _extent(values: Tensor) -> range:
+    """The bytes of its storage that a tensor spans. In FSDP's flat parameter, other weights lie beside them."""
+    first = int(values.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
+    return range(first * values.element_size(), (last + 1) * values.element_size())
 
 
 def computable(values: Tensor) -> Tensor:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sapwood import _torch
 from sapwood._observe.sites import Site
+from sapwood._tensors import dense_values
 
 
 @dataclass(slots=True)
@@ -49,6 +51,46 @@ class Call:
             return []
         return list(tensors_in([named.get(name) for name in self.schema.written]))
 
+    def gives_new_values(self, result: Any) -> bool:
+        """Whether the call has computed or copied its `result`, or brought it in from Python. A view has not.
+
+        `to`, `reshape` and `contiguous` are declared as views, and may copy. They arrive under those names in inference
+        mode, and from the dispatch of a wrapper such as torchao's float8 tensor.
+        """
+        if not self.schema.is_view or self.schema.name == "lift_fresh":
+            return True
+        if self.schema.written or not isinstance(result, Tensor) or not self.args:
+            return False
+        if result.layout is not torch.strided or self.args[0].layout is not torch.strided:
+            return False
+        source, values = dense_values(self.args[0]), dense_values(result)
+        if source is None or values is None:
+            return False
+        return values.untyped_storage() is not source.untyped_storage()
+
+
+@dataclass(slots=True)
+class FunctionCall:
+    """The forward or the backward of a custom autograd Function. `next_index` is that of the run's next operator."""
+
+    next_index: int
+    ctx: Any
+    arguments: tuple[Any, ...]
+    site: Site
+
+    @property
+    def is_backward(self) -> bool:
+        return _torch.running_node() is self.ctx
+
+    def inputs(self) -> list[Tensor]:
+        return list(_tensors_held(self.arguments))
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        """The tensors that it has returned, and those that a forward keeps for its backward."""
+        if self.is_backward:
+            return list(_tensors_held(result))
+        return list(_tensors_held([result, _torch.kept_by(self.ctx)]))
+
 
 class Observer:
     """Sees each call before it runs, and after it has run or raised. Operators that it runs itself are not seen."""
@@ -63,6 +105,16 @@ class Observer:
         pass
 
 
+class FunctionObserver(Observer):
+    """Also sees each custom Function begin and end, around the operators that it runs."""
+
+    def entered(self, call: FunctionCall) -> None:
+        pass
+
+    def left(self, call: FunctionCall, result: Any) -> None:
+        """`result` is None if the Function has raised."""
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors of an operator's arguments or results, which nest in lists and tuples only."""
     if isinstance(value, Tensor):
@@ -70,6 +122,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+
+
+def _tensors_held(value: Any) -> Iterator[Tensor]:
+    """The tensors of a Function's arguments or results, which may also lie in dicts and in wrapper tensors."""
+    if isinstance(value, dict):
+        yield from _tensors_held(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_held(item)
+    elif isinstance(value, Tensor) and _torch.is_wrapper(value):
+        yield from _tensors_held(_torch.inner_tensors(value))
+    elif isinstance(value, Tensor):
+        yield value
 
 
 def substituted(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:

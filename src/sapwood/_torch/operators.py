@@ -1,12 +1,14 @@
-"""What an operator declares, and what is known of some kernels."""
+"""What an operator declares, what is known of some kernels, and how to see a custom Function as one."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.utils import _python_dispatch
 
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -65,3 +67,39 @@ def decomposition(operator: Any) -> Callable[..., Any] | None:
 def is_dispatched(operator: Any) -> bool:
     """Whether this is a tensor operator, and not a TorchScript built-in such as `aten.save`."""
     return isinstance(operator, Operator) and torch._C._dispatch_has_kernel(operator.name())
+
+
+def dispatch_modes() -> list[Any]:
+    """The dispatch modes that would see an operator of this thread now, the innermost last."""
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def past_all_modes() -> Iterator[None]:
+    """A block that neither a dispatch mode, a function mode nor autograd sees."""
+    with torch._C.DisableTorchFunction(), _python_dispatch._disable_current_modes(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def announcing_functions(announce: Callable[[type, Any], None]) -> Iterator[None]:
+    """Call `announce(function, ctx)` whenever a custom autograd Function is applied, in any thread.
+
+    `Function.apply` cannot be wrapped for this: libraries keep it under a name of their own, and since torch 2.14 it
+    is C code. But every version makes the `ctx` first, and only then looks up `forward`.
+    """
+
+    def initialise(ctx: Any) -> None:
+        if (function := getattr(ctx, "_forward_cls", None)) is not None:
+            announce(function, ctx)
+
+    BackwardCFunction.__init__ = initialise  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del BackwardCFunction.__init__
+
+
+def kept_by(ctx: Any) -> list[Any]:
+    """What a custom Function's `forward` has kept for its `backward`. Unlike `saved_tensors`, it runs no hook."""
+    return [*(ctx.to_save or ()), *vars(ctx).values()]

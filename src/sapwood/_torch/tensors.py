@@ -55,6 +55,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     return _python_dispatch.is_traceable_wrapper_subclass(tensor)
 
 
+def inner_tensors(wrapper: Any) -> list[Any]:
+    """What a wrapper subclass holds its data in."""
+    names, _ = wrapper.__tensor_flatten__()
+    return [getattr(wrapper, name) for name in names]
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether a strided tensor has no memory behind it, as FSDP's gathered parameters have between steps."""
     return not tensor.data_ptr()

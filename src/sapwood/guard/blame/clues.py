@@ -73,6 +73,11 @@ class Past:
         made = self._made.get(values.untyped_storage())
         return made is not None and made.is_new
 
+    def last_write(self, values: Tensor) -> tuple[int, Site] | None:
+        """The index and the site of the latest call that wrote the storage of `values`."""
+        made = self._made.get(values.untyped_storage())
+        return None if made is None else made.line
+
     def clues(self, call: Call) -> Clues:
         recent = {name: value for name, (index, value) in self._recent.items() if call.index - index <= _REACH[name]}
         return Clues(self._input_line.site if self._input_line else None, self._is_data, **recent)

@@ -1,16 +1,16 @@
 """Replays in which bad values are made harmless where they are born. What then stays away, they had caused."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sapwood._finite import exact
-from sapwood._observe.calls import Call, Observer
-from sapwood._tensors import computable
+from sapwood._observe.calls import Call, FunctionCall, FunctionObserver, Observer
+from sapwood._tensors import computable, floating_values
 from sapwood.guard.blame.attribution import HARMLESS, outputs_of
 from sapwood.guard.blame.taint import Origin
 from sapwood.guard.replay.replayer import Replayer
@@ -23,7 +23,7 @@ from sapwood.tree.walk import flatten
 _MOST_ELEMENTS = 1 << 20
 
 
-class Healer(Observer):
+class Healer(FunctionObserver):
     """Heals what is born at the sites of `origins`, and ends the run after `limit` calls.
 
     A value from before the step is healed in whatever is computed from it. With `from_rows`, a bad element takes the
@@ -35,15 +35,39 @@ class Healer(Observer):
         self._sites = {origin.site for origin in origins}
         self._everywhere = any(origin.phase == "state" for origin in origins)
         self._limit = limit
+        kernels = [origin for origin in origins if origin.unseen is not None and not origin.unseen.is_function]
+        self._first_readers = {origin.order for origin in kernels}
+
+    def before(self, call: Call) -> None:
+        if call.index in self._first_readers:  # the earliest moment at which a bare kernel's output is seen
+            self._heal_in_place(call.tensors())
 
     def after(self, call: Call, result: Any) -> None:
         if call.index > self._limit:
             raise Stop(self)
         at_origin = call.site in self._sites
-        if (at_origin or self._everywhere) and (not call.schema.is_view or call.schema.name == "lift_fresh"):
-            for values in outputs_of(call, result):
-                if exact.find_in(values):
-                    values.detach().copy_(_healed(values, at_origin, self._from_rows))
+        if not (at_origin or self._everywhere) or not call.gives_new_values(result):
+            return
+        for values in outputs_of(call, result):
+            if exact.find_in(values):
+                values.detach().copy_(_healed(values, masks_too=at_origin, from_rows=self._from_rows))
+
+    def entered(self, call: FunctionCall) -> None:
+        if call.next_index in self._first_readers:
+            self._heal_in_place(call.inputs())
+
+    def left(self, call: FunctionCall, result: Any) -> None:
+        if call.site in self._sites:
+            self._heal_in_place(call.outputs(result))
+
+    def _heal_in_place(self, tensors: Iterable[Tensor]) -> None:
+        """Heal what unseen code has written. A weight is left alone, since no replay would put it back."""
+        for tensor in tensors:
+            values = floating_values(tensor)
+            if values is None or isinstance(tensor, nn.Parameter) or not exact.find_in(values):
+                continue
+            if values.is_contiguous() or 0 not in values.stride():  # an expanded tensor cannot be written
+                values.data.copy_(_healed(values, masks_too=True, from_rows=self._from_rows))
 
 
 def healed_arguments(arguments: Arguments, origins: Collection[Origin], from_rows: bool) -> Arguments:

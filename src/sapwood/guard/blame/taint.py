@@ -49,6 +49,15 @@ class Rows(NamedTuple):
         return [] if self.size % count else sorted({row // (self.size // count) for row in self.bad})
 
 
+class Unseen(NamedTuple):
+    """What is known of code that wrote a bad value and ran no operator for it."""
+
+    is_function: bool
+    """Whether it is a custom Function, whose inputs were seen."""
+    reader: Site | None = None
+    """If not: the first operator to read the value."""
+
+
 @dataclass(eq=False)
 class Origin:
     """Where non-finite values began: at a call, or outside the step ("input", "state", "remote": another rank).
@@ -73,6 +82,10 @@ class Origin:
     values: Any = None
     """For an origin outside the step, the value of `leaf`."""
     first_use: Site | None = None
+    is_garbage: bool = False
+    """Whether it is a call of `torch.empty`."""
+    unseen: Unseen | None = None
+    """Set if it is a kernel. Its `order` is then the index of the next call, and its `call` has only a name."""
     label: int = field(default_factory=lambda: next(_labels))
 
 
@@ -84,6 +97,8 @@ class Link(NamedTuple):
     site: Site | None
     nan: bool
     before: "Link | None" = None
+    is_guess: bool = False
+    """Whether this is unseen code, which is only taken to have passed the values on."""
 
     @classmethod
     def born(cls, call: Call, nan: bool, **facts: Any) -> "Link":
@@ -145,7 +160,7 @@ class Marks:
 
     def write(self, tensor: Tensor, taint: Taint) -> None:
         storage = tensor.untyped_storage()
-        old = None if _covers(tensor) else self._marks.get(storage)
+        old = None if covers(tensor) else self._marks.get(storage)
         links = taint.links if old is None else old.links | taint.links
         labels = None
         if len(links) > 1 and (tensor.is_contiguous() or 0 not in tensor.stride()):
@@ -159,7 +174,7 @@ class Marks:
 
     def clear(self, tensor: Tensor) -> None:
         """Note that `tensor` has been filled with finite values."""
-        if _covers(tensor):
+        if covers(tensor):
             self._marks.pop(tensor.untyped_storage(), None)
 
 
@@ -167,7 +182,8 @@ def _capacity(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _covers(tensor: Tensor) -> bool:
+def covers(tensor: Tensor) -> bool:
+    """Whether `tensor` is as large as its whole storage."""
     return tensor.numel() >= _capacity(tensor)
 
 

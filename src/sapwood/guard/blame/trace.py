@@ -1,6 +1,7 @@
 """One run under blame, and what it showed."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from sapwood import _torch
 from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
+from sapwood.guard.blame.healing import Healer, healed_arguments
 from sapwood.guard.blame.taint import Link, Origin, OriginCall
 from sapwood.guard.blame.tracker import Blame
 from sapwood.guard.replay.limits import Refusal
@@ -20,6 +22,9 @@ from sapwood.guard.step.inputs import Arguments, Step
 from sapwood.program.inputs import named_inputs
 from sapwood.program.record import Record
 from sapwood.program.tracing.recorder import Recorder
+
+_MOST_GUESSES = 3
+"""How many origins are tested as the cause of what a kernel wrote. Each costs a replay."""
 
 
 @dataclass
@@ -97,21 +102,76 @@ def find_origin(
     replayer: Replayer, like: Sequence[Damage] | None, arguments: Arguments | None = None, *, record: bool = False
 ) -> Trace:
     """Replay, and follow the damage that is `like` the live step's. Short of memory, try again with less."""
+    search = _Search(replayer, like, arguments, record)
+    trace = search.attempt(Blame())
+    if trace.is_out_of_memory:
+        return search.attempt(Blame(follows=False))
+    return search.with_guess_tested(trace)
 
-    def attempt(blame: Blame) -> Trace:
+
+@dataclass
+class _Search:
+    """The replays of one `find_origin`."""
+
+    replayer: Replayer
+    like: Sequence[Damage] | None
+    arguments: Arguments | None
+    record: bool
+
+    def attempt(self, blame: Blame, healed: Sequence[Origin] = ()) -> Trace:
+        """Replay once under `blame`, with the values of the origins `healed` made harmless."""
         try:
-            with traced(replayer, blame, (), arguments, record=record) as (tracing, outcome):
-                trace = tracing.trace(outcome.like(like))
-            trace.outcome, error = outcome, outcome.error
+            arguments = self.arguments
+            healers = []
+            if healed:
+                arguments = healed_arguments(self.replayer.arguments(arguments), healed, from_rows=True)
+                healers.append(Healer(healed, limit=math.inf, from_rows=True))
+            with traced(self.replayer, blame, healers, arguments, record=self.record) as (tracing, outcome):
+                trace = tracing.trace(outcome.like(self.like))
+            trace.outcome = outcome
+            error = outcome.error
         except Exception as ours:  # a defect of ours must not hide the fault
-            trace, error = Trace(), ours.with_traceback(None)
+            trace = Trace()
+            error = ours.with_traceback(None)
         if error is not None:
             trace.failure = f"{type(error).__name__}: {error}".partition("\n")[0]
             trace.is_out_of_memory = _torch.is_out_of_memory(error)
         return trace
 
-    trace = attempt(Blame())
-    return attempt(Blame(follows=False)) if trace.is_out_of_memory else trace
+    def with_guess_tested(self, first: Trace) -> Trace:
+        """`first`, or a better trace if that one wrongly takes a kernel to have passed its origin's values on.
+
+        The origin is healed. If the same kernel still gives bad values, it makes them itself or has them from another.
+        """
+        if first.link is None or first.link.origin.phase in ("state", "remote"):  # which have no birth to heal
+            return first
+        kernels = {link.site for link in first.link.trail() if link.is_guess}
+        if not kernels:
+            return first
+
+        origins = [first.link.origin]
+        rival = None
+        while len(origins) <= _MOST_GUESSES:
+            other = self.attempt(Blame(), healed=origins)
+            if other.failure or other.link is None or not any(link.site in kernels for link in other.link.trail()):
+                break
+            if any(_is_same(other.link.origin, origin) for origin in origins):
+                break
+            if other.link.origin.unseen is not None and other.link.origin.site in kernels:
+                return other
+            origins.append(other.link.origin)
+            rival = other
+        if rival is None:
+            return first
+
+        # Both may be faults, as a division by zero is and its backward too. The first then keeps the blame.
+        without_rival = self.attempt(Blame(), healed=origins[-1:])
+        return first if without_rival.failure or without_rival.damage else rival
+
+
+def _is_same(first: Origin, second: Origin) -> bool:
+    """Whether the origins of two runs are one."""
+    return (first.phase, first.site, first.leaf) == (second.phase, second.site, second.leaf)
 
 
 def origin_call(replayer: Replayer, origin: Origin) -> OriginCall | None:

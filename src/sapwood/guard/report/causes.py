@@ -13,7 +13,7 @@ from torch import Tensor
 from sapwood._finite import exact
 from sapwood._observe.sites import plain
 from sapwood._tensors import computable, floating_values
-from sapwood.guard.blame.taint import Origin, OriginCall
+from sapwood.guard.blame.taint import Origin, OriginCall, Unseen
 from sapwood.guard.report import rewrites
 from sapwood.guard.report.advice import Change
 from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
@@ -119,8 +119,33 @@ class Facts:
 
 
 def explain(facts: Facts) -> Explanation:
+    if facts.origin.unseen is not None:
+        return _unseen(facts, facts.origin.unseen)
     rules = _behind_where, _lost_eps, _edge, _mask, _no_targets, _too_few, _division, _domain, _determinant, _overflow
     return next(filter(None, (rule(facts) for rule in rules)), None) or _inputs(facts)
+
+
+def _unseen(f: Facts, unseen: Unseen) -> Explanation:
+    """For a kernel, of which only what went in and came out is known."""
+    made = f"{number(f.made)}{f.where}"
+    fix = "compare it with the same computation in torch's own operators, on this batch"
+    if not unseen.is_function:
+        reader = unseen.reader
+        read = f", before {reader.op} read it ({file_and_line(*reader.place)})" if reader and reader.file else ""
+        return Explanation(
+            f"code that torch does not see, such as a Triton or C++ kernel, wrote {made} into this line's tensor{read}",
+            f"look for the code that is given this tensor, and {fix}",
+        )
+    given = "finite tensors"
+    if (mask := f.origin.mask) is not None:
+        given += f", but for {_name_of_mask(mask)}"
+    return Explanation(
+        f"it was given {given}, and wrote {made} in code that torch does not see, such as a Triton or C++ kernel", fix
+    )
+
+
+def _name_of_mask(mask: Origin) -> str:
+    return f"the mask from {file_and_line(*mask.site.place) if mask.site else name_of_leaf(mask)}"
 
 
 def _behind_where(f: Facts) -> Explanation | None:
@@ -178,7 +203,7 @@ def _edge(f: Facts) -> Explanation | None:
 def _mask(f: Facts) -> Explanation | None:
     if (written := f.origin.mask) is None:
         return None
-    mask = f"the mask from {file_and_line(*written.site.place) if written.site else name_of_leaf(written)}"
+    mask = _name_of_mask(written)
     finite = Change(_FINITE_MASK, written.site and rewrites.with_finite_mask, site=written.site)
     dim = f.named.get("dim") if "softmax" in f.op else -1 if f.operator == "sub" else None
     is_whole_row = isinstance(dim, int) and f.call.born.dim() > 0 and f.call.born.all(dim).any()
