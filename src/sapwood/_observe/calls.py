@@ -1,4 +1,4 @@
-"""One operator call, and the interface of what observes it."""
+"""One call of an operator or of a custom Function, and the interface of what observes it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,7 +36,9 @@ class Call:
         distinct = {id(tensor): tensor for tensor in self.tensors()}
         others = {key: replace(tensor) for key, tensor in distinct.items()}
         args, kwargs = substituted((self.args, self.kwargs), lambda tensor: others[id(tensor)])
-        return Call(self.index, self.operator, self.schema, args, kwargs, self.site)
+        return Call(
+            index=self.index, operator=self.operator, schema=self.schema, args=args, kwargs=kwargs, site=self.site
+        )
 
     def seeds_backward(self) -> bool:
         """Whether this call begins a backward pass. Its argument is then the loss."""
@@ -47,7 +49,7 @@ class Call:
         if not self.schema.written:
             return []
         named = self.named()
-        if "running_mean" in named and named.get("training") is False:
+        if "running_mean" in named and named.get("training") is False:  # BatchNorm in eval mode only reads them
             return []
         return list(tensors_in([named.get(name) for name in self.schema.written]))
 

@@ -14,6 +14,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     """
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+    is_functions_dict = type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_functions_dict and sys.getrefcount(snapshot) <= 3:  # the frame's, ours, and the argument of this call
         snapshot.clear()
     return variables

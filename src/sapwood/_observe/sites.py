@@ -1,4 +1,12 @@
-"""Where an operator ran: its phase, module and source line, read from the Python stack and the autograd engine."""
+"""Where an operator ran: its phase, module and source line, read from the Python stack and the autograd engine.
+
+In the forward pass the stack says it all: the innermost frame of the user's gives the line, and the innermost
+`Module.__call__` the module. The backward pass has no such frames. So each autograd node is remembered, by its number,
+with the site of the call that made it, and the operators that the node runs stand there:
+
+    y = self.head(x).sqrt()     Site("forward", "sqrt", line=1)
+    y.backward()                Site("backward", "sqrt", line=1), for the `mul` and the `div` of that derivative
+"""
 
 import enum
 import inspect
@@ -7,6 +15,7 @@ import re
 import sysconfig
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +25,7 @@ from torch.autograd.graph import Node
 
 from sapwood import _torch
 from sapwood._observe.frames import variables_of
+from sapwood._observe.functions import CHECKPOINT
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module] | None
 """The models of a run. A mapping gives each its label."""
@@ -55,25 +65,27 @@ class Site(NamedTuple):
     @property
     def path(self) -> str | None:
         """The module's name, after its model's label if it has one."""
-        return None if self.module is None else ".".join(filter(None, (self.model, self.module)))
+        if self.module is None:
+            return None
+        return ".".join(filter(None, (self.model, self.module)))
 
 
 class FrameKind(enum.Enum):
     """What a frame says about the operators below it."""
 
     USER = enum.auto()
-    FORWARD = enum.auto()
-    FUNCTION = enum.auto()
+    FORWARD = enum.auto()  # a user's method of that name
+    FUNCTION = enum.auto()  # the `forward` of a user's custom autograd Function
     MODULE_CALL = enum.auto()
-    CUSTOM_FORWARD = enum.auto()
-    CUSTOM_BACKWARD = enum.auto()
+    CUSTOM_FORWARD = enum.auto()  # `Function.apply`
+    CUSTOM_BACKWARD = enum.auto()  # torch's call of a custom Function's `backward`
     CHECKPOINT = enum.auto()
-    ENGINE = enum.auto()
-    AUTOGRAD = enum.auto()
-    STEP = enum.auto()
-    UPDATE = enum.auto()
+    ENGINE = enum.auto()  # where a backward pass leaves Python
+    AUTOGRAD = enum.auto()  # `backward` and `grad` before that, which make the first gradient
+    STEP = enum.auto()  # an optimizer's
+    UPDATE = enum.auto()  # clipping, unscaling and clearing
     COMPILED = enum.auto()
-    LIBRARY = enum.auto()
+    LIBRARY = enum.auto()  # it says nothing
 
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -87,6 +99,8 @@ _KINDS_IN_TORCH = {
     "autograd/__init__.py": FrameKind.AUTOGRAD,
     "nn/utils/clip_grad.py": FrameKind.UPDATE,
 }
+_MOST_NEW_NODES = 1000
+"""More nodes than this are not made between two operators. Such a jump in their numbers is another thread's count."""
 
 
 def plain(name: str) -> str:
@@ -99,15 +113,24 @@ def plain(name: str) -> str:
 
 
 def frame_kind(code: CodeType) -> FrameKind:
+    """What a frame that runs `code` says about the operators below it."""
+    return _kind_in_torch(code) if is_torchs(code) else _kind_outside_torch(code)
+
+
+def _kind_outside_torch(code: CodeType) -> FrameKind:
     file = code.co_filename
-    if not file.startswith(_TORCH):
-        standard = file.startswith("<frozen") or os.path.dirname(file) == _STDLIB
-        if standard or is_sapwoods(code) or _WRAPPERS.search(file):
-            return FrameKind.LIBRARY
-        if not code.co_qualname.endswith(".forward"):
-            return FrameKind.USER
-        return FrameKind.FUNCTION if _is_forward_of(torch.autograd.Function, code) else FrameKind.FORWARD
-    file = file.removeprefix(_TORCH).replace(os.sep, "/")
+    is_standard = file.startswith("<frozen") or os.path.dirname(file) == _STDLIB
+    if is_standard or is_sapwoods(code) or _WRAPPERS.search(file):
+        return FrameKind.LIBRARY
+    if not code.co_qualname.endswith(".forward"):
+        return FrameKind.USER
+    if _is_forward_of(torch.autograd.Function, code):
+        return FrameKind.FUNCTION
+    return FrameKind.FORWARD
+
+
+def _kind_in_torch(code: CodeType) -> FrameKind:
+    file = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
     if code is _torch.MODULE_CALL_CODE:
         return FrameKind.MODULE_CALL
     if code is _torch.ENGINE_CODE:
@@ -120,8 +143,8 @@ def frame_kind(code: CodeType) -> FrameKind:
         return FrameKind.CUSTOM_FORWARD
     if file == "optim/optimizer.py" and code.co_name == "wrapper":
         return FrameKind.STEP
-    scaling = file == "amp/grad_scaler.py" and code.co_name not in ("scale", "apply_scale")
-    if scaling or code.co_name == "zero_grad":
+    is_unscaling = file == "amp/grad_scaler.py" and code.co_name not in ("scale", "apply_scale")
+    if is_unscaling or code.co_name == "zero_grad":
         return FrameKind.UPDATE
     return _KINDS_IN_TORCH.get(file, FrameKind.LIBRARY)
 
@@ -148,6 +171,43 @@ def users_frame(frame: FrameType | None, *, installed: bool = True) -> FrameType
     return frame
 
 
+class _Applied(NamedTuple):
+    """A custom Function whose forward is running."""
+
+    name: str
+    caller: FrameType | None
+    depth: int
+    """How many of the stack's modules are inside it."""
+
+
+@dataclass(slots=True)
+class _Stack:
+    """What the frames above an operator say."""
+
+    phase: str
+    user: FrameType | None = None
+    """The innermost frame of the user's."""
+    modules: list[nn.Module] = field(default_factory=list)
+    """The modules that are running, the innermost first."""
+    function: _Applied | None = None
+    """The innermost custom Function."""
+    in_checkpoint: bool = False
+    in_custom_backward: bool = False
+    end: FrameType | None = None
+    """The frame at which the reading stopped: in a backward pass, the one that started the engine."""
+
+    def note_function(self, name: str, frame: FrameType | None) -> None:
+        if self.function is None:
+            self.function = _Applied(name.lower(), users_frame(frame), len(self.modules))
+
+
+class _NodeSites(NamedTuple):
+    """The call that made an autograd node, and the latest write in place before it."""
+
+    call: Site
+    write: Site
+
+
 class Locator:
     """Finds the site of each operator of one run. It needs no hook: the stack says which module is running.
 
@@ -162,15 +222,12 @@ class Locator:
         self.has_unseen_forward = False
         """Whether a backward pass went through a call that was made before the run, or in another thread."""
         self._discover = model is None
-        self._modules: dict[int, tuple[str, str]] = {}
+        self._modules: dict[int, tuple[str, str]] = {}  # by id: its name, and its model's label
         self._kinds: dict[CodeType, FrameKind] = {}
-        self._nodes: dict[int, tuple[Site, Site]] = {}
+        self._nodes: dict[int, _NodeSites] = {}
         self._first_node = self._next_node = _torch.next_node_number()
         self._last_write: Site | None = None
-        if not isinstance(model, Mapping):
-            models = [] if model is None else [model] if isinstance(model, nn.Module) else list(model)
-            model = dict(zip(labels(models), models, strict=True))
-        for label, root in model.items():
+        for label, root in _by_label(model).items():
             self._adopt(label, root)
 
     def close(self) -> None:
@@ -180,105 +237,137 @@ class Locator:
     def locate(self, frame: FrameType | None, schema: _torch.Schema) -> Site:
         """The site of the operator that `frame` is dispatching."""
         node = _torch.running_node()
-        site, applied = self._read_stack(frame, plain(schema.name), node)
-        number = _torch.next_node_number()
-        if number != self._next_node:
-            first = self._next_node if 0 < number - self._next_node < 1000 else number - 1  # else: another thread
-            for made in range(first, number):
-                self._nodes[made] = applied or site, self._last_write or site
-            self._next_node = number
+        stack = self._read_stack(frame, in_backward=node is not None)
+        site = self._site(stack.phase, plain(schema.name), stack.user, stack.modules)
+        if node is not None:
+            site = self._in_backward(site, node, stack)
+
+        maker = site
+        if (function := stack.function) is not None:  # its node stands at the line that applies it
+            maker = self._site(stack.phase, function.name, function.caller, stack.modules[function.depth :])
+            if function.name != CHECKPOINT.lower():
+                site = site._replace(function=function.name)
+        self._note_new_nodes(_NodeSites(maker, self._last_write or site))
         if schema.written:
             self._last_write = site
         return site
 
-    def _read_stack(self, frame: FrameType | None, op: str, node: Node | None) -> tuple[Site, Site | None]:
-        """The operator's site, and that of the custom Function that it is part of."""
-        user: FrameType | None = None
-        modules: list[nn.Module] = []
-        kinds: set[FrameKind] = set()
-        custom: tuple[str, FrameType | None, int] | None = None
-        phase = "forward" if node is None else "backward"
+    def _note_new_nodes(self, sites: _NodeSites) -> None:
+        """Remember the sites of the nodes that were made since the last operator."""
+        number = _torch.next_node_number()
+        if number == self._next_node:
+            return
+        first = self._next_node
+        if not 0 < number - first < _MOST_NEW_NODES:
+            first = number - 1
+        for made in range(first, number):
+            self._nodes[made] = sites
+        self._next_node = number
+
+    def _read_stack(self, frame: FrameType | None, *, in_backward: bool) -> _Stack:
+        """Read the frames from `frame` outwards, as far as they belong to the run, or to its backward pass."""
+        stack = _Stack("backward" if in_backward else "forward")
         while frame is not None:
             if frame is self._top:
-                user = user or users_frame(frame, installed=False)
+                stack.user = stack.user or users_frame(frame, installed=False)
                 break
-            code = frame.f_code
-            kind = self._kinds.get(code) or self._kinds.setdefault(code, frame_kind(code))
-            if kind is FrameKind.LIBRARY:
-                pass
-            elif kind is FrameKind.USER or kind is FrameKind.FORWARD:
-                user = user or frame
-                if kind is FrameKind.FORWARD and not self._is_call(frame.f_back):
-                    owner = variables_of(frame).get("self")  # `module.forward(x)`, which goes round `__call__`
-                    modules += [owner] if isinstance(owner, nn.Module) else []
-            elif kind is FrameKind.FUNCTION:  # since torch 2.14, `apply` has no frame of its own
-                user = user or frame
-                custom = custom or (code.co_qualname.split(".")[-2].lower(), users_frame(frame.f_back), len(modules))
-            elif kind is FrameKind.MODULE_CALL:
-                modules.append(frame.f_locals["self"])
-            elif kind is FrameKind.ENGINE and node is not None:
+            kind = self._kinds.get(frame.f_code)
+            if kind is None:
+                kind = self._kinds[frame.f_code] = frame_kind(frame.f_code)
+            if kind is FrameKind.ENGINE and in_backward:
                 break
-            elif kind is FrameKind.CUSTOM_FORWARD:
-                custom = custom or (frame.f_locals["cls"].__name__.lower(), users_frame(frame), len(modules))
-            elif kind is FrameKind.COMPILED:
-                self.compiled = True
-            elif kind is FrameKind.AUTOGRAD and user is None:
-                phase = "backward"
-            elif kind is FrameKind.UPDATE or (kind is FrameKind.STEP and not _in_closure(frame)):
-                phase = "optimizer"
-            else:
-                kinds.add(kind)
+            if kind is not FrameKind.LIBRARY:
+                self._read_frame(frame, kind, stack)
             frame = frame.f_back
-        site = self._site(phase, op, user, modules)
-        if node is not None:
-            site = self._in_backward(site, node, kinds, bool(modules), frame)
-        if custom is None:
-            return site, None
-        name, caller, depth = custom
-        if name != "checkpointfunction":  # which only passes on what the user's code computes
-            site = site._replace(function=name)
-        return site, self._site(phase, name, caller, modules[depth:])
+        stack.end = frame
+        return stack
 
-    def _in_backward(
-        self, own: Site, node: Node, kinds: set[FrameKind], in_module: bool, engine: FrameType | None
-    ) -> Site:
-        number = _torch.node_number(node)
-        call, write = self._nodes.get(number, (None, None))
-        forward = write if node.name().endswith("CopySlices") else call  # an in-place write to a view
-        if forward is None:  # made before the watch began, or by no call at all (AccumulateGrad)
-            name = node.name().rpartition("::")[2].partition("Backward")[0].lower()
-            self.has_unseen_forward |= name != "accumulategrad" and not self._first_node <= number < self._next_node
-            forward = self._site("backward", own.op if name == "accumulategrad" else name, users_frame(engine), [])
-        if FrameKind.CHECKPOINT in kinds and torch.is_grad_enabled():
+    def _read_frame(self, frame: FrameType, kind: FrameKind, stack: _Stack) -> None:
+        if kind is FrameKind.MODULE_CALL:
+            stack.modules.append(frame.f_locals["self"])
+        elif kind is FrameKind.USER:
+            stack.user = stack.user or frame
+        elif kind is FrameKind.FORWARD:
+            stack.user = stack.user or frame
+            if not _is_module_call(frame.f_back):  # `module.forward(x)`, which goes round `__call__`
+                owner = variables_of(frame).get("self")
+                if isinstance(owner, nn.Module):
+                    stack.modules.append(owner)
+        elif kind is FrameKind.FUNCTION:  # since torch 2.14, `apply` has no frame of its own
+            stack.user = stack.user or frame
+            stack.note_function(frame.f_code.co_qualname.split(".")[-2], frame.f_back)
+        elif kind is FrameKind.CUSTOM_FORWARD:
+            stack.note_function(frame.f_locals["cls"].__name__, frame)
+        elif kind is FrameKind.CUSTOM_BACKWARD:
+            stack.in_custom_backward = True
+        elif kind is FrameKind.CHECKPOINT:
+            stack.in_checkpoint = True
+        elif kind is FrameKind.COMPILED:
+            self.compiled = True
+        elif kind is FrameKind.AUTOGRAD and stack.user is None:
+            stack.phase = "backward"
+        elif kind is FrameKind.UPDATE or (kind is FrameKind.STEP and not _in_closure(frame)):
+            stack.phase = "optimizer"
+
+    def _in_backward(self, own: Site, node: Node, stack: _Stack) -> Site:
+        """The site of an operator that `node` runs. `own` is what the stack alone says of it."""
+        known = self._nodes.get(_torch.node_number(node))
+        if known is None:
+            forward = self._site_of_unknown(node, own, stack)
+        elif node.name().endswith("CopySlices"):  # an in-place write to a view, whose node is made after it
+            forward = known.write
+        else:
+            forward = known.call
+
+        if stack.in_checkpoint and torch.is_grad_enabled():
             place = own if own.file else forward
-            scope = own if in_module else forward
-            return Site("backward", own.op, place.file, place.line, scope.module, scope.model, recomputed=True)
-        if own.file and FrameKind.CUSTOM_BACKWARD not in kinds:  # a hook of the user's
+            scope = own if stack.modules else forward
+            return Site("backward", own.op, *place.place, module=scope.module, model=scope.model, recomputed=True)
+        if own.file and not stack.in_custom_backward:  # a hook of the user's
             return own._replace(module=forward.module, model=forward.model)
-        second = call is not None and forward.phase == "backward" and not forward.recomputed
-        return Site("backward", *forward[1:6], inner=own if own.file else None, second=second)
+        return Site(
+            phase="backward",
+            op=forward.op,
+            file=forward.file,
+            line=forward.line,
+            module=forward.module,
+            model=forward.model,
+            inner=own if own.file else None,
+            second=known is not None and forward.cause_phase == "backward",
+        )
+
+    def _site_of_unknown(self, node: Node, own: Site, stack: _Stack) -> Site:
+        """The site of a node that no operator of the run has made: the line that began the backward pass."""
+        op = node.name().rpartition("::")[2].partition("Backward")[0].lower()
+        if op == "accumulategrad":  # which no call makes
+            op = own.op
+        elif not self._first_node <= _torch.node_number(node) < self._next_node:
+            self.has_unseen_forward = True
+        return self._site("backward", op, users_frame(stack.end), [])
 
     def _site(self, phase: str, op: str, user: FrameType | None, modules: list[nn.Module]) -> Site:
+        """The site at the line of `user`, in the innermost of `modules` that is part of a model."""
         if self._discover and modules and id(modules[-1]) not in self._modules:
-            self._adopt(labels([*self.roots.values(), modules[-1]])[-1], modules[-1])
-        module, model = next((self._modules[id(m)] for m in modules if id(m) in self._modules), (None, ""))
+            outermost = modules[-1]
+            self._adopt(labels([*self.roots.values(), outermost])[-1], outermost)
+        known = (self._modules[id(module)] for module in modules if id(module) in self._modules)
+        name, label = next(known, (None, ""))
         if user is None:
-            return Site(phase, op, None, None, module, model)
-        return Site(phase, op, user.f_code.co_filename, user.f_lineno, module, model)
+            return Site(phase, op, module=name, model=label)
+        return Site(phase, op, file=user.f_code.co_filename, line=user.f_lineno, module=name, model=label)
 
     def _adopt(self, label: str, root: nn.Module) -> None:
+        """Name the modules of one more model. A shared module keeps its first name."""
         self.roots[label] = root
         pending = [("", root)]
         while pending:
             name, module = pending.pop()
-            if id(module) not in self._modules:
-                self._modules[id(module)] = name, label
-                wrapper = _torch.wrapped(module) is not None
-                children = [(name if wrapper else f"{name}.{k}".lstrip("."), m) for k, m in module.named_children()]
-                pending += reversed(children)
-
-    def _is_call(self, frame: FrameType | None) -> bool:
-        return frame is not None and frame.f_code is _torch.MODULE_CALL_CODE
+            if id(module) in self._modules:
+                continue
+            self._modules[id(module)] = name, label
+            is_wrapper = _torch.wrapped(module) is not None  # such as DDP, which adds nothing to a name
+            for own, child in reversed(list(module.named_children())):
+                pending.append((name if is_wrapper else f"{name}.{own}".lstrip("."), child))
 
 
 def labels(models: Sequence[nn.Module]) -> list[str]:
@@ -296,13 +385,29 @@ def labels(models: Sequence[nn.Module]) -> list[str]:
     return [""] if len(models) == 1 else names
 
 
+def _by_label(model: Models) -> Mapping[str, nn.Module]:
+    if model is None:
+        return {}
+    if isinstance(model, Mapping):
+        return model
+    models = [model] if isinstance(model, nn.Module) else list(model)
+    return dict(zip(labels(models), models, strict=True))
+
+
+def _is_module_call(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code is _torch.MODULE_CALL_CODE
+
+
 def _is_forward_of(function: Any, code: CodeType) -> bool:
     """Whether `code` is the forward of this autograd Function or of one derived from it."""
-    own = getattr(inspect.unwrap(function.forward), "__code__", None) is code
-    return own or any(_is_forward_of(derived, code) for derived in function.__subclasses__())
+    if getattr(inspect.unwrap(function.forward), "__code__", None) is code:
+        return True
+    return any(_is_forward_of(derived, code) for derived in function.__subclasses__())
 
 
 def _in_closure(step: FrameType) -> bool:
     """Whether the operator belongs to the closure that an optimizer's step was given, not to its update."""
-    arguments = step.f_locals
-    return torch.is_grad_enabled() and any(map(callable, (*arguments["args"][1:], *arguments["kwargs"].values())))
+    if not torch.is_grad_enabled():
+        return False
+    variables = step.f_locals
+    return any(map(callable, (*variables["args"][1:], *variables["kwargs"].values())))

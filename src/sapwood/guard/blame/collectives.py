@@ -1,4 +1,8 @@
-"""Origins that cross ranks. Whatever is non-finite after a collective is this rank's if it sent any."""
+"""Follows origins through collectives, which cannot be run again.
+
+Whatever is non-finite after one is this rank's if it sent any. If not, it has a "remote" origin, and the rank on which
+it was born names it.
+"""
 
 import weakref
 from collections.abc import Callable, Container
@@ -13,6 +17,8 @@ from sapwood.guard.blame.taint import Link, Marks, Origin, Taint, precedence
 
 
 class Collectives:
+    """Marks what each collective of a run receives."""
+
     def __init__(self, marks: Marks) -> None:
         self._marks = marks
         self._sent: Link | None = None
@@ -20,25 +26,32 @@ class Collectives:
 
     def sending(self, call: Call, links_of: Callable[[Tensor, Site], list[Link]]) -> None:
         """Note this rank's own fault in the call's last argument with tensors, before the call works on them."""
-        sent = [tensors for arg in call.args if (tensors := list(tensors_in(arg)))]
         self._sent = None
-        if sent and call.schema.name not in ("wait_tensor", "recv_"):
-            links = [link for tensor in sent[-1] for link in links_of(tensor, call.site)]
-            own = [link for link in links if not link.origin.deliberate or "broadcast" in call.schema.name]
-            self._sent = min(own, key=precedence, default=None)
+        with_tensors = [argument for argument in call.args if list(tensors_in(argument))]
+        if not with_tensors or call.schema.name in ("wait_tensor", "recv_"):
+            return
+        links = [link for tensor in tensors_in(with_tensors[-1]) for link in links_of(tensor, call.site)]
+        if "broadcast" not in call.schema.name:  # which hands a mask on as it is
+            links = [link for link in links if not link.origin.deliberate]
+        self._sent = min(links, key=precedence, default=None)
 
     def received(self, call: Call, result: Any) -> None:
+        """Mark the tensors into which the call receives. Their values may not have arrived yet."""
         if call.schema.name == "wait_tensor":
             return
-        sent = self._sent or Link(Origin("remote", call.index), call.index, call.site, True)
-        for tensor in tensors_in(call.args[:1] if call.schema.namespace == "c10d" else result):
+        sent = self._sent or Link(Origin("remote", call.index), call=call.index, site=call.site, nan=True)
+        is_in_place = call.schema.namespace == "c10d"
+        for tensor in tensors_in(call.args[:1] if is_in_place else result):
             if (values := floating_values(tensor)) is not None:
                 self._marks.write(values, Taint.of(sent.through(call, sent.nan)))
                 self._awaited.add(values.untyped_storage())
 
     def delivers(self, call: Call, named: Container[Any]) -> bool:
         """Whether this copy is a backend handing over a collective's result, from a storage that is not `named`."""
-        target, source = (floating_values(t) if isinstance(t, Tensor) else None for t in call.args[:2])
+        target, source = call.args[:2]
+        if not isinstance(source, Tensor):
+            return False
+        target, source = floating_values(target), floating_values(source)
         if target is None or source is None or target.untyped_storage() not in self._awaited:
             return False
         return not self._marks.links(source) and source.untyped_storage() not in named

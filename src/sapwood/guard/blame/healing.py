@@ -21,6 +21,7 @@ from sapwood.program.inputs import leaf_name
 from sapwood.tree.walk import flatten
 
 _MOST_ELEMENTS = 1 << 20
+"""Among how many bad elements one is searched for. Each halving costs a replay."""
 
 
 class Healer(FunctionObserver):
@@ -71,13 +72,15 @@ class Healer(FunctionObserver):
 
 
 def healed_arguments(arguments: Arguments, origins: Collection[Origin], from_rows: bool) -> Arguments:
+    """`arguments`, with the leaves healed that are among `origins`."""
     leaves, spec = flatten(arguments, sort=False)
     names = {origin.leaf for origin in origins if origin.phase == "input"}
     for position, path in enumerate(spec.paths()):
         if leaf_name(path, arguments) in names:
             leaf = leaves[position]
             values = torch.as_tensor(leaf).detach()
-            leaves[position] = _like(_healed(values, exact.find([values])[0].could_be_mask, from_rows), leaf)
+            has_only_masks = exact.find([values])[0].could_be_mask  # which then are the fault
+            leaves[position] = _like(_healed(values, masks_too=has_only_masks, from_rows=from_rows), leaf)
     healed: Arguments = spec.unflatten(leaves)
     return healed
 
@@ -85,25 +88,33 @@ def healed_arguments(arguments: Arguments, origins: Collection[Origin], from_row
 def element_that_reaches(
     replayer: Replayer, origin: Origin, position: int, born: Tensor, damage: list[Damage]
 ) -> Tensor | None:
-    """Of the elements `born` in an origin's output, some of which are masked out later, one that does the damage."""
-    places = born.reshape(-1).nonzero().flatten() if born.count_nonzero() <= _MOST_ELEMENTS else None
+    """Of the elements `born` in an origin's output, some of which are masked out later, find one that does the damage.
+
+    Returns a mask of that element, found by bisection (`of_two_rows_with_nan_one_is_masked_out`).
+    """
+    if not 2 <= born.count_nonzero() <= _MOST_ELEMENTS:
+        return None
 
     def reaches(kept: Tensor) -> bool:
-        healer = _HealerOfElements(origin.order, position, born.reshape(-1).index_fill(0, kept, False))
+        healer = _HealerOfElements(origin.order, position, healed=born.reshape(-1).index_fill(0, kept, False))
         with replayer.run([healer]) as outcome:
             return bool(outcome.like(damage))
 
-    if places is None or len(places) < 2 or reaches(places[:0]):
+    places = born.reshape(-1).nonzero().flatten()
+    if reaches(places[:0]):  # the damage has another cause as well
         return None
     while len(places) > 1:
         first, second = places.chunk(2)
         places = first if reaches(first) else second
-    alone = torch.zeros_like(born).reshape(-1).index_fill_(0, places, True).view(born.shape)
-    return alone if reaches(places) else None
+    if not reaches(places):
+        return None
+    return torch.zeros_like(born).reshape(-1).index_fill_(0, places, True).view(born.shape)
 
 
 @dataclass
 class _HealerOfElements(Observer):
+    """Heals the elements `healed` in the output at `position` of the call `index`."""
+
     index: int
     position: int
     healed: Tensor
@@ -114,17 +125,21 @@ class _HealerOfElements(Observer):
             values.detach().masked_fill_(self.healed.view(values.shape), HARMLESS)
 
 
-def _healed(values: Tensor, masks_too: bool, from_rows: bool) -> Tensor:
+def _healed(values: Tensor, *, masks_too: bool, from_rows: bool) -> Tensor:
     wide = computable(values)
-    healed = wide.nan_to_num(HARMLESS, HARMLESS, HARMLESS if masks_too else -math.inf)
+    healed = wide.nan_to_num(nan=HARMLESS, posinf=HARMLESS, neginf=HARMLESS if masks_too else -math.inf)
     if from_rows and values.dim() > 1:
         bad = wide != healed
-        healthy = (~bad.flatten(1).any(1)).nonzero()
-        healed = torch.where(bad, wide[healthy[0, 0]], wide) if len(healthy) else healed
+        healthy_rows = (~bad.flatten(1).any(1)).nonzero().flatten()
+        if len(healthy_rows):
+            healed = torch.where(bad, wide[healthy_rows[0]], wide)
     return healed.to(values.dtype)
 
 
 def _like(values: Tensor, leaf: Any) -> Any:
+    """`values` as a tensor, an array or a number, whichever `leaf` is."""
     if isinstance(leaf, Tensor):
         return values.requires_grad_(leaf.requires_grad)
-    return values.numpy() if getattr(leaf, "ndim", 0) else values.item()
+    if getattr(leaf, "ndim", 0):
+        return values.numpy()
+    return values.item()

@@ -30,6 +30,7 @@ class OriginCall(Call):
     position: int
     """Which of the call's floating outputs that is."""
     forward_input: Tensor | None = None
+    """In a backward pass: the first input of the forward call, if autograd has kept it."""
 
 
 class Rows(NamedTuple):
@@ -40,13 +41,18 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, mask: Tensor) -> "Rows | None":
+        """The rows in which `mask` is true somewhere. None if it has no rows."""
         if not mask.dim() or not mask.numel():
             return None
-        return cls(mask.reshape(len(mask), -1).view(torch.uint8).amax(1).nonzero().flatten().tolist(), len(mask))
+        is_bad = mask.reshape(len(mask), -1).view(torch.uint8).amax(1)
+        return cls(is_bad.nonzero().flatten().tolist(), len(mask))
 
     def samples(self, count: int) -> list[int]:
         """Those of `count` samples that the entries point to, if there is one entry, or several, for each."""
-        return [] if self.size % count else sorted({row // (self.size // count) for row in self.bad})
+        rows_each, left_over = divmod(self.size, count)
+        if left_over:
+            return []
+        return sorted({row // rows_each for row in self.bad})
 
 
 class Unseen(NamedTuple):
@@ -94,6 +100,7 @@ class Link(NamedTuple):
 
     origin: Origin
     call: int
+    """Its index, or -1 where there is no operator."""
     site: Site | None
     nan: bool
     before: "Link | None" = None
@@ -103,10 +110,12 @@ class Link(NamedTuple):
     @classmethod
     def born(cls, call: Call, nan: bool, **facts: Any) -> "Link":
         """The first link of a new origin at `call`."""
-        return cls(Origin(call.site.cause_phase, call.index, call.site, **facts), call.index, call.site, nan)
+        origin = Origin(call.site.cause_phase, call.index, call.site, **facts)
+        return cls(origin, call=call.index, site=call.site, nan=nan)
 
     def through(self, call: Call, nan: bool) -> "Link":
-        return Link(self.origin, call.index, call.site, nan, self)
+        """The next link, for a `call` that passes the values on."""
+        return Link(self.origin, call=call.index, site=call.site, nan=nan, before=self)
 
     def trail(self) -> list["Link"]:
         """All links, from the origin to this one."""
@@ -135,7 +144,9 @@ class Taint(NamedTuple):
     def among(cls, links: dict[int, Link], labels: Tensor, where: Tensor) -> "Taint":
         """The taint of the elements `where`, with only those of `links` that occur there."""
         present = {label: link for label, link in links.items() if exact.anywhere((labels == label) & where)}
-        return cls(present, labels) if len(present) > 1 else cls.of(min((present or links).values(), key=precedence))
+        if len(present) > 1:
+            return cls(present, labels)
+        return cls.of(min((present or links).values(), key=precedence))
 
 
 class Marks:
@@ -159,17 +170,21 @@ class Marks:
         return [] if mark is None else list(mark.links.values())
 
     def write(self, tensor: Tensor, taint: Taint) -> None:
+        """Give the elements of `tensor` this taint. The rest of its storage keeps its own."""
         storage = tensor.untyped_storage()
         old = None if covers(tensor) else self._marks.get(storage)
         links = taint.links if old is None else old.links | taint.links
-        labels = None
-        if len(links) > 1 and (tensor.is_contiguous() or 0 not in tensor.stride()):
-            if old is not None and old.labels is not None and _fits(old.labels, tensor):
-                labels = old.labels
-            else:
-                elsewhere = next(iter((old or taint).links))
-                labels = torch.full((_capacity(tensor),), elsewhere, dtype=torch.int32, device=tensor.device)
-            _view(labels, tensor)[...] = next(iter(taint.links)) if taint.labels is None else taint.labels
+        is_expanded = not tensor.is_contiguous() and 0 in tensor.stride()
+        if len(links) == 1 or is_expanded:
+            self._marks[storage] = Taint(links)
+            return
+
+        if old is not None and old.labels is not None and _fits(old.labels, tensor):
+            labels = old.labels
+        else:
+            elsewhere = next(iter((old or taint).links))
+            labels = torch.full((_capacity(tensor),), elsewhere, dtype=torch.int32, device=tensor.device)
+        _view(labels, tensor)[...] = next(iter(taint.links)) if taint.labels is None else taint.labels
         self._marks[storage] = Taint(links, labels)
 
     def clear(self, tensor: Tensor) -> None:

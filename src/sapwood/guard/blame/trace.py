@@ -29,7 +29,10 @@ _MOST_GUESSES = 3
 
 @dataclass
 class Trace:
-    """`link` leads from the origin to `damage`, and `way` has the positions in `program` that it went through."""
+    """What one run showed.
+
+    `link` leads from the origin to `damage`, and `way` has the positions in `program` that it went through.
+    """
 
     damage: list[Damage] = field(default_factory=list)
     link: Link | None = None
@@ -60,8 +63,11 @@ class Tracing:
         inputs += [pair for name, leaf in objects for pair in tensors_near(name, leaf)]
         blame.know(inputs, _named_state(training, step))
         self.blame = blame
-        self.recorder = Recorder(training.roots, *arguments, step) if record and blame.follows else None
-        self.observers: list[Observer] = [blame, *filter(None, [self.recorder])]
+        self.observers: list[Observer] = [blame]
+        self.recorder: Recorder | None = None
+        if record and blame.follows:
+            self.recorder = Recorder(training.roots, *arguments, step)
+            self.observers.append(self.recorder)
 
     def close(self) -> None:
         if self.recorder is not None:
@@ -71,13 +77,17 @@ class Tracing:
         """The way to `damaged`."""
         link = self.blame.origin_of(damaged)
         trace = Trace(list(damaged), link, hidden=self.blame.hidden, is_rough=not self.blame.follows)
-        trace.program = self.recorder.program() if self.recorder else None
-        trace.way = self.way(each.call for each in link.trail()) if link else []
+        if self.recorder is not None:
+            trace.program = self.recorder.program()
+        if link is not None:
+            trace.way = self.way(each.call for each in link.trail())
         return trace
 
     def way(self, calls: Iterable[int]) -> list[int]:
         """The positions in the program of the calls with these indices."""
-        positions = map(self.recorder.position, calls) if self.recorder else ()
+        if self.recorder is None:
+            return []
+        positions = map(self.recorder.position, calls)
         return list(dict.fromkeys(position for position in positions if position is not None))
 
 
@@ -90,11 +100,10 @@ def traced(
     *,
     record: bool = False,
 ) -> Iterator[tuple[Tracing, Outcome]]:
+    """Replay under `blame`, which sees each call after the `others`. Inside the block its tensors are still there."""
     arguments = replayer.arguments(arguments)
-    with (
-        contextlib.closing(Tracing(replayer.training, replayer.rerun.step, arguments, blame, record=record)) as tracing,
-        replayer.run([*others, *tracing.observers], arguments) as outcome,
-    ):
+    tracing = Tracing(replayer.training, replayer.rerun.step, arguments, blame, record=record)
+    with contextlib.closing(tracing), replayer.run([*others, *tracing.observers], arguments) as outcome:
         yield tracing, outcome
 
 
@@ -178,9 +187,12 @@ def origin_call(replayer: Replayer, origin: Origin) -> OriginCall | None:
     """The call of an origin whose inputs were too large to keep while the step went on, by a replay as far as it."""
     if origin.call is not None or not origin.is_large:
         return origin.call
-    with traced(replayer, blame := Blame(until=origin.order)):
+    blame = Blame(until=origin.order)
+    with traced(replayer, blame):
         found = blame.last_origin
-    return found.call if found is not None and found.site == origin.site else None
+    if found is None or found.site != origin.site:
+        return None
+    return found.call
 
 
 def _named_state(training: Training, step: Step) -> Iterator[tuple[str, Tensor]]:
@@ -189,6 +201,8 @@ def _named_state(training: Training, step: Step) -> Iterator[tuple[str, Tensor]]
     yield from training.named_buffers()
     yield from training.named_attributes()
     yield from training.named_optimizer_state()
-    yield from ((f"{name}.grad", p.grad) for name, p in training.named_parameters() if p.grad is not None)
+    for name, parameter in training.named_parameters():
+        if parameter.grad is not None:
+            yield f"{name}.grad", parameter.grad
     for name, value in (training.state | surroundings(step)).items():
         yield from tensors_near(name, value)

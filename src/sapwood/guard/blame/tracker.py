@@ -224,7 +224,7 @@ class Blame(FunctionObserver):
 
         mask = attribution.links[attribution.masks[0]] if attribution.masks else None
         if mask and mask.origin.phase == "input" and not leaked and _MIXING.search(call.schema.name):
-            mask.origin.deliberate = False  # it is data, such as the log of a silent spectrum
+            mask.origin.deliberate = False  # it is data, as in `the_log_of_a_silent_spectrum`
             mask.origin.first_use = mask.origin.first_use or call.site
             return mask.through(call, made.nan)
 
