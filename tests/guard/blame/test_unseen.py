@@ -25,7 +25,7 @@ from tests.guard.blame.kernels import (
     twice,
 )
 from tests.guard.cases import dirty_memory
-from tests.guard.steps import batch
+from tests.guard.steps import batch, fault
 
 BAD_ROW = 2
 FRONT_ENDS = ["decorator", "every_op", "watch"]
@@ -112,6 +112,23 @@ def test_a_bad_input_is_followed_through_a_function():
     x[5, 1] = torch.nan
     finding = finding_of(lambda h: doubled(h).mean(), x=x)
     assert (finding.phase, finding.rows) == ("input", [5])
+
+
+def test_a_nan_that_a_function_has_saved_is_followed_into_its_backward():
+    def loss_of(h):
+        product = Product.apply(h + 0, normalised(h.detach()))
+        return torch.where(product.isfinite(), product, 0).sum()
+
+    assert finding_of(loss_of).op == "div"
+
+
+def test_a_bad_weight_that_only_a_kernel_reads_is_named():
+    model = nn.Linear(4, 4)
+    guard = sw.Guard(model, torch.optim.SGD(model.parameters()), core_dir=None)
+    step = guard(lambda x: (x @ model.weight * launch(twice, torch.empty(4), model.bias)).sum().backward())
+    step(batch()["x"])
+    model.bias.data[1] = torch.nan
+    assert fault(step, batch()["x"]).leaf == "bias"
 
 
 def test_a_loss_that_leaves_its_gradient_in_its_input_passes_it_on():

@@ -95,7 +95,7 @@ class Sources:
                 function.without_nan.add(id(tensor))
             if found:
                 function.given += self.taint(values, values, found, call.site).links.values()
-            elif covers(values):
+            elif covers(values) and not self._may_be_on_its_way(values):
                 self._marks.clear(values)
                 self._was_finite.add(values.untyped_storage())
         self.unseen.functions.append(function)
@@ -121,6 +121,10 @@ class Sources:
             self.unseen.functions[-1].given += links
         if not call.is_backward:
             self._saved[call.ctx] = [*function.given, *links]
+
+    def _may_be_on_its_way(self, values: Tensor) -> bool:
+        """Whether a collective receives into `values`. One that is asynchronous may not have written them yet."""
+        return any(link.origin.phase == "remote" for link in self._marks.links(values))
 
     def _of_unmarked(self, place: Tensor, values: Tensor, found: NonFiniteKinds, reader: Site | None) -> Taint:
         """The taint of a tensor in which no operator has put non-finite values."""

@@ -40,12 +40,13 @@ class Stamp(NamedTuple):
 
     @classmethod
     def put_on(cls, values: Tensor, serial: int) -> "Stamp | None":
-        """Stamp the non-finite elements of a new tensor. Returns None if it has none, or is of a float8 type.
+        """Stamp the non-finite elements of a new tensor. Returns None if it has none, or cannot bear a stamp.
 
         Stamps differ by `serial`, since a kernel may copy one tensor's garbage into the next.
         """
         real = _real(values)
-        if real.dtype not in _QUIET_NAN or not exact.find_in(real):
+        is_expanded = not real.is_contiguous() and 0 in real.stride()  # which cannot be written
+        if real.dtype not in _QUIET_NAN or is_expanded or not exact.find_in(real):
             return None
         integers, quiet = _QUIET_NAN[real.dtype]
         bits = quiet + 1 + serial % _PAYLOADS

@@ -111,7 +111,9 @@ class Facts:
             for eps in epsilons(self.dtype, high or low or 0)
         ]
         is_rounded = self.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
-        return Explanation(because, None, changes[:1] + [_IN_FLOAT32] * is_rounded + changes[1:])
+        if is_rounded:
+            changes.insert(1, _IN_FLOAT32)
+        return Explanation(because, None, changes)
 
     def where_input_is_made(self) -> str:
         made = self.clues.input_made_at
@@ -344,7 +346,7 @@ def _inputs(f: Facts) -> Explanation:
         return Explanation("the line gave it NaN as a Python number", "look at the code that computed this number")
     if torch.Tag.pointwise in getattr(f.call.operator, "tags", ()):
         values = [number(value) for value in map(f.value, f.named.values()) if value is not None]
-        within = "in its derivative, " * (f.backward and f.operator != f.op)
+        within = "in its derivative, " if f.backward and f.operator != f.op else ""
         return Explanation(f"{within}{f.operator}({', '.join(values)}) gave {made}{f.where}")
     largest = max(map(_largest, f.tensors), default=0)
     inputs = f", from inputs that reached {number(largest)}" if largest else ""
