@@ -1,4 +1,4 @@
-"""What a torch function does, as far as a tape cares, told from its name."""
+"""Tells from a torch function's name what it does, as far as a tape cares."""
 
 import re
 from typing import Any, Literal, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from sapwood._observe.calls import tensors_in
 
 Effect = Literal["none", "escape", "write", "set", "backward", "index", "pure"]
+"""It gives no tensor; gives a Python value; writes a tensor; sets its attribute; or else only reads and makes some."""
 
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"}
 _NO_TENSORS = {"shape", "dtype", "device", "ndim", "requires_grad", "is_leaf", "grad_fn", "size", "dim", "numel"}
@@ -21,9 +22,12 @@ _DRAWS = re.compile(
 )
 _KEEPS_ROWS = {"to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach", "float", "half", "bfloat16", "long"}
 _KEEPS_ROWS |= {"double", "type", "view", "reshape", "flatten", "squeeze", "unsqueeze", "add", "sub", "mul", "div"}
+"""After these, a result with as many rows as the first argument has the same samples, in the same order."""
 
 
 class Function(NamedTuple):
+    """What the recorder needs to know of one torch function."""
+
     effect: Effect
     name: str
     draws: bool = False
@@ -34,30 +38,52 @@ class Function(NamedTuple):
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__", "__delete__"):
             attribute = getattr(function.__self__, "__name__", "")
-            if name == "__get__":
-                return cls("none" if attribute in _NO_TENSORS else "pure", attribute)
-            return cls("write" if attribute == "data" else "set", attribute)
-        module = getattr(function, "__module__", None)
-        effects: dict[Effect, Any] = {
-            "none": name in _NO_TENSORS,
-            "escape": name in _ESCAPES,
-            "backward": name == "backward" or (name == "grad" and module == "torch.autograd"),
-            "set": name in _SETS,
-            "write": _WRITES.fullmatch(name),
-            "index": name == "__getitem__",
-            "pure": True,
-        }
-        effect = next(effect for effect, applies in effects.items() if applies)
-        return cls(effect, name, bool(_DRAWS.search(name)), name.strip("_").replace("truediv", "div") in _KEEPS_ROWS)
+            return cls(_effect_of_access(name, attribute), attribute)
+        operation = name.strip("_").replace("truediv", "div")
+        return cls(
+            effect=_effect_of_call(name, getattr(function, "__module__", None)),
+            name=name,
+            draws=bool(_DRAWS.search(name)),
+            keeps_rows=operation in _KEEPS_ROWS,
+        )
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Give the tensors that a call with these arguments writes to."""
         if self.effect in ("write", "set") or kwargs.get("inplace"):
-            return list(tensors_in(args[0] if args else next(iter(kwargs.values()), None)))
-        return list(tensors_in(kwargs["out"])) if "out" in kwargs else []
+            # The functions of `nn.init` hand their tensor on by keyword.
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            return list(tensors_in(first))
+        if "out" in kwargs:
+            return list(tensors_in(kwargs["out"]))
+        return []
 
 
 def takes_all_rows(index: Any) -> bool:
     """Whether `tensor[index]` has every entry along the first dimension, in order."""
     first = index[0] if type(index) is tuple and index else index
-    is_whole = isinstance(first, slice) and all(bound is None for bound in (first.start, first.stop, first.step))
-    return is_whole or first is None or first is ...
+    if isinstance(first, slice):
+        return first.start is None and first.stop is None and first.step is None
+    return first is None or first is ...
+
+
+def _effect_of_access(method: str, attribute: str) -> Effect:
+    """Give the effect of reading, setting or deleting a tensor's attribute."""
+    if method == "__get__":
+        return "none" if attribute in _NO_TENSORS else "pure"
+    return "write" if attribute == "data" else "set"
+
+
+def _effect_of_call(name: str, module: str | None) -> Effect:
+    if name in _NO_TENSORS:
+        return "none"
+    if name in _ESCAPES:
+        return "escape"
+    if name == "backward" or (name == "grad" and module == "torch.autograd"):
+        return "backward"
+    if name in _SETS:
+        return "set"
+    if _WRITES.fullmatch(name):
+        return "write"
+    if name == "__getitem__":
+        return "index"
+    return "pure"

@@ -1,6 +1,11 @@
-"""For an exception that the loop raised itself: the tensors on which it decided to.
+"""Finds the tensors on which a loop decided to raise an exception of its own.
 
-The loop's Python does not run again, so a replay raises if those tensors come out as they did.
+The loop's Python does not run again, so a replay raises if those tensors come out as they did. After
+
+    if not math.isfinite(loss.item()):
+        sys.exit(1)
+
+it exits from that line whenever `loss` is NaN or Inf (`test_the_loops_own_check`).
 """
 
 import ast
@@ -8,7 +13,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import executing
@@ -17,11 +22,12 @@ from torch import Tensor
 from sapwood import _torch
 from sapwood._finite import exact
 from sapwood._observe.sites import is_sapwoods, is_torchs
-from sapwood.watching.tape.entries import Slot
-from sapwood.watching.tape.places import Place, is_stand_in
+from sapwood.watching.tape.places import CallSite, is_stand_in
+from sapwood.watching.tape.slots import Slot
 from sapwood.watching.tape.tape import Tape
 
 _ABOUT_A_VALUE = re.compile(r"\bnans?\b|\binfs?\b|infinit|finite|invalid|converge", re.IGNORECASE)
+"""What a solver's message says when it refuses a value, as `np.asarray_chkfinite` does."""
 
 
 class Condition(NamedTuple):
@@ -30,20 +36,24 @@ class Condition(NamedTuple):
     """The truth value that the loop saw; None if it saw a NaN or Inf."""
 
     def holds(self, tensor: Tensor) -> bool:
-        return not tensor.isfinite().all() if self.value is None else bool(tensor) == self.value
+        if self.value is None:
+            return not tensor.isfinite().all()
+        return bool(tensor) == self.value
 
 
 class Ending(NamedTuple):
     """The exception that ended a step, which a replay raises again from the same line."""
 
     error: BaseException
-    place: Place
+    place: CallSite
     conditions: list[Condition]
 
     @classmethod
     def of(cls, error: BaseException, conditions: list[Condition]) -> "Ending | None":
-        outside = [entry for entry in _entries(error) if not is_torchs(entry.tb_frame.f_code)]
-        return cls(error, Place.of(outside[-1].tb_frame, outside[-1].tb_lineno), conditions) if outside else None
+        outside = [level for level in _levels(error) if not is_torchs(level.tb_frame.f_code)]
+        if not outside:
+            return None
+        return cls(error, CallSite.of(outside[-1].tb_frame, outside[-1].tb_lineno), conditions)
 
     def raise_if_met(self, tensors: list[Tensor]) -> None:
         # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
@@ -51,25 +61,22 @@ class Ending(NamedTuple):
         self.place.call(None, raise_if, tensors, {})
 
     def raise_in_place_of(self, caught: Exception) -> None:
-        """The loop may have caught a call's exception, and raised another from it."""
+        """Raise the loop's error, if the loop caught an exception like `caught` and raised its own from that."""
         error = self.error
         if type(caught) is not type(error) and type(caught) is type(error.__cause__ or error.__context__):
             self.place.call(None, _raise_if, (error, []), {})
 
 
 def conditions_behind(error: BaseException, tape: Tape) -> list[Condition]:
-    """What the conditions around the raising lines, or the arguments of a solver that refused them, have read."""
+    """Find what the conditions around the raising lines, or the arguments of a solver that refused them, have read."""
     found: list[Condition] = []
-    for entry in _entries(error):
-        frame = entry.tb_frame
-        for node in _deciding(entry, error):
-            lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-            here = {e.place: e for e in tape.escapes if e.place.code is frame.f_code and e.place.line in lines}
-            for escape in here.values():
-                if isinstance(escape.value, bool) or not _is_finite(escape.value):
-                    found.append(Condition(escape.slot, escape.value if isinstance(escape.value, bool) else None))
-            for name in (each.id for each in ast.walk(node) if isinstance(each, ast.Name)):
-                found += _conditions_on(frame.f_locals.get(name, frame.f_globals.get(name)), tape)
+    for level in _levels(error):
+        frame = level.tb_frame
+        for node in _deciding(level, error):
+            found += _escaped_in(node, frame, tape)
+            for part in ast.walk(node):
+                if isinstance(part, ast.Name):
+                    found += _conditions_on(frame.f_locals.get(part.id, frame.f_globals.get(part.id)), tape)
     return found
 
 
@@ -78,17 +85,20 @@ def _raise_if(error: BaseException, conditions: list[Callable[[Tensor], bool]], 
         raise type(error).__new__(type(error), *error.args)
 
 
-def _entries(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        if not (is_sapwoods(entry.tb_frame.f_code) or is_stand_in(entry.tb_frame.f_code)):
-            yield entry
-        entry = entry.tb_next
+def _levels(error: BaseException) -> Iterator[TracebackType]:
+    """Yield the levels of a traceback that are not Sapwood's, outermost first."""
+    level = error.__traceback__
+    while level is not None:
+        code = level.tb_frame.f_code
+        if not (is_sapwoods(code) or is_stand_in(code)):
+            yield level
+        level = level.tb_next
 
 
-def _deciding(entry: TracebackType, error: BaseException) -> Iterator[Any]:
+def _deciding(level: TracebackType, error: BaseException) -> Iterator[Any]:
+    """Yield the tests that a level's line stands under, and the line itself if it has had a value refused."""
     is_refusal = isinstance(error, ValueError | ArithmeticError | RuntimeError) and _ABOUT_A_VALUE.search(str(error))
-    for statement in executing.Source.for_frame(entry.tb_frame).statements_at_line(entry.tb_lineno):
+    for statement in executing.Source.for_frame(level.tb_frame).statements_at_line(level.tb_lineno):
         if is_refusal and not isinstance(statement, ast.Raise) and not hasattr(statement, "body"):
             yield statement
         node: Any = statement
@@ -98,16 +108,36 @@ def _deciding(entry: TracebackType, error: BaseException) -> Iterator[Any]:
             node = getattr(node, "parent", None)
 
 
+def _escaped_in(node: Any, frame: FrameType, tape: Tape) -> Iterator[Condition]:
+    """Yield the truth values and the bad numbers that the lines of `node` last took from tensors."""
+    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    latest = {escape.place: escape for escape in tape.escapes}
+    for place, escape in latest.items():
+        if place.code is not frame.f_code or place.line not in lines:
+            continue
+        if isinstance(escape.value, bool):
+            yield Condition(escape.slot, escape.value)
+        elif not _is_finite(escape.value):
+            yield Condition(escape.slot, None)
+
+
 def _conditions_on(value: Any, tape: Tape) -> list[Condition]:
+    """Give the condition that a variable's value is bad, if it is and the tape knows where it came from."""
     if isinstance(value, Tensor):
         slot = tape.known(value)
-        return [Condition(slot, None)] if slot is not None and exact.find([_torch.local(value)])[0] else []
-    if not any(map(exact.is_non_finite_number, value if isinstance(value, list) else [value])):
+        if slot is not None and exact.find([_torch.local(value)])[0]:
+            return [Condition(slot, None)]
         return []
-    alike = [e for e in tape.escapes if isinstance(e.value, float) == isinstance(value, float)]
-    return [Condition(escape.slot, None) for escape in alike if not _is_finite(escape.value)][-1:]
+    numbers = value if isinstance(value, list) else [value]
+    if not any(map(exact.is_non_finite_number, numbers)):
+        return []
+    for escape in reversed(tape.escapes):
+        is_alike = isinstance(escape.value, float) == isinstance(value, float)
+        if is_alike and not _is_finite(escape.value):
+            return [Condition(escape.slot, None)]
+    return []
 
 
 def _is_finite(value: Any) -> bool:
-    """An array's value, which is not kept, may have been anything."""
+    """Whether an escaped value is known to be finite. An array's, which is not kept, may have been anything."""
     return isinstance(value, int | float) and math.isfinite(value)

@@ -1,7 +1,17 @@
-"""Which tensors hold the rows of a loader's batch, and which samples of its dataset those are."""
+"""Remembers which tensors hold the rows of a loader's batch, and which samples of its dataset those are.
 
-import contextlib
+When a loader gives a batch, each of its tensors is noted as a field of that batch. The recorder hands the field on
+through the calls that keep the rows in order. So in
+
+    for x, names in loader:      # the sampler drew [12, 37, 5]
+        model(x.cuda() / 255)
+
+the model's argument is still field 0 of that batch, and a NaN in its row 1 is named as dataset index 37, with
+`names[1]`. A field lasts as long as its tensor, and keeps none of the batch's tensors alive.
+"""
+
 import functools
+import os
 import re
 import weakref
 from collections.abc import Callable
@@ -16,11 +26,15 @@ from sapwood import _torch
 from sapwood.tree.walk import Spec, flatten
 
 _REORDERS = re.compile(r"sort|shuffle|reverse|randperm|permutation|flip")
+"""The names by which a `collate_fn` changes the order (`test_no_index_is_named_when_the_collate_function_sorts`)."""
 _LATEST_FIELDS = 8
+"""So many are searched for the tensor behind an alias (`test_a_batch_in_a_variable_keeps_its_indices`)."""
+_LARGEST_IDS = 64 << 10
+"""A larger array in a batch is data, and no column of ids (`test_a_loaders_other_data_is_freed`)."""
 
 
 class Loaded(NamedTuple):
-    """A loader's batch: what its sampler drew, if that is known, and its leaves, with None for each tensor."""
+    """A loader's batch: what its sampler drew, if that is known, and its ids and text, with None for other leaves."""
 
     loader: int
     drawn: Any
@@ -28,13 +42,18 @@ class Loaded(NamedTuple):
     spec: Spec
 
     def indices(self) -> list[int]:
-        """The dataset's index of each row, or none."""
-        values = self.drawn.tolist() if isinstance(self.drawn, Tensor | np.ndarray) else self.drawn
-        is_flat = isinstance(values, list | tuple | range) and all(isinstance(v, int | np.integer) for v in values)
-        return [int(value) for value in values] if is_flat else []
+        """Give the dataset's index of each row, or none if these are not known."""
+        values = self.drawn
+        if isinstance(values, Tensor | np.ndarray):
+            values = values.tolist()
+        if not isinstance(values, list | tuple | range):
+            return []
+        if not all(isinstance(value, int | np.integer) for value in values):
+            return []
+        return [int(value) for value in values]
 
 
-class Field(NamedTuple):
+class BatchField(NamedTuple):
     """The batch that a tensor's rows come from, and its position among the leaves."""
 
     batch: Loaded
@@ -45,40 +64,68 @@ class Fields:
     """The field of each tensor that has one, for as long as the tensor lives."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[Tensor], Field]] = {}
+        self._known: dict[int, tuple[weakref.ref[Tensor], BatchField]] = {}
 
     def add_batch(self, iterator: Any, batch: Any) -> None:
         """Take in the `batch` that a loader's `iterator` has just given."""
-        drawn = _torch.yielded_indices(iterator)
-        with contextlib.suppress(ValueError, TypeError):  # a container that cannot be taken apart
+        try:
             leaves, spec = flatten(batch, sort=False)
-            others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            loaded = Loaded(id(iterator), None if _may_reorder(_torch.collate_of(iterator)) else drawn, others, spec)
-            for position, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
-                    self.set(leaf, Field(loaded, position))
+        except (ValueError, TypeError):
+            if _can_be_flattened(batch):  # so the exception was a signal handler's, and is the script's to see
+                raise
+            return
+        drawn = None
+        if not _may_reorder(_torch.collate_of(iterator)):
+            drawn = _torch.yielded_indices(iterator)
+        labels = [leaf if _is_label(leaf) else None for leaf in leaves]
+        loaded = Loaded(id(iterator), drawn, labels, spec)
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                self.set(leaf, BatchField(loaded, position))
 
-    def set(self, tensor: Tensor, field: Field) -> None:
-        key, known = id(tensor), self._known
-        known[key] = weakref.ref(tensor, lambda _: known.pop(key, None)), field
+    def set(self, tensor: Tensor, field: BatchField) -> None:
+        # A callback in Python could be where a signal's handler raises, and the interpreter would swallow that.
+        forget = functools.partial(self._known.pop, id(tensor))
+        self._known[id(tensor)] = weakref.ref(tensor, forget), field
 
-    def get(self, tensor: Any) -> Field | None:
+    def get(self, tensor: Any) -> BatchField | None:
         found = self._known.get(id(tensor))
-        return found and found[1]
+        return None if found is None else found[1]
 
-    def of_alias(self, tensor: Tensor) -> Field | None:
-        """`Variable(x)` makes another tensor of the same memory, and no mode sees that."""
-        if self._known and _is_plain(tensor):
-            for ref, field in list(islice(reversed(self._known.values()), _LATEST_FIELDS)):
-                if _is_plain(other := ref()) and other.device == tensor.device and other.is_set_to(tensor):
-                    return field
+    def of_alias(self, tensor: Tensor) -> BatchField | None:
+        """Give the field of a recent tensor on the same memory. `Variable(x)` makes one, and no mode sees that."""
+        if not (self._known and _is_plain(tensor)):
+            return None
+        for ref, field in list(islice(reversed(self._known.values()), _LATEST_FIELDS)):
+            other = ref()
+            if _is_plain(other) and other.device == tensor.device and other.is_set_to(tensor):
+                return field
         return None
+
+    def clear(self) -> None:
+        self._known.clear()
+
+
+def _can_be_flattened(batch: Any) -> bool:
+    try:
+        flatten(batch, sort=False)
+    except (ValueError, TypeError):  # a container that holds itself, say
+        return False
+    return True
+
+
+def _is_label(leaf: Any) -> bool:
+    """Whether a leaf of a batch may be an id or a text."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.ndim <= 1 and leaf.nbytes <= _LARGEST_IDS
+    return isinstance(leaf, str | int | float | np.generic | os.PathLike)
 
 
 def _may_reorder(collate: Callable[..., Any]) -> bool:
-    """Sequences are often collated by length. The rows are then not in the order of the indices."""
-    function = collate.func if isinstance(collate, functools.partial) else collate
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    """Whether `collate` may give the rows in another order than the indices', as when it sorts by length."""
+    if isinstance(collate, functools.partial):
+        collate = collate.func
+    code = getattr(collate, "__code__", None) or getattr(type(collate).__call__, "__code__", None)
     return code is not None and bool(_REORDERS.search(" ".join(code.co_names)))
 
 
