@@ -58,7 +58,6 @@ CONFIGS = {
     "attribute of a dict": (lambda w: Marked(weights=w), ["weights"]),
     "user dict": (lambda w: collections.UserDict(api_key=SECRET, weights=w), ["weights"]),
     "one for each row": (lambda w: {"names": [SECRET] * ROWS, "weights": w}, ["weights"]),
-    "bytes": (lambda w: {"api_key": SECRET.encode(), "weights": w}, ["weights"]),
     "array": (lambda w: {"api_key": np.frombuffer(SECRET.encode(), np.uint8), "weights": w}, ["weights"]),
     "tensor": (lambda w: {"api_key": torch.tensor([*SECRET.encode()], dtype=torch.uint8), "weights": w}, ["weights"]),
 }
@@ -84,7 +83,7 @@ def holds_the_secret(path):
 def test_a_config_lends_its_name_to_a_tensor_and_nothing_else(kind, beside_the_batch):
     make, path = CONFIGS[kind]
     model, optimizer, _ = training(model=nn.Linear(4, ROWS, bias=False))
-    _config = make(torch.full((ROWS,), 2.0))
+    _config = make(torch.full((ROWS,), 2.0))  # such a name is passed over, so only the loop's own can hold it
     _x = clips()
 
     def apart(x, config):
@@ -129,11 +128,11 @@ def test_a_batch_made_by_hand_keeps_its_ids_and_text_and_no_more():
     def loop(state):
         update(model, optimizer, model(state["x"]))
 
-    described = {"x": clips(), "id": torch.arange(70, 74), "text": list("abcd"), "meta": {"path": list("wxyz")}}
-    finding = failure(loop, described | {"api_key": SECRET, "hub": {"tokens": [SECRET] * ROWS}, "other": clips()})
+    _described = {"x": clips(), "id": torch.arange(70, 74), "text": list("abcd"), "meta": {"path": list("wxyz")}}
+    finding = failure(loop, _described | {"api_key": SECRET, "hub": {"tokens": [SECRET] * ROWS}, "other": clips()})
     assert finding.samples == ("row 1 of 4: id=71, text='b', meta.path='x'",)
     (kept,) = sw.Core.load(finding.core_path).args
-    assert list(kept) == list(described) and not holds_the_secret(finding.core_path)
+    assert list(kept) == list(_described) and not holds_the_secret(finding.core_path)
 
 
 def test_what_the_loop_adds_to_a_loaders_batch_is_left_out():

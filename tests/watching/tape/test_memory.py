@@ -53,6 +53,7 @@ def model():
 
 @pytest.fixture
 def optimizer(model):
+    """With one in sight, a step lasts until its update, and does not end after the backward pass."""
     return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
@@ -91,7 +92,7 @@ SLICES = {
 
 
 @pytest.mark.parametrize("how", SLICES)
-def test_a_shard_behind_a_slice_is_freed_at_once(how, model):
+def test_a_shard_behind_a_slice_is_freed_at_once(how, model, optimizer):
     with sw.watch(core_dir=None):
         shard = large(80)
         memory = memory_ref(shard)
@@ -100,12 +101,12 @@ def test_a_shard_behind_a_slice_is_freed_at_once(how, model):
         assert memory.expired()
 
 
-def test_a_shard_behind_an_array_is_freed_at_once(model):
+def test_a_shard_behind_an_array_is_freed_at_once(model, optimizer):
     with sw.watch(core_dir=None):
         shard = np.ones((20 * MB // 4, 4), np.float32)
         alive = weakref.ref(shard)
-        model(torch.from_numpy(shard[:8])).backward()
-        model(torch.tensor(shard[8:16])).backward()
+        for start in range(12):  # more than the first calls, whose inputs are copied in any case
+            model(torch.from_numpy(shard[start : start + 8])).backward()
         del shard
         assert alive() is None
 
@@ -200,8 +201,8 @@ def test_views_of_one_storage_are_counted_once(model, optimizer):
 
 
 def test_a_large_batch_is_let_go_at_the_update(model, optimizer):
+    memory = memory_ref(x := large(100))
     with sw.watch(core_dir=None):
-        memory = memory_ref(x := large(100))
         model(x).backward()
         del x
         optimizer.step()
@@ -236,7 +237,7 @@ def test_batches_of_graphs_are_counted():
         assert sum(ref() is not None for ref in alive) == 1
 
 
-def test_a_loaders_other_data_is_freed(model):
+def test_a_loaders_other_data_is_freed(model, optimizer):
     alive = []
 
     def collate(samples):

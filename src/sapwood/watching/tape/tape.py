@@ -143,8 +143,8 @@ class Tape:
     ) -> Entry:
         """Add a call. If it writes tensors, `draws` random numbers or is `opaque`, it must not have run yet."""
         place, module = where
-        if isinstance(function, MethodType) and isinstance(function.__self__, nn.Module | Optimizer):
-            function, args = function.__func__, (function.__self__, *args)  # so that its owner is only borrowed
+        if type(function) is MethodType:
+            function, args = _unbound(function, args)
         entry = Entry(function, place, kind, torch.is_grad_enabled(), _torch.autocast_state(), is_opaque=opaque)
         if isinstance(module, nn.Module):
             entry.module = weakref.ref(module)
@@ -456,6 +456,13 @@ class Tape:
         slot.is_written = slot.is_copied = False
         if slot.held is None and isinstance(value, Tensor):
             self._keeper.keep(slot, value)
+
+
+def _unbound(method: Any, args: tuple[Any, ...]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Make a module or an optimizer the first argument of its method, so that it is only borrowed."""
+    if isinstance(method.__self__, nn.Module | Optimizer):
+        return method.__func__, (method.__self__, *args)
+    return method, args
 
 
 def _note_view(slot: Slot, base: Tensor, inputs: Sequence[Slot]) -> None:
