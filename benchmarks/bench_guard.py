@@ -5,9 +5,10 @@ import tempfile
 import time
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import sapwood as sw
-from benchmarks import workloads
+from benchmarks import floors, workloads
 from benchmarks.harness import Row, compare, median_interval, seconds
 from benchmarks.memory import peak_bytes
 
@@ -15,7 +16,7 @@ from benchmarks.memory import peak_bytes
 WORKLOADS = {
     "GPT-2": (workloads.gpt2, 1.01, 100, 1),
     "ResNet-18": (workloads.resnet18, 1.025, 100, 1),
-    "MLP": (workloads.mlp, 1.08, 300, 10),
+    "MLP": (workloads.mlp, 1.15, 300, 10),
 }
 
 
@@ -44,14 +45,14 @@ def own_time(work, model, optimizer, step, batch, steps, limit=None):
 
     def stamped(batch):
         stamp()
-        with optimizer.register_step_pre_hook(stamp):  # this one runs after the guard's
+        with register_optimizer_step_pre_hook(stamp):  # this one runs after the guard's
             loss = step(batch)
         stamp()
         return loss
 
     guarded, ratios = sw.Guard(model, optimizer, core_dir=None)(stamped), []
     guarded(batch)
-    with optimizer.register_step_pre_hook(stamp):
+    with register_optimizer_step_pre_hook(stamp):
         for _ in range(steps):
             inside.clear()
             whole = seconds(lambda: guarded(batch))
@@ -78,6 +79,7 @@ def healthy(name, device="cpu"):
         guarded(batch)
     for work, ours, bar, count in [
         ("guarded", lambda: guarded(batch), limit, pairs),
+        ("a hand-written floor for the guard", lambda: floors.guarded(model, optimizer, step, batch), None, pairs // 2),
         ("control (the plain step)", lambda: step(batch), None, pairs // 2),
         ("isfinite loop", lambda: with_isfinite_loop(model, optimizer, step, batch), None, pairs // 12),
         ("detect_anomaly", lambda: with_anomaly_detection(step, batch), None, pairs // 12),

@@ -1,4 +1,4 @@
-"""`make gpu`: the tests of tests/device and the guard's benchmarks on a CUDA device, as one table."""
+"""`make gpu`: the tests of tests/device and the guard's and the watch's benchmarks on a CUDA device, as one table."""
 
 import importlib.util
 import subprocess
@@ -6,13 +6,14 @@ import sys
 
 from benchmarks.__main__ import HEADER, markdown
 
-NEEDED = ["torch", "transformers", "pytest", "pytest_timeout", "hypothesis"]
+NEEDED = ["torch", "pytest"]
+FROM_TRANSFORMERS = ("GPT-2", "ResNet-18")
 MOST_SECONDS_FOR_TESTS = 420
 
 
 def why_not():
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
-        return f"{sys.executable} lacks {', '.join(missing)}; run pip install -e '.[dev]' there, or set PYTHON="
+        return f"{sys.executable} lacks {', '.join(missing)}; run pip install . pytest there, or set PYTHON="
     import torch
 
     if not torch.cuda.is_available():
@@ -34,11 +35,15 @@ def run_tests(device):
 
 
 def table(device, outcome_of_tests):
-    from benchmarks import bench_guard
+    from benchmarks import bench_guard, bench_watch
 
     yield HEADER
     yield f"| The tests of tests/device | | | | | {outcome_of_tests} |"
     for name in bench_guard.WORKLOADS:
+        if name in FROM_TRANSFORMERS and importlib.util.find_spec("transformers") is None:
+            yield f"| {name} | | | | | left out, since transformers is not installed |"
+            continue
+        yield markdown(bench_watch.time_row(name, device))
         yield from map(markdown, bench_guard.healthy(name, device))
         yield markdown(bench_guard.fault_time(name, device))
 

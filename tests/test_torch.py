@@ -260,12 +260,27 @@ def test_what_a_node_has_saved():
     assert _torch.saved(root.grad_fn, "result") is None
 
 
-def test_a_callback_runs_when_the_backward_pass_has_ended():
-    x, seen = torch.ones(1, requires_grad=True), []
-    doubled = x * 2
-    doubled.register_hook(lambda _: _torch.after_backward(lambda: seen.append(x.grad.item())))
-    doubled.backward()
-    assert seen == [2]
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (lambda y, x: y.backward(), (False, True, False)),
+        (lambda y, x: y.backward(torch.ones(1), retain_graph=True), (True, True, True)),
+        (lambda y, x: torch.autograd.grad(y, x), (False, False, False)),
+        (lambda y, x: torch.autograd.grad([y], [x], [torch.ones(1)], create_graph=True), (True, False, True)),
+    ],
+)
+def test_what_the_engine_is_asked(monkeypatch, run, expected):
+    engine, seen = getattr(torch.autograd, _torch.RUN_ENGINE), []
+
+    def spy(*args, **kwargs):
+        seen.append(_torch.engine_call(args, kwargs, sys._getframe(1)))
+        return engine(*args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, _torch.RUN_ENGINE, spy)
+    x = torch.ones(1, requires_grad=True)
+    run(y := x * 2, x)
+    (call,) = seen
+    assert call.roots[0] is y and (call.keeps_graph, call.accumulates, call.is_seeded) == expected
 
 
 def test_a_leafs_hooks():
@@ -330,8 +345,26 @@ def test_the_cpu_allocators_failure_is_known_by_its_words():
     assert _torch.is_out_of_memory(caught.value) and not _torch.is_out_of_memory(RuntimeError("shapes differ"))
 
 
-def test_the_clipping_functions_are_known_by_their_frames():
-    for name in _torch.CLIP_FUNCTIONS:
-        code = getattr(nn.utils.clip_grad, name).__wrapped__.__code__
-        local = {*code.co_varnames, *code.co_cellvars}
-        assert code.co_qualname == name and {"parameters", "grads"} <= local and {"max_norm", "clip_value"} & local
+def test_each_clipping_function_calls_what_is_in_its_cell(monkeypatch):
+    names = [_torch.argument_names(cell.cell_contents)[:2] for cell in _torch.CLIP_CELLS]
+    assert names == [("parameters", "max_norm"), ("parameters", "clip_value"), ("parameters", "max_norm")]
+    for number, cell in enumerate(_torch.CLIP_CELLS):
+        monkeypatch.setattr(cell, "cell_contents", lambda *_, number=number: number)
+    functions = nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, nn.utils.clip_grads_with_norm_
+    assert [function([], 1.0) for function in functions] == [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f: torch.jit.trace(f, torch.ones(1), check_trace=False),
+        torch.fx.symbolic_trace,
+        lambda f: importlib.import_module("torch.fx.experimental.proxy_tensor").make_fx(f)(torch.ones(1)),
+    ],
+    ids=["jit", "fx", "make_fx"],
+)
+def test_tracing_shows(trace):
+    seen = []
+    trace(lambda x: seen.append(_torch.is_tracing()) or x + 1)
+    assert seen == [True] and not _torch.is_tracing()

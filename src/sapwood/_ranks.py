@@ -1,15 +1,22 @@
 """Rank, world size, and agreement between the ranks of torch.distributed. One process is a world of one."""
 
 import contextlib
+import time
+import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from sapwood import _torch
+
 T = TypeVar("T")
 
 _AVAILABLE = dist.is_available()
+_LONGEST_WAIT = 4 * 3600
+"""Seconds. A rank that has died is noticed by its launcher long before that."""
 
 
 def is_distributed() -> bool:
@@ -79,3 +86,32 @@ def _world() -> Group:
 def on_any(group: Group | None, *flags: bool) -> list[bool]:
     """Each flag, raised if any rank of `group` raised it."""
     return list(flags) if group is None else list(map(bool, group.total(*flags)))
+
+
+@contextlib.contextmanager
+def others_wait_without_timeout(group: Group | None, *, works: bool) -> Iterator[None]:
+    """Have the other ranks wait at the store until the one that `works` has left the block. All must enter it.
+
+    A wait inside a collective would end the job at the group's timeout, which is ten minutes for NCCL.
+    """
+    if group is None:
+        yield
+        return
+    store, key = _torch.default_store(), f"sapwood/done/{group.gather(uuid.uuid4().hex)[0]}"
+    try:
+        yield
+    finally:
+        if works:
+            store.set(key, "")
+    wait_until_set(key, _LONGEST_WAIT)
+
+
+def wait_until_set(key: str, seconds: float) -> bool:
+    """Wait for a key of the store, and return whether it has come. The store is asked less and less often."""
+    store, end, pause = _torch.default_store(), time.monotonic() + seconds, 0.002
+    while not store.check([key]):
+        if time.monotonic() > end:
+            return False
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.5)
+    return True

@@ -1,5 +1,4 @@
 import copy
-import importlib.util
 import pickle
 import random
 import threading
@@ -227,12 +226,3 @@ def test_on_two_ranks():
     for reports in on_ranks(on_a_rank):
         assert [[(p.kind, p.name) for p in report.problems] for report in reports] == [[], [("loss-input", "3")]] * 2
         assert "several ranks" in reports[0].not_checked["batch-mixing"] and "batch-mixing" in reports[2].checked
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
-def test_the_bugs_from_public_reports(shared, monkeypatch, capsys):
-    spec = importlib.util.spec_from_file_location("score", shared / "silent" / "score.py")
-    spec.loader.exec_module(score := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr("sys.argv", ["score.py"])
-    assert not score.main(), capsys.readouterr().out

@@ -5,7 +5,7 @@ import torch
 
 from sapwood import _torch
 from sapwood._finite import exact, reading
-from tests.finite.test_reading import FORMS, pytestmark  # noqa: F401
+from tests.finite.forms import FORMS, pytestmark  # noqa: F401
 
 
 @pytest.mark.parametrize("form", FORMS)

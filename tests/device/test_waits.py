@@ -1,5 +1,7 @@
 """How often Sapwood makes the host wait for the device."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -8,9 +10,37 @@ import sapwood as sw
 from sapwood import _torch
 
 
-def run_of(device, layers=1, fused=False, scaled=False, updates=True, clips=False, dtype=torch.float32):
+class Signed(torch.optim.Optimizer):
+    """Stands for another package's optimizer."""
+
+    def __init__(self, parameters, fused):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+            parameter.sub_(momentum.lerp_(parameter.grad, 0.1).sign(), alpha=0.01)
+
+
+def with_a_tensor_for_the_rate(parameters, fused):
+    parameters = list(parameters)
+    return torch.optim.SGD(parameters, torch.tensor(0.01).to(parameters[0].device))
+
+
+def run_of(
+    device,
+    layers=1,
+    fused=False,
+    scaled=False,
+    updates=True,
+    clips=False,
+    collects=False,
+    dtype=torch.float32,
+    optimizer=torch.optim.AdamW,
+):
     model = nn.Sequential(*(m for _ in range(layers) for m in (nn.Linear(8, 8), nn.BatchNorm1d(8)))).to(device, dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=fused or None)
+    optimizer = optimizer(model.parameters(), fused=fused or None)
     scaler = torch.amp.GradScaler(device.type, init_scale=4.0, enabled=scaled)
     x = torch.randn(4, 8).to(device, dtype)
 
@@ -24,6 +54,8 @@ def run_of(device, layers=1, fused=False, scaled=False, updates=True, clips=Fals
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+        if collects:
+            gc.collect(0)
         return loss.detach()
 
     return model, optimizer, scaler, step
@@ -45,7 +77,10 @@ KINDS = [
     ({"clips": True}, 1),
     ({"clips": True, "scaled": True}, 1),
     ({"updates": False}, 1),
-    ({"dtype": torch.bfloat16}, 2),  # an update of 16-bit weights can fail, so they are read after it
+    ({"dtype": torch.bfloat16}, 1),
+    ({"optimizer": Signed}, 1),
+    ({"optimizer": with_a_tensor_for_the_rate}, 1),
+    ({"collects": True}, 1),
 ]
 
 

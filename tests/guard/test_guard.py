@@ -149,7 +149,7 @@ class TestSkipping:
         assert "fault 3 in a row, and max_skips is 2" in str(fault(guarded, batch(1)))
 
     def test_raises_on_damaged_weights(self):
-        model, optimizer, step = training(torch.optim.SGD, lr=INF)
+        model, optimizer, step = training(torch.optim.SGD, lr=1e30, weight_decay=1e30)
         assert "cannot be skipped" in str(fault(sw.Guard(model, optimizer, on_fault="skip")(step), batch()))
 
     def test_drops_the_whole_window(self):
@@ -348,7 +348,7 @@ class TestResults:
 
 class TestUpdates:
     def test_without_a_snapshot_the_parameter_is_named(self):
-        model, optimizer, step = training(torch.optim.SGD, lr=INF)
+        model, optimizer, step = training(torch.optim.SGD, lr=1e30, weight_decay=1e30)
         finding = fault(sw.Guard(model, optimizer)(step), batch())
         assert (finding.phase, finding.leaf, finding.op) == ("optimizer", "encoder.weight", None)
         assert finding.weights == "damaged" and "weights were hit" in str(finding) and "snapshot=True" in str(finding)
@@ -502,7 +502,8 @@ class TestFaultsThatDoNotComeTwice:
         ({"scaler": 2.0}, TypeError, "scaler: expected a torch.amp.GradScaler, found float"),
         ({"state": [1]}, TypeError, "state: expected a dict of named objects, found list"),
         ({"state": {"epoch": 1}}, TypeError, "object 'epoch': expected state_dict"),
-        ({"on_fault": "warn"}, ValueError, "on_fault: expected 'raise' or 'skip', found 'warn'"),
+        ({"on_fault": "stop"}, ValueError, "on_fault: expected 'raise', 'skip', 'drop' or 'warn', found 'stop'"),
+        ({"on_fault": "warn", "rollback": 5}, ValueError, "changes nothing in a run, so leave out rollback"),
         ({"max_skips": -1}, ValueError, "max_skips: expected 0 or more"),
         ({"keep": 0}, ValueError, "pass core_dir=None"),
     ],

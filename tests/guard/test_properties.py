@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sapwood as sw
-from sapwood.guard import diagnose, recovery
+from sapwood.guard import recovery
 from sapwood.guard.blame import attribution, raised, tracker
 from sapwood.guard.core import write
+from sapwood.guard.explain import inquiry
 from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.replay import replayer, undo
 from sapwood.guard.report import advice, causes, wording
@@ -119,7 +120,7 @@ STAGES = {
     "attribution": (attribution.Attribution, "causes"),
     "recording": (Recorder, "program"),
     "the way to the origin": (tracker.Blame, "origin_of"),
-    "the origin's inputs": (diagnose, "origin_call"),
+    "the origin's inputs": (inquiry, "origin_call"),
     "the reason": (causes.Facts, "__post_init__"),
     "the wording": (wording, "with_origin"),
     "reading the batch": (batches.Batch, "readings"),

@@ -163,7 +163,7 @@ def test_a_loop_that_leaves_out_a_bad_batch_by_itself_is_not_stopped(clears, bad
     with sw.watch(core_dir=None) as guard:
         watched = loop()
     assert torch.equal(watched, loop())
-    assert [finding.op for finding in guard.findings] == ["log"] * (bad == 4)  # nothing has cleared the last
+    assert [(finding.op, finding.survived) for finding in guard.findings] == [("log", True)]
 
 
 def test_a_sequence_of_a_packed_batch():
@@ -221,7 +221,7 @@ def test_a_batch_that_the_loop_puts_together_has_its_samples_as_rows(how, bad):
     text = torch.ones(32, dtype=torch.tensor(bad).dtype)
     text[2 * 8 + 6] = bad
     raises = IndexError if bad == 99 else sw.NonFiniteError
-    finding = failure(lambda: model(ASSEMBLIES[how](text)).sum().backward(), raises=raises)
+    finding = failure(lambda: model(ASSEMBLIES[how](text)).sum().backward(), raises=raises, strict=True)
     assert finding.rows == [2] and (bad == 99 or how == "then changed" or finding.leaf == "input")
 
 
@@ -238,7 +238,7 @@ def test_inputs_and_targets_that_are_stacked(bad, has_module, length):
         x, y = (torch.stack([sample[key] for sample in samples]) for key in "xy")
         (model(x.log()) - y).square().view(-1).mean().backward()
 
-    finding = failure(loop)
+    finding = failure(loop, strict=True)
     assert (finding.op if bad == "log" else finding.leaf, finding.samples) == (bad, ("row 2 of 4",))
 
 
@@ -246,7 +246,7 @@ def test_inputs_and_targets_that_are_stacked(bad, has_module, length):
 def test_a_nan_that_is_born_in_a_piece_keeps_its_line_and_its_position_is_no_row(length):
     model, pieces = nn.Linear(length, 2), [torch.ones(length) for _ in range(4)]
     pieces[2][1] = -1
-    finding = failure(lambda: model(torch.stack([piece.log() for piece in pieces])).sum().backward())
+    finding = failure(lambda: model(torch.stack([piece.log() for piece in pieces])).sum().backward(), strict=True)
     assert (finding.op, finding.rows) == ("log", None)
 
 
@@ -277,7 +277,7 @@ def test_the_pieces_of_a_target_are_not_called_rows():
         rewards = torch.cat([torch.tensor([math.nan if at == 5 else 1.0]) for at in range(8)])
         (model(torch.ones(8, 4))[:, 0] * rewards).sum().backward()
 
-    finding = failure(loop)
+    finding = failure(loop, strict=True)
     assert (finding.op, finding.samples) == ("tensor", ())
 
 
@@ -297,7 +297,7 @@ def test_labels_that_are_refilled_between_two_uses_are_replayed_as_they_were():
 
 def test_the_index_of_a_subset_is_its_own():
     model, subset = nn.Linear(4, 2), torch.utils.data.Subset(loops.pixels(True), range(32, 48))
-    finding = failure(lambda: [model(x).sum().backward() for x, _ in DataLoader(subset, 8, shuffle=True)])
+    finding = failure(lambda: [model(x).sum().backward() for x, _ in DataLoader(subset, 8, shuffle=True)], strict=True)
     assert [subset.indices[index] for index in finding.indices] == [37]
 
 

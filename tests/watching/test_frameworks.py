@@ -71,7 +71,7 @@ def test_a_healthy_run_is_bit_identical(loop, accumulation, scale, caplog):
 @pytest.mark.parametrize(("loop", "accumulation"), LOOPS)
 def test_a_bad_sample_is_named(loop, accumulation, scale, on_fault):
     ending = pytest.raises(sw.NonFiniteError) if on_fault == "raise" else contextlib.nullcontext()
-    with ending, sw.watch(on_fault=on_fault) as guard:
+    with ending, sw.watch(on_fault=on_fault, strict=bool(scale)) as guard:
         model = loop([10], accumulation, scale)
         assert all(parameter.isfinite().all() for parameter in model.parameters())
     (finding,) = guard.findings

@@ -20,7 +20,7 @@ from torch._dynamo.utils import counters
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import sapwood as sw
-from sapwood.watching.loop import Loop
+from sapwood.watching.steps import Steps
 from tests.guard.steps import ORIGIN, Model, assert_same, batch, origin, state_of, training
 from tests.watching import loops
 from tests.watching.test_findings import ROOT_OF_ZERO
@@ -206,16 +206,16 @@ def test_a_model_that_is_copied_at_each_step_is_not_hoarded():
         for _ in range(12):
             copy.deepcopy(model)(batch())
             step(batch())
-        assert len(watch.loop.training.models) <= 3
+        assert len(watch.loop.members.training.models) <= 3
 
 
-def test_a_defect_of_its_own_ends_the_watch_and_not_the_run(monkeypatch, caplog):
-    monkeypatch.setattr(Loop, "_note_losses", lambda *_: 1 / 0)
+def test_a_defect_of_its_own_is_said_once_and_does_not_reach_the_run(monkeypatch, caplog):
+    monkeypatch.setattr(Steps, "_open", lambda *_: 1 / 0)
     with sw.watch():
         watched = state_of(*loops.autoencoder())
     torch.manual_seed(0)
     assert_same(watched, state_of(*loops.autoencoder()))
-    assert caplog.text.count("has stopped watching") == 1 and "ZeroDivisionError" in caplog.text
+    assert caplog.text.count("leaves alone each step") == 1 and "ZeroDivisionError" in caplog.text
 
 
 def test_it_can_be_entered_once():

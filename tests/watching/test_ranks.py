@@ -1,8 +1,10 @@
 """Two real ranks. All scenarios run in one pair of processes, since starting them takes seconds."""
 
 import contextlib
+import datetime
 import itertools
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -10,7 +12,9 @@ import torch
 
 import sapwood as sw
 from sapwood import _torch
-from sapwood.watching import loop, ranks
+from sapwood.guard.core.folder import Folder
+from sapwood.guard.step import readings
+from sapwood.watching import ranks, steps
 from sapwood.watching.tape.tape import Tape
 from tests.guard.steps import ORIGIN, Model, batch, origin
 from tests.guard.test_ranks import not_syncing, weights
@@ -66,28 +70,71 @@ def breaking(owner, name, at):
 def with_a_defect(rank, where, owner, name, at=2, bad_step=None):
     watch = sw.watch(on_fault="skip", core_dir=None)
     with breaking(owner, name, at) if rank in where else contextlib.nullcontext(), watch as guard:
-        return train(rank, "ddp", 1, bad_step), watch.loop.gave_up, len(guard.findings)
+        return train(rank, "ddp", 1, bad_step), watch.loop.missed, len(guard.findings)
 
 
-def forget_who_is_watched():
-    torch.distributed.barrier()
-    for key in "watched/0", "watched/1", f"all-watched/{hash((0, 1))}":
-        _torch.default_store().delete_key(f"sapwood/{key}")
-    torch.distributed.barrier()
+def collectives(rank, block):
+    before = _torch.collectives_so_far(torch.distributed.group.WORLD)
+    with block:
+        train(rank, "ddp", 2)
+    return _torch.collectives_so_far(torch.distributed.group.WORLD) - before
 
 
-def stopped_alone(rank):
-    """Rank 0 stands before its next collective while rank 1 fails."""
-    model = wrapped("ddp")
-    with sw.watch(core_dir=None), breaking(loop, "TapeSource", 1), torch.no_grad():
-        model(batch())
-        torch.optim.SGD(model.parameters()).step()
-        try:
-            return rank and model.module(batch())
-        except RuntimeError as error:
-            return str(error)
+def handling(rank, kind, how, block):
+    """Rank 1 has a bad batch in steps 0 and 2, and the loop deals with that by itself."""
+    model = wrapped(kind)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with block as guard:
+        for step in range(4):
+            is_bad = rank == 1 and step in (0, 2)
+            optimizer.zero_grad()
+            if how == "loss alone":
+                (model(batch()) + torch.tensor(float(not is_bad)).log()).backward()
+            else:
+                model(batch(*[3] * is_bad)).backward()
+            for parameter in model.parameters() if how == "cleans" else ():
+                parameter.grad.nan_to_num_(0, 0, 0)
+            if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                optimizer.step()
+    return weights(model), guard and [(finding.rank, finding.op, finding.survived) for finding in guard.findings]
 
 
+class Averaging(torch.optim.Optimizer):
+    """Reduces the gradients by itself, as nanochat's optimizers do."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                torch.distributed.all_reduce(parameter.grad)
+                parameter.data -= 0.05 * parameter.grad
+
+
+def with_an_optimizer_that_reduces(rank):
+    torch.manual_seed(0)
+    model = Model()
+    optimizer = Averaging(model.parameters(), {})
+    with sw.watch(on_fault="skip", core_dir=None) as guard:
+        for step in range(4):
+            optimizer.zero_grad()
+            model(batch(*[3] * ((rank, step) == (1, 2)))).backward()
+            optimizer.step()
+    return weights(model), guard.findings
+
+
+def with_a_slow_core(rank, folder):
+    group = torch.distributed.new_group(timeout=datetime.timedelta(seconds=3))
+    model = torch.nn.parallel.DistributedDataParallel(Model(), process_group=group)
+    optimizer, add = torch.optim.SGD(model.parameters()), Folder.add
+    slowly = mock.patch.object(Folder, "add", lambda *args: time.sleep(4) or add(*args))
+    with slowly, sw.watch(on_fault="skip", core_dir=folder) as guard:
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(*[3] * ((rank, step) == (1, 1)))).backward()
+            optimizer.step()
+    return [finding.core_path.exists() for finding in guard.findings]
+
+
+HANDLINGS = [(kind, how) for kind in ("ddp", "fsdp") for how in ("leaves out", "cleans", "loss alone")]
 SCENARIOS = [(kind, accumulation) for kind in ("ddp", "fsdp") for accumulation in (1, 2)]
 
 
@@ -100,13 +147,18 @@ def _on_a_rank(rank, folder):
                 seen[name] = train(rank, *scenario, bad_step), guard.findings
     results["lightning"] = lightning(rank)
     results["tape fails"] = with_a_defect(rank, [1], Tape, "shorten", bad_step=2)
-    results["both fail"] = with_a_defect(rank, [0, 1], loop, "TapeSource", at=1)
+    results["both fail"] = with_a_defect(rank, [0, 1], steps, "TapeSource", at=1)
+    results["one fails"] = with_a_defect(rank, [1], steps, "TapeSource", at=1)
+    results["reading fails"] = with_a_defect(rank, [1], readings, "before_update", at=1)
+    results["collectives"] = [collectives(rank, block) for block in (contextlib.nullcontext(), sw.watch())]
+    for case in HANDLINGS:
+        results[case] = [handling(rank, *case, block) for block in (contextlib.nullcontext(), sw.watch(core_dir=None))]
+    results["reduces"] = with_an_optimizer_that_reduces(rank)
+    results["slow core"] = with_a_slow_core(rank, folder)
     ranks.PATIENCE = 0.2
-    results["one fails"] = stopped_alone(rank)
-    forget_who_is_watched()
-    watch = sw.watch()
-    with watch if rank == 0 else contextlib.nullcontext():
-        results["alone"] = train(rank, "ddp", 1), watch.loop.gave_up
+    for on_fault in "raise", "skip":
+        with sw.watch(on_fault=on_fault) if rank == 0 else contextlib.nullcontext():
+            results["alone", on_fault] = train(rank, "ddp", 1)
     return results
 
 
@@ -129,22 +181,45 @@ def test_every_rank_learns_which_one_was_at_fault(results, scenario, on_fault):
     assert (origin(finding), finding.step, finding.rank, finding.rows) == (ORIGIN, 2, 1, [3]), finding
 
 
-def test_a_rank_that_is_watched_alone_stops_watching(results):
-    trained, reason = results[0]["alone"]
-    assert trained == results[0]["ddp", 1]["plain"] and "not every rank is watched" in reason
+@pytest.mark.parametrize("on_fault", ["raise", "skip"])
+def test_a_rank_may_be_watched_alone(results, on_fault):
+    assert results[0]["alone", on_fault] == results[0]["ddp", 1]["plain"]
 
 
 def test_a_rank_whose_tape_fails_goes_on_with_the_others(results):
-    assert [seen["tape fails"] for seen in results] == [(results[0]["ddp", 1]["skip"][0], None, 1)] * 2
+    assert [seen["tape fails"][0] for seen in results] == [results[0]["ddp", 1]["skip"][0]] * 2
 
 
-def test_ranks_that_all_fail_go_on_unwatched(results):
-    for trained, reason, _ in (seen["both fail"] for seen in results):
-        assert trained == results[0]["ddp", 1]["plain"] and "ZeroDivisionError" in reason
+@pytest.mark.parametrize(
+    ("case", "failing"), [("both fail", [0, 1]), ("one fails", [1]), ("reading fails", [1])], ids=str
+)
+def test_a_defect_of_the_watch_on_any_rank_does_not_reach_the_run(results, case, failing):
+    for rank, seen in enumerate(results):
+        trained, missed, _ = seen[case]
+        assert trained == results[0]["ddp", 1]["plain"] and ("ZeroDivisionError" in str(missed)) == (rank in failing)
 
 
-def test_a_rank_that_cannot_go_on_raises_and_leaves_no_other_waiting(results):
-    assert "the others would wait for it: it failed with ZeroDivisionError" in results[1]["one fails"]
+def test_under_ddp_the_watch_adds_no_collective(results):
+    plain, watched = results[0]["collectives"]
+    assert plain == watched > 4
+
+
+@pytest.mark.parametrize("case", HANDLINGS, ids=str)
+def test_ranks_that_deal_with_a_nan_go_on_and_the_one_at_fault_explains_it_once(results, case):
+    for (plain, _), (watched, _) in (seen[case] for seen in results):
+        assert watched == plain and torch.tensor(plain[0]).isfinite().all()
+    explained = [(1, "log" if case[1] == "loss alone" else "sqrt", True)]
+    assert [seen[case][1][1] for seen in results] == [explained if case[0] == "fsdp" else [], explained]
+
+
+def test_a_rank_does_not_skip_an_optimizer_that_the_others_wait_in(results):
+    (first, none), (second, (finding,)) = (seen["reduces"] for seen in results)
+    assert first == second and torch.tensor(first[0]).isfinite().all() and not none
+    assert (origin(finding), finding.weights) == (ORIGIN, "updated") and "with zeros" in str(finding)
+
+
+def test_a_core_may_take_longer_than_the_groups_timeout(results):
+    assert [seen["slow core"] for seen in results] == [[True], [True]]
 
 
 def test_lightnings_own_ddp(results):

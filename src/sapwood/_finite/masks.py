@@ -25,6 +25,11 @@ class Earlier(NamedTuple):
     shape: torch.Size | None = None
 
 
+def is_running_statistic(name: str) -> bool:
+    """Tell whether the buffer of this dotted name is one that a norm layer averages over the steps."""
+    return name.rpartition(".")[2] in _STATISTICS
+
+
 def fits_parameter(found: NonFiniteKinds, was_masked: bool) -> bool:
     """A parameter may go on holding -Inf, as a CRF does for its forbidden moves. Training never brings one."""
     return found.could_be_mask and was_masked
@@ -32,7 +37,7 @@ def fits_parameter(found: NonFiniteKinds, was_masked: bool) -> bool:
 
 def fits_buffer(name: str, buffer: Tensor, found: NonFiniteKinds, earlier: Earlier) -> bool:
     """A buffer may keep a NaN, or an Inf of a sign that it had, or become a mask. Running statistics may not."""
-    if name.rpartition(".")[2] in _STATISTICS:
+    if is_running_statistic(name):
         return False
     if found.nan:  # as in a queue that has not filled yet, or in memory from `torch.empty`
         return earlier.kinds.nan

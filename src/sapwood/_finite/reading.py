@@ -58,7 +58,7 @@ class Reading:
                 numbers[position] = float(value)
             elif (local := _torch.local(value)).is_cpu:
                 numbers[position] = float(local.item())
-            else:
+            elif not local.is_meta:
                 self._pending.append((name, [position], local.detach().reshape(1).float()))
 
     def fetch(self, group: Group | None = None) -> Numbers:
@@ -66,7 +66,7 @@ class Reading:
         own = self._own
         if group is not None and group.device.type != "cpu":  # the ranks add up on the device, before the transfer
             totals = [0.0] * len(own)
-            self._transfer([(totals, range(len(own)), group.all_reduce(self._sums_on(group.device)))])
+            self._transfer([(totals, range(len(own)), group.all_reduce(self.sums_on(group.device)))])
         else:
             if self._pending:
                 self._transfer([])
@@ -75,9 +75,11 @@ class Reading:
                 totals = group.all_reduce(torch.tensor(totals, dtype=torch.float64, device="cpu")).tolist()
         return Numbers(own, dict(zip(own, totals, strict=True)))
 
-    def _sums_on(self, device: torch.device) -> Tensor:
+    def sums_on(self, device: torch.device) -> Tensor:
+        """Add up the numbers of each name on `device`, without waiting for it."""
         known = [sum(numbers) for numbers in self._own.values()]
-        sums = torch.tensor(known, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        sums = torch.tensor(known, dtype=dtype, device="cpu").to(device, non_blocking=True)
         for name, _, vector in self._pending:
             sums[list(self._own).index(name)] += vector.sum().to(device)
         return sums

@@ -29,29 +29,31 @@ _UNSUPPORTED = {
 }
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Training:
-    models: list[nn.Module]
-    optimizers: list[Optimizer]
+    """What is trained together. When a member comes or goes there is a new one, so its identity tells of a change."""
+
+    models: Sequence[nn.Module]
+    optimizers: Sequence[Optimizer]
     scaler: torch.amp.GradScaler | None = None
     state: dict[str, Any] = field(default_factory=dict)
     process_group: Any = None
-    names: list[str] | None = None
+    names: Sequence[str] | None = None
     """What the user calls the models, where that is known."""
-    loose: list[Tensor] = field(default_factory=list)
+    loose: Sequence[Tensor] = ()
     """Tensors that are trained and belong to no model or optimizer."""
-    on_purpose: set[str] = field(default_factory=set)
-    """The parameters that held -Inf, as a mask, and the buffers that held NaN, when the guard first saw them."""
 
     @classmethod
     def of(
         cls, model: Any, optimizer: Any, scaler: Any = None, state: Any = None, process_group: Any = None
     ) -> "Training":
-        """From a user's arguments, checked."""
+        """Make one from a user's arguments, and check them."""
         models = _listed("model", model, nn.Module)
         if reason := next(filter(None, map(why_unsupported, models)), None):
             raise TypeError(f"model: {reason}")
-        optimizers = [] if optimizer is None else [*map(innermost, _listed("optimizer", optimizer, Optimizer))]
+        optimizers = []
+        if optimizer is not None:
+            optimizers = [innermost(each) for each in _listed("optimizer", optimizer, Optimizer)]
         if not (scaler is None or isinstance(scaler, torch.amp.GradScaler)):
             raise TypeError(f"scaler: expected a torch.amp.GradScaler, found {type(scaler).__name__}")
         if not (state is None or isinstance(state, Mapping)):
@@ -62,19 +64,23 @@ class Training:
         states.check(state or {})
         # Loading a data loader's state replaces its iterator, under the loop that is using it.
         objects = {name: value for name, value in (state or {}).items() if not isinstance(value, DataLoader)}
-        return cls(models, optimizers, scaler if scaler and scaler.is_enabled() else None, objects, process_group)
+        if scaler is not None and not scaler.is_enabled():
+            scaler = None
+        return cls(models, optimizers, scaler, objects, process_group)
 
     def index(self) -> ModelIndex:
         return ModelIndex(self.models, self.optimizers, self.loose)
 
     @property
     def roots(self) -> dict[str, nn.Module]:
-        """The models by their labels. A lone one needs none."""
-        named = self.names is not None and len(self.models) > 1
-        return dict(zip(self.names if self.names and named else labels(self.models), self.models, strict=True))
+        """Give the models by their labels. A lone one needs none."""
+        models = list(self.models)
+        if self.names and len(models) > 1:
+            return dict(zip(self.names, models, strict=True))
+        return dict(zip(labels(models), models, strict=True))
 
     def group(self, index: ModelIndex) -> Group | None:
-        """The ranks that run each step together. A plain model that is only evaluated may be on one rank alone."""
+        """Find the ranks that run each step together. A plain model that is only evaluated may be on one rank alone."""
         if _ranks.world_size() == 1 or any(map(_torch.is_joining, index.replicated)):
             return None
         meshes = [p.device_mesh for p in index.parameters if _torch.is_sharded(p)]  # type: ignore[attr-defined]
@@ -91,7 +97,7 @@ class Training:
         return Group.of(group, index.device)
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """Each module with the prefix of its members' names: empty, or ending in a dot."""
+        """Give each module with the prefix of its members' names: empty, or ending in a dot."""
         for label, model in self.roots.items():
             for name, module in model.named_modules():
                 if _torch.unwrap(module) is module:
@@ -115,7 +121,7 @@ class Training:
             yield from ((prefix + name, buffer) for name, buffer in module.named_buffers(recurse=False))
 
     def named_attributes(self) -> Named:
-        """The tensors that modules keep in plain attributes, which no `state_dict` has."""
+        """Give the tensors that modules keep in plain attributes, which no `state_dict` has."""
         for prefix, module in self.named_modules():
             for name, value in plain_attributes(module).items():
                 yield from named_tensors(value, prefix + name)
@@ -141,7 +147,7 @@ def holds_tensors(value: Any) -> bool:
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's attributes that hold tensors other than parameters and buffers."""
+    """Give a module's attributes that hold tensors other than parameters and buffers."""
     tables = [id(table) for table in _torch.members(module)]
     return {
         name: value
@@ -156,7 +162,7 @@ def named_tensors(value: Any, name: str) -> Named:
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Accelerate and Lightning wrap the optimizer that runs the hooks."""
+    """Unwrap an optimizer. Accelerate and Lightning wrap the one that runs the hooks."""
     inner = getattr(optimizer, "optimizer", None)
     return innermost(inner) if isinstance(inner, Optimizer) and inner is not optimizer else optimizer
 

@@ -1,8 +1,8 @@
 """Autograd's nodes, what they have saved, and the frames of its engine."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, cast
+from types import FrameType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,29 @@ CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 RUN_ENGINE = "_engine_run_backward"
-"""In `torch.autograd`, what both `backward` and `grad` call: with the roots first, and the chosen inputs fifth."""
+"""In `torch.autograd`, what both `backward` and `grad` call."""
 
 _MOST_TO_SQUARE = 1 << 20  # bytes, since explaining a fault must fit in little more memory than the step
+
+
+class EngineCall(NamedTuple):
+    """What `RUN_ENGINE` was asked to do."""
+
+    roots: Any
+    inputs: Any
+    keeps_graph: bool
+    accumulates: bool
+    is_seeded: bool
+    """Whether the user has given the gradients of the roots, as in `output.backward(gradient)`."""
+
+
+def engine_call(args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> EngineCall:
+    """Read a call of `RUN_ENGINE`. By then torch has made up the seeds that were not given, so its caller is asked."""
+    roots, _, retains_graph, creates_graph, inputs = args[:5]
+    accumulates = bool(kwargs.get("accumulate_grad"))
+    seeds = caller.f_locals.get("grad_tensors" if accumulates else "grad_outputs")
+    is_seeded = any(seed is not None for seed in seeds) if isinstance(seeds, list | tuple) else seeds is not None
+    return EngineCall(roots, inputs, bool(retains_graph or creates_graph), accumulates, is_seeded)
 
 
 def running_node() -> Node | None:
@@ -57,8 +77,3 @@ def saved(node: Node, name: str) -> Any:
 def count_gradient_hooks(leaf: Tensor) -> int:
     """How many hooks run as soon as a leaf has its gradient."""
     return len(leaf._post_accumulate_grad_hooks or ())
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook inside a backward pass: call `callback` when that pass has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

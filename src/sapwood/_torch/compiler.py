@@ -10,6 +10,9 @@ import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+SCRIPTS_A_MODULE = torch.jit._recursive, "create_script_module"
+"""The owner and the name of the function that every way of scripting a module goes through."""
+
 
 def uncompiled(function: F, *, callees: bool = True) -> F:
     """Keep `torch.compile` out of `function`, and its `callees`. Unlike `compiler.disable`, it costs nothing a call."""

@@ -17,6 +17,22 @@ def accelerator() -> torch.device | None:
         return None
 
 
+def is_capturing() -> bool:
+    """Tell whether a CUDA graph is being captured. A wait for the device is then an error, and no kernel runs."""
+    module = _accelerators_module()
+    if not hasattr(module, "is_current_stream_capturing"):
+        return False
+    if hasattr(module, "is_initialized") and not module.is_initialized():  # asking sooner would initialise CUDA
+        return False
+    return bool(module.is_current_stream_capturing())
+
+
+@functools.cache
+def _accelerators_module() -> Any:
+    kind = torch._C._get_accelerator().type
+    return None if kind == "cpu" else getattr(torch, kind, None)
+
+
 def has_device(name: str) -> bool:
     """Whether this machine has the device of this name, which may be of a kind that this torch has never heard of."""
     try:

@@ -7,12 +7,29 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
 
 def is_faking() -> bool:
     """Whether operators run on fake tensors now, as they do while DTensor works out a sharding."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_tracing() -> bool:
+    """Tell whether this thread's calls are being turned into a graph: by `jit.trace`, `fx`, `make_fx` or an export."""
+    if torch._C._get_tracing_state() is not None or _is_fx_tracing():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return is_faking() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def _read_fx_flag() -> bool:
+    return bool(vars(_symbolic_trace)["_is_fx_tracing_flag"])
+
+
+_is_fx_tracing = getattr(_symbolic_trace, "_get_is_fx_tracing", _read_fx_flag)  # torch 2.14 keeps it for each thread
 
 
 def unwatched() -> AbstractContextManager[Any]:

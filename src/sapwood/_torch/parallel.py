@@ -28,11 +28,37 @@ def is_joining(ddp: nn.parallel.DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
 
+def is_in_use(process_group: Any) -> bool:
+    """Tell whether a process group has not been destroyed."""
+    return process_group in distributed.distributed_c10d._world.pg_map
+
+
+def collectives_so_far(process_group: Any) -> int | None:
+    """Count the collectives that this rank has begun on a group, or give None if its backend keeps no count."""
+    try:
+        return int(process_group._get_sequence_number_for_group())
+    except RuntimeError:
+        return None
+
+
+class _IdleReducer:
+    """Stands in for DDP's reducer, which would rebuild its buckets, with a broadcast, in the second forward pass."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+
 @contextlib.contextmanager
 def without_sync(ddp: nn.parallel.DistributedDataParallel) -> Iterator[None]:
     """A block in which DDP sends neither gradients nor buffers, and tells no joined rank of it."""
     quiet = {"require_backward_grad_sync": False, "require_forward_param_sync": False}
-    changes = quiet | {"_join_config": ddp._join_config._replace(enable=False)}
+    changes = quiet | {"_join_config": ddp._join_config._replace(enable=False), "reducer": _IdleReducer(ddp.reducer)}
     before = {name: vars(ddp)[name] for name in changes}
     vars(ddp).update(changes)
     try:

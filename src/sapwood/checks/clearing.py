@@ -10,7 +10,7 @@ from torch import Tensor
 from sapwood._observe.calls import Call
 from sapwood.checks.marks import ZEROING, Marks, inputs, is_all_zero
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, Run, Update
+from sapwood.checks.run import ENOUGH, BackwardPass, Check, Run, WeightUpdate
 from sapwood.checks.stack import Place
 
 
@@ -63,7 +63,7 @@ class ZeroGrad(Check):
                 if (held := self._sums.get(gradient)) and (held[-1].stepped_by or call.site.op == "copy"):
                     self._sums.set(gradient, None)  # the script looks after this gradient itself
 
-    def before_backward(self, backward: Backward) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         if len(self._passes) < self.run.backwards:
             for each in self._waiting:
                 each.dropped = not any(self._holders(each))
@@ -71,7 +71,7 @@ class ZeroGrad(Check):
             self._carried = []
         self._carried.append([self._sums.get(leaf.grad) for leaf in backward.leaves])
 
-    def after_backward(self, backward: Backward) -> None:
+    def after_backward(self, backward: BackwardPass) -> None:
         latest = self._passes[-1]
         for leaf, earlier in zip(backward.leaves, self._carried.pop(), strict=True):
             if leaf.grad is not None:
@@ -87,7 +87,7 @@ class ZeroGrad(Check):
             if each.cleared_at is None and not (each in self._waiting and all(self._holders(each))):
                 each.cleared_at = place
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         sums = [self._sums.get(parameter.grad) or [] for parameter in update.parameters]
         for parameter, passes in zip(update.parameters, sums, strict=True):
             if passes and update.optimizer not in passes[-1].stepped_by:

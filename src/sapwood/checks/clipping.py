@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from sapwood import _torch
+from sapwood._loop.events import Clip
 from sapwood._loop.index import gradients_of
 from sapwood._observe.calls import Call
-from sapwood._observe.frames import variables_of
 from sapwood.checks import stack
 from sapwood.checks.marks import ZEROING, Marks, inputs
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
+from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run, WeightUpdate
 
 _LATE = "on gradients that an update had already used"
 _HIGHEST_LIMIT = 100
@@ -38,19 +39,16 @@ class BadClipping(Check):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._clips = defaultdict[stack.Place, list[_Clip]](list)
-        self._running: tuple[FrameType, _Clip] | None = None
+        self._running: _Clip | None = None
         self._clipped = Marks[_Clip]()
         self._stepped = Marks[bool]()
         self._were_clipped = defaultdict[object, list[bool]](list)  # each update of each optimizer
 
     def after(self, call: Call, result: Any) -> None:
         op = call.site.op
-        if call.site.phase == "optimizer" and (frame := stack.torch_caller(*_torch.CLIP_FUNCTIONS)):
-            if self._running is None or self._running[0] is not frame:
-                self._running = frame, self._begin(variables_of(frame))
-            if op.endswith("mul") and call.schema.written and not self._running[1].shrank:
-                self._running[1].shrank = float(call.args[1]) < 1
-        elif op in ZEROING:
+        if self._running is not None:  # the clipping's own operators
+            return
+        if op in ZEROING:
             self._clipped.set(call.written(), None)
         elif "unscale" in op:
             for clip in self._clipped.on(inputs(call)):
@@ -58,16 +56,23 @@ class BadClipping(Check):
         elif call.site.phase == "forward":  # the script puts gradients in place by itself
             self._stepped.set(call.written(), None)
 
-    def _begin(self, given: dict[str, Any]) -> _Clip:
-        gradients = given.get("grads", [])
-        idle = _LATE if len(self._stepped.on(gradients)) == len(gradients) else None
-        limit = float(given.get("max_norm", given.get("clip_value", 0)))
-        clip = _Clip(self.run.updates, limit, idle if gradients else "with no gradient to clip")
-        self._clipped.set(gradients, None if clip.idle else clip)
-        self._clips[stack.here()].append(clip)
-        return clip
+    def before_clip(self, clip: Clip, place: stack.Place) -> None:
+        gradients = gradients_of(clip.parameters)
+        idle = None
+        if not gradients:
+            idle = "with no gradient to clip"
+        elif len(self._stepped.on(gradients)) == len(gradients):
+            idle = _LATE
+        self._running = _Clip(self.run.updates, float(clip.limit), idle)
+        self._clipped.set(gradients, None if idle else self._running)
+        self._clips[place].append(self._running)
 
-    def before_backward(self, backward: Backward) -> None:
+    def after_clip(self, clip: Clip, norm: Tensor | None) -> None:
+        if self._running is not None and norm is not None:
+            self._running.shrank = float(_torch.local(norm)) > self._running.limit
+        self._running = None
+
+    def before_backward(self, backward: BackwardPass) -> None:
         self._running = None
         gradients = gradients_of(backward.leaves)
         for clip in self._clipped.on(gradients):
@@ -75,7 +80,7 @@ class BadClipping(Check):
         self._clipped.set(gradients, None)
         self._stepped.set(gradients, None)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         if update.optimizer is not None:
             gradients = gradients_of(update.parameters)
             self._stepped.set(gradients, True)

@@ -16,7 +16,7 @@ from sapwood._text import counted
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs, sampled_rows
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import Backward, Check, NotMade, Run
+from sapwood.checks.run import BackwardPass, Check, NotMade, Run
 
 _MOST_FIELDS = 16
 
@@ -45,7 +45,7 @@ class RepeatedData(Check):
         if not call.schema.is_view or site.op == "lift_fresh":
             self._known.set(result, True)
 
-    def before_backward(self, backward: Backward) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         """A field that only tells what the dataset drew, such as an angle, is read by no operator."""
         frame = users_frame(sys._getframe())
         for batch in variables_of(frame).values() if frame else ():

@@ -15,7 +15,7 @@ from sapwood._observe.sites import Site, users_frame
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs, is_all_zero, sampled_rows, tensors_of
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, Run, Update
+from sapwood.checks.run import ENOUGH, BackwardPass, Check, Run, WeightUpdate
 from sapwood.checks.stack import Place
 
 _FLAT = {
@@ -87,16 +87,16 @@ class NoGradient(Check):
     def _is_starved(self, module: nn.Module) -> bool:
         return self.run.trains(module) and self._learning.isdisjoint(map(id, module.parameters()))
 
-    def before_backward(self, backward: Backward) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         self._causes |= self._cuts.behind(backward.losses)
 
-    def after_backward(self, backward: Backward) -> None:
+    def after_backward(self, backward: BackwardPass) -> None:
         self._read(backward.leaves)
         for leaf in backward.leaves:
             if id(leaf) in self._starved and (cause := self._zeros.marks.get(leaf.grad)):
                 self._causes[id(leaf)] = cause
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         self._read(update.parameters)
         starved = {id(p): p for p in update.parameters if p.requires_grad and id(p) not in self._learning}
         self._steps.update(starved.keys())

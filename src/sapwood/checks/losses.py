@@ -14,7 +14,7 @@ from sapwood._observe.sites import Site
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs, storage
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import Backward, Check, NotMade, Run
+from sapwood.checks.run import BackwardPass, Check, NotMade, Run
 
 _LOOKS = 3
 """How often one line's values are read."""
@@ -138,7 +138,7 @@ class LossBroadcast(Check):
         elif pairs or earlier:
             self._pairs.set(result, pairs)
 
-    def before_backward(self, backward: Backward) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         for pairs in self._totals.on(backward.losses):
             self._found.setdefault((pairs.site.file, pairs.site.line), pairs)
 

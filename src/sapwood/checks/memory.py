@@ -15,7 +15,7 @@ from sapwood._observe.sites import Site, is_users
 from sapwood.checks import stack
 from sapwood.checks.marks import inputs, tensors_of
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import Backward, Check, Run, Update
+from sapwood.checks.run import BackwardPass, Check, Run, WeightUpdate
 from sapwood.checks.stack import Place
 
 _KEPT = 5
@@ -55,7 +55,7 @@ class GraphKept(Check):
         if not self.run.running and _torch.running_node() is None:
             self._mark([tensor.grad_fn for tensor in tensors_of(result)], stack.here())
 
-    def before_backward(self, backward: Backward) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         self._mark([node for node in backward.nodes if not hasattr(node, "variable")], backward.place)  # which may last
 
     def _mark(self, nodes: list[Any], place: Place) -> None:
@@ -63,7 +63,7 @@ class GraphKept(Check):
         for node in filter(None, nodes):
             node.metadata.setdefault("sapwood.check", graph)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         if self._is_growing() and self._kept is None:
             gc.collect()
         self._kept = None

@@ -14,7 +14,7 @@ from sapwood._text import counted
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, checksum, is_all_zero
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run, Update
+from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run, WeightUpdate
 from sapwood.checks.stack import Place
 
 
@@ -53,7 +53,7 @@ class OptimizerParams(Check):
         if self.run.running:
             self._made_in_forward.set(parameter, stack.here())
 
-    def after_backward(self, backward: Backward) -> None:
+    def after_backward(self, backward: BackwardPass) -> None:
         self._stepped = Marks()
         for leaf in backward.leaves:
             if id(leaf) in self.run.optimized or not self._is_parameter(leaf) or is_all_zero(leaf.grad):
@@ -72,7 +72,7 @@ class OptimizerParams(Check):
         modules = (module for model in self.run.called.values() for module in model.modules())
         return any(leaf is value for module in modules for value in vars(module).values())
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         if update.optimizer is None:
             return
         self._place = update.place
@@ -145,7 +145,7 @@ class LrZero(Check):
         super().__init__(run)
         self._rates: dict[Optimizer, tuple[Place, list[float]]] = {}
 
-    def update(self, update: Update) -> None:
+    def update(self, update: WeightUpdate) -> None:
         if update.optimizer is not None and (rate := learning_rate(update.optimizer)) is not None:
             self._rates.setdefault(update.optimizer, (update.place, []))[1].append(rate)
 

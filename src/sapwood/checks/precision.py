@@ -15,7 +15,7 @@ from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs
 from sapwood.checks.optimizers import learning_rate
 from sapwood.checks.problem import Problem
-from sapwood.checks.run import ENOUGH, Backward, Check, NotMade, Run
+from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run
 
 _HALVES = (torch.bfloat16, torch.float16)
 _CASTS = ("to_copy", "copy", "arange", "mul", "div")
@@ -48,7 +48,7 @@ class UpdateRounded(Check):
         self._sums: dict[object, _Sum] = {}
         self._made = Counter[object]()  # since the last backward pass
 
-    def after_backward(self, backward: Backward) -> None:
+    def after_backward(self, backward: BackwardPass) -> None:
         weights = [leaf for leaf in backward.leaves if isinstance(leaf, nn.Parameter)]
         self._weights.set(weights, True)
         self._shapes.update(weight.shape for weight in weights if weight.ndim)

@@ -1,12 +1,9 @@
 """Calls a model again, in eval mode and on changed inputs, and leaves it as it was."""
 
 import contextlib
-import copy
 import functools
 import io
-import random
 import warnings
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +15,7 @@ from sapwood import _random, _torch, tree
 from sapwood._observe.calls import Call, Observer
 from sapwood._observe.mode import Watcher
 from sapwood._observe.sites import Site
+from sapwood._state.attributes import attributes_kept
 from sapwood.checks.marks import storage, tensors_of
 from sapwood.checks.stack import Place
 from sapwood.guard.replay.undo import CopyOnWrite
@@ -27,7 +25,6 @@ _PLAIN = (Tensor, np.ndarray, np.generic, int, float, str, torch.dtype, torch.de
 _PARALLEL = ("torch.distributed", "torch.nn.parallel")
 _MODES = ("training", "train", "is_training", "is_train")
 """The arguments by which some models are told their mode, in place of `eval()`."""
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 
 
 class Unsafe(Exception):
@@ -119,21 +116,13 @@ class _Undone(CopyOnWrite):
 
 @contextlib.contextmanager
 def _attributes_kept(model: nn.Module) -> Iterator[None]:
-    """Puts back every module's attributes, counters and modes among them, and what their containers hold."""
-    tables = [vars(module) for module in model.modules()]
-    values = [value for table in tables for value in table.values()]
-    containers = [(c, copy.copy(c)) for c in (*tables, *values) if type(c) in _CONTAINERS]
+    """Put back every module's attributes, counters and modes among them, and what their containers hold."""
     tensors = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers()) if storage(tensor)]
     modes = [(module, module.training) for module in model.modules()]  # a scripted module has its own elsewhere
-    for table in tables:
-        generators = (random.Random, np.random.Generator, np.random.RandomState)
-        table.update({name: copy.deepcopy(value) for name, value in table.items() if isinstance(value, generators)})
     try:
-        yield
+        with attributes_kept(model.modules()):
+            yield
     finally:
-        for live, saved in containers:
-            live.clear()
-            (live.update if isinstance(live, dict | set) else live.extend)(saved)
         for tensor, data in tensors:
             if not tensor.is_set_to(data):
                 tensor.data = data

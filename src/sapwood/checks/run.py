@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
+from sapwood._loop.events import Clip
+from sapwood._loop.members import Members
 from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
@@ -25,7 +28,7 @@ class NotMade(Exception):
 
 
 @dataclass(frozen=True)
-class Backward:
+class BackwardPass:
     """One backward pass: the losses, their graph, and the tensors whose `.grad` it adds to. It must not be kept."""
 
     losses: list[Tensor]
@@ -35,7 +38,7 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class Update:
+class WeightUpdate:
     """One update, with the gradients in place. One that was made by hand has no optimizer, and is seen only later."""
 
     optimizer: Optimizer | None
@@ -46,8 +49,9 @@ class Update:
 class Run:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
-        self.training = Training([], [], names=[])
-        """The models, under the names that the script has for them."""
+        self._members = Members(keeps_all=True)
+        self._models: list[nn.Module] = []
+        """They are kept, since the checks look at them after the script has returned."""
         self.updates = 0
         self.backwards = 0
         self.stepping: Optimizer | None = None
@@ -59,6 +63,15 @@ class Run:
         """For each parameter of a module that was called, by its id: that module, and its name there."""
         self.optimized: dict[int, Tensor] = {}
         self.probes: dict[int, Probe] = {}
+
+    @property
+    def training(self) -> Training:
+        """Give the models, under the names that the script has for them."""
+        return self._members.training
+
+    def register(self, module: nn.Module, frame: FrameType) -> None:
+        self._members.register_module(module, frame)
+        self._models = list(self.training.models)
 
     def trains(self, module: nn.Module) -> bool:
         return any(id(parameter) in self.optimized for parameter in module.parameters())
@@ -99,14 +112,19 @@ class Check(Observer):
     def returned(self, module: nn.Module, arguments: Any, result: Any) -> None:
         """A call of a module has ended, and it is no longer among the running."""
 
-    def before_backward(self, backward: Backward) -> None: ...
+    def before_backward(self, backward: BackwardPass) -> None: ...
 
-    def after_backward(self, backward: Backward) -> None: ...
+    def after_backward(self, backward: BackwardPass) -> None: ...
+
+    def before_clip(self, clip: Clip, place: Place) -> None: ...
+
+    def after_clip(self, clip: Clip, norm: Tensor | None) -> None:
+        """Hear that a clipping has ended. `norm` is what the gradients had before, unless it was by value."""
 
     def cleared(self, place: Place) -> None:
         """A `zero_grad` has returned."""
 
-    def update(self, update: Update) -> None: ...
+    def update(self, update: WeightUpdate) -> None: ...
 
     def problems(self) -> Iterator[Problem]:
         """What was found. Raises NotMade if the run gave nothing to judge."""

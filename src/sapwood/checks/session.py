@@ -10,7 +10,7 @@ from torch import nn
 
 from sapwood._text import listed
 from sapwood.checks import clearing, clipping, data, evaluation, gradients, leaks, losses, memory, optimizers, precision
-from sapwood.checks.events import Events, describe
+from sapwood.checks.listener import CheckListener, describe
 from sapwood.checks.problem import Problem, Report
 from sapwood.checks.run import NotMade, Run
 
@@ -56,14 +56,14 @@ def checking(model: nn.Module | None, ignore: Iterable[str], steps: int | None =
         if "-" in word and "." not in word and word not in KINDS:
             raise ValueError(f"cannot ignore {word!r}, which is no kind of problem; choose from {', '.join(KINDS)}")
     run, report = Run(model), Report()
-    events = Events(run, [cls(run) for cls in CHECKS if cls.kind not in ignored], steps)
+    listener = CheckListener(run, [cls(run) for cls in CHECKS if cls.kind not in ignored], steps)
     try:
-        with events.watching():
+        with listener.watching():
             yield report
     finally:
         report.updates = run.updates
-        reasons = events.failed | dict.fromkeys(ignored, "ignored")
-        for each in events.checks:
+        reasons = listener.failures | dict.fromkeys(ignored, "ignored")
+        for each in listener.checks:
             try:
                 report.problems += _merged(p for p in each.problems() if not _is_ignored(p.name, ignored))
             except Exception as error:

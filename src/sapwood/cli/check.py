@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
-        from sapwood.checks import events, session
+        from sapwood.checks import listener, session
 
-        with session.checking(None, args.ignore, args.steps) as report, contextlib.suppress(events.Enough):
+        with session.checking(None, args.ignore, args.steps) as report, contextlib.suppress(listener.Enough):
             reports.append(report)
             yield
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch.multiprocessing
 
+from sapwood._patches import replaced
+from sapwood.cli import shadows
 from sapwood.cli.summary import sum_up
 from sapwood.watching import watch
-from sapwood.watching.wrappers import replaced
 
 
 @contextlib.contextmanager
@@ -26,7 +27,7 @@ def watched(options: dict[str, Any], flags: list[str], spawned: list[object]) ->
         @functools.wraps(start_processes)
         def wrapper(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             spawned.append(fn)
-            return start_processes(functools.partial(_in_child, options, fn), *args, **kwargs)
+            return start_processes(shadows.carried(functools.partial(_in_child, options, fn)), *args, **kwargs)
 
         return wrapper
 

@@ -9,7 +9,11 @@ from typing import Any
 from sapwood.cli import script
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "on_fault": {"choices": ["raise", "skip", "drop"], "help": "skip: leave a bad step out and go on (default: raise)"},
+    "strict": {"action": "store_true", "help": "stop at any NaN or Inf, also at one that the run would survive"},
+    "on_fault": {
+        "choices": ["raise", "skip", "drop", "warn"],
+        "help": "skip: leave a bad step out and go on; warn: explain it, and change nothing (default: raise)",
+    },
     "max_skips": {"type": int, "metavar": "N", "help": "more faults than this in a row stop the run (default: 10)"},
     "on_spike": {"choices": ["warn", "skip", "none"], "help": "what a spike of loss or gradient does (default: warn)"},
     "rollback": {"type": int, "metavar": "N", "help": "keep a state from N to 2N updates ago, and go back to it"},
@@ -31,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
     flags = [_flag(name) if value is True else f"{_flag(name)}={value}" for name, value in given.items()]
-    options = {"core_weights": "trainable"} | {name: None if v == "none" else v for name, v in given.items()}
+    options: dict[str, Any] = {"core_weights": "trainable"} | {
+        name: None if v == "none" else v for name, v in given.items()
+    }
     process, rank = os.getpid(), int(os.environ.get("RANK", "0"))
 
     @contextlib.contextmanager

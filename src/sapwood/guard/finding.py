@@ -53,6 +53,8 @@ class Finding:
     """After a roll-back: the first step whose update was undone."""
     history: tuple[str, ...] = ()
     undone: tuple[str, ...] = ()
+    survived: bool = False
+    """Whether the step was only explained: nothing was stopped or undone, and the run went on."""
 
     def sections(self) -> list[tuple[str, list[str]]]:
         """The report below its headline: each label with its lines."""

@@ -1,4 +1,4 @@
-"""The guard's options, and the decorator."""
+"""`Guard`, and the decorator that it is."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from sapwood import _torch, tree
 from sapwood._files import PathLike
+from sapwood._loop.listeners import guarded_by, paused
 from sapwood._loop.training import Training
 from sapwood.guard.core.read import Core
 from sapwood.guard.core.verify import verify
@@ -20,8 +21,9 @@ from sapwood.guard.history.spikes import Spike
 from sapwood.guard.history.steps import Step as HistoryStep
 from sapwood.guard.options import CoreWeights, OnFault, OnSpike, Options
 from sapwood.guard.replay.replayer import is_replaying
+from sapwood.guard.replay.updates import Stop
+from sapwood.guard.step.client import Client
 from sapwood.guard.step.discovery import scaler_among, surroundings
-from sapwood.guard.step.gate import Stop
 from sapwood.guard.step.inputs import Arguments, Source, Step
 from sapwood.guard.step.iterators import Draws, drawing_from_lists, iterators_among
 
@@ -35,8 +37,10 @@ class Guard:
     `model` and `optimizer` may be lists. `state` names other objects that the step reads or advances: anything with
     `state_dict()`, a dict of plain values, or a random generator. On a fault the guard raises `NonFiniteError`. With
     `on_fault="skip"` it logs the fault and returns None, up to `max_skips` times in a row; with "drop" the step runs
-    to its end without its gradients. `ignore` has dotted paths in the result that may be NaN or Inf. The newest `keep`
-    cores stay in `core_dir`; with `core_weights="trainable"` they hold only checksums of frozen weights. `snapshot`
+    to its end without its gradients; with "warn" it is explained, and does just what it would have done.
+
+    `ignore` has dotted paths in the result that may be NaN or Inf. The first and the newest of this run's cores stay
+    in `core_dir`, `keep` in all; with `core_weights="trainable"` they hold only checksums of frozen weights. `snapshot`
     copies the weights at each step, to undo and explain a fault born in the optimizer. `every_op` traces the live
     step, for faults that will not come twice. `dump_errors` writes a core for any other exception too.
 
@@ -77,66 +81,74 @@ class Guard:
         process_group: Any = None,
     ) -> None:
         options = Options(
-            on_fault,
-            max_skips,
-            core_dir,
-            keep,
-            snapshot,
-            every_op,
-            dump_errors,
-            ignore,
-            core_weights,
-            on_spike,
-            rollback,
+            on_fault=on_fault,
+            max_skips=max_skips,
+            core_dir=core_dir,
+            keep=keep,
+            snapshot=snapshot,
+            every_op=every_op,
+            dump_errors=dump_errors,
+            ignore=ignore,
+            core_weights=core_weights,
+            on_spike=on_spike,
+            rollback=rollback,
         )
         self.driver = Driver(Training.of(model, optimizer, scaler, state, process_group), options)
         """What the decorator and the integrations begin and end steps with. It is not part of the public contract."""
         self.findings: list[Finding] = self.driver.findings
-        """Every finding so far."""
-        self.spikes: list[Spike] = self.driver.monitor.spikes
+        """Every finding so far, also those that stopped nothing."""
+        self.spikes: list[Spike] = self.driver.spikes
         """The first spike of each episode, and every one that was skipped."""
 
     @property
     def history(self) -> list[HistoryStep]:
         """The latest 1,000 steps, oldest first."""
-        return list(self.driver.monitor.history)
+        return self.driver.history
 
     def __call__(self, step: Callable[P, R]) -> Callable[P, R]:
-        """`step`, guarded. Under `on_fault="skip"`, a skipped call returns None."""
+        """Give `step`, guarded. Under `on_fault="skip"`, a skipped call returns None."""
         if not callable(step) or inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
             raise TypeError(f"expected a function that runs one step when it is called, found {step!r}")
-        driver, called = self.driver, False
-        drops = driver.options.on_fault == "drop"
+        driver, is_first = self.driver, True
+
+        def stop() -> None:
+            raise Stop(driver)
+
+        runs_to_its_end = driver.options.on_fault in ("drop", "warn")
+        client = Client(returns_loss=True, on_stop=None if runs_to_its_end else stop)
 
         @functools.wraps(step, updated=() if isinstance(step, nn.Module) else functools.WRAPPER_UPDATES)
-        @functools.partial(_torch.uncompiled, callees=False)
+        @_torch.passing_through
         def guarded(*args: P.args, **kwargs: P.kwargs) -> Any:
-            nonlocal called
-            if _is_inside(driver):
+            nonlocal is_first
+            if _passes_through(driver):
                 return step(*args, **kwargs)
             result = None
             try:
-                given, named = _begin(driver, step, (args, kwargs), drops, not called)
-                called = True
+                given, named = _begin(driver, client, step, (args, kwargs), is_first)
+                is_first = False
                 try:
                     result = step(*given, **named)
-                except Stop as stop:
-                    if stop.args[0] is not driver:
+                except Stop as stopped:
+                    if stopped.args[0] is not driver:
                         raise
-                return result if driver.end(result) or drops else None
+                is_kept = driver.end(result)
             except BaseException as error:
                 if driver.abort(error, can_skip=True):
                     return None
                 raise
+            return result if is_kept or runs_to_its_end else None
 
         return guarded
 
     def replay(self, core: Core | PathLike, step: Callable[..., Any]) -> Finding | None:
         """Run `step` on the inputs and state in `core`, then put the live state back. None: the fault is gone."""
-        loaded = core if isinstance(core, Core) else Core.load(core)
-        _find_scaler(self.driver.training, step, ((), {}))
-        drawing = drawing_from_lists(step, loaded.contents.get("iterators", ()), {})
-        return verify(self.driver.training, self.driver.results, loaded, drawing)
+        driver = self.driver
+        with guarded_by(driver), paused():
+            loaded = core if isinstance(core, Core) else Core.load(core)
+            _find_scaler(driver, step, ((), {}))
+            drawing = drawing_from_lists(step, loaded.contents.get("iterators", ()), {})
+            return verify(driver.training, driver.results, driver.on_purpose(), loaded, drawing)
 
     def state_dict(self) -> dict[str, Any]:
         """The count of steps, and all else that the guard has learnt of the run, for a checkpoint."""
@@ -147,33 +159,30 @@ class Guard:
 
 
 @_torch.uncompiled
-def _is_inside(driver: Driver) -> bool:
-    """Whether this thread is in a replay, or in another call of this guard's."""
+def _passes_through(driver: Driver) -> bool:
+    """Tell whether a call is to run unguarded: in a replay, in another call of this guard's, or into a CUDA graph."""
     _torch.leave_graph()
-    return is_replaying() or driver.call is not None
+    return is_replaying() or driver.is_in_step() or _torch.is_capturing()
 
 
 @_torch.uncompiled
-def _begin(driver: Driver, step: Step, arguments: Arguments, drops: bool, is_first: bool) -> Arguments:
-    """Open the call, and give the arguments that the step is to have."""
+def _begin(driver: Driver, client: Client, step: Step, arguments: Arguments, is_first: bool) -> Arguments:
+    """Open the step, and give the arguments that it is to have."""
     _torch.leave_graph()
-
-    def stop() -> None:
-        raise Stop(driver)
-
-    training = driver.training
     if is_first:
-        _find_scaler(training, step, arguments)
-    source: Source = (rerun := driver.rerun_of(step, arguments))
+        _find_scaler(driver, step, arguments)
+    rerun = driver.rerun_of(step, arguments)
+    source: Source = rerun
     if keys := iterators_among(arguments):
         source = Draws(step, rerun.inputs, driver.index(), keys)
         arguments = source.recording(arguments)
-    call = driver.begin(source, on_stop=None if drops else stop, top=_torch.caller(), live=(step, arguments))
-    if not training.optimizers and training.scaler is None and call.gate.group is None and torch.is_grad_enabled():
-        call.watch_backward()
+    driver.begin(source, client=client, live=(step, arguments))
     return arguments
 
 
-def _find_scaler(training: Training, step: Step, arguments: Arguments) -> None:
-    near = [*surroundings(step).values(), *training.state.values(), *tree.leaves(arguments)]
-    training.scaler = training.scaler or scaler_among(near)
+def _find_scaler(driver: Driver, step: Step, arguments: Arguments) -> None:
+    """Look for a scaler that the guard was not given, among what the step refers to."""
+    if driver.training.scaler is None:
+        near = [*surroundings(step).values(), *driver.training.state.values(), *tree.leaves(arguments)]
+        if (scaler := scaler_among(near)) is not None:
+            driver.add_scaler(scaler)

@@ -3,16 +3,17 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch.utils.data import DataLoader
 
-from sapwood import _torch
 from sapwood._files import PathLike
 from sapwood.guard import Core, Finding, Guard
+from sapwood.guard.options import GuardOptions
+from sapwood.guard.step.client import Client
 from sapwood.guard.step.inputs import Arguments
 
 _TOTALS = ("value", "cumulated_batch_size")
@@ -24,7 +25,7 @@ class GuardCallback(Callback):
     A finding's `step` is `trainer.global_step` when the batch began.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: Unpack[GuardOptions]) -> None:
         self.guard = Guard([], **options)
         self._driver = self.guard.driver
         self._updates = False
@@ -44,18 +45,19 @@ class GuardCallback(Callback):
         self._driver.attach(trainer.strategy.model, trainer.optimizers, _scaler(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._updates, self._driver.monitor.micro_batches = False, trainer.accumulate_grad_batches
+        self._updates = False
         self._totals = {
             key: {name: vars(m)[name] for name in _TOTALS if name in vars(m)} for key, m in _logged(trainer).items()
         }
         step = functools.partial(_step, trainer, pl_module, batch_idx, lambda: self._updates)
         arguments: Arguments = (batch,), {}
-        self._driver.begin(self._driver.rerun_of(step, arguments), trainer.global_step, live=(step, arguments))
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        if loss.numel() == 1 and self._driver.call is not None:
-            scaler, loss = _scaler(trainer), loss.detach().reshape(())
-            self._driver.note_loss(loss if scaler is None else loss / _torch.scale_in(vars(scaler)))
+        self._driver.begin(
+            self._driver.rerun_of(step, arguments),
+            trainer.global_step,
+            client=Client(),
+            micro_batches=trainer.accumulate_grad_batches,
+            live=(step, arguments),
+        )
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         self._updates = True
@@ -103,13 +105,14 @@ class _Replaying(Callback):
 
 
 def _step(trainer: Trainer, module: LightningModule, index: int, updates: Callable[[], bool], batch: Any) -> Any:
-    """A batch as the strategy runs it, without the loop's counters and with nothing logged."""
+    """Run a batch as the strategy does, without the loop's counters and with nothing logged."""
     strategy = trainer.strategy
     takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
+    arguments = (batch, index) if takes_index else (batch,)
     outputs: dict[str, Any] = {}
 
     def closure() -> Any:
-        output = strategy.training_step(batch, *[index] * takes_index)
+        output = strategy.training_step(*arguments)
         if output is not None:
             outputs.update(output if isinstance(output, Mapping) else {"loss": output})
         if not module.automatic_optimization or outputs.get("loss") is None:

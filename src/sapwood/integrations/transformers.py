@@ -6,7 +6,7 @@ import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import transformers
 from packaging.version import Version
@@ -17,14 +17,16 @@ from sapwood._files import PathLike
 from sapwood._loop.training import innermost
 from sapwood.guard import Core, Finding, Guard
 from sapwood.guard.driver import Driver
+from sapwood.guard.options import GuardOptions
 from sapwood.guard.replay.replayer import is_replaying
+from sapwood.guard.step.client import Client
 from sapwood.guard.step.inputs import Arguments
 
 _OLDEST = "4.46"
 _STATE_FILE = "sapwood.json"
 
 
-def guard_trainer(trainer: Trainer, **options: Any) -> Guard:
+def guard_trainer(trainer: Trainer, **options: Unpack[GuardOptions]) -> Guard:
     """Guard each batch of `trainer.train()`. `options` are those of `Guard`, and `findings` is on the result.
 
     A finding's `step` is `trainer.state.global_step`: the number of updates before it.
@@ -97,7 +99,7 @@ class _Guarding(TrainerCallback):
         if is_replaying():
             return self._training_step(model, inputs, *args, **kwargs)
         window = getattr(self.trainer, "current_gradient_accumulation_steps", None)
-        self.driver.monitor.micro_batches = window or self.trainer.args.gradient_accumulation_steps
+        micro_batches = window or self.trainer.args.gradient_accumulation_steps
         updates = self.trainer.accelerator.sync_gradients
 
         def backward(batch: Any) -> Any:
@@ -106,9 +108,9 @@ class _Guarding(TrainerCallback):
         step = functools.partial(_replayed, self.trainer, backward, updates)
         arguments: Arguments = (inputs,), {}
         source = self.driver.rerun_of(step, arguments, self._text)
-        self.driver.begin(source, self.trainer.state.global_step, live=(step, arguments))
+        number = self.trainer.state.global_step
+        self.driver.begin(source, number, client=Client(), micro_batches=micro_batches, live=(step, arguments))
         self._loss = backward(inputs)
-        self.driver.note_loss(self._loss)
         if not updates:
             self.driver.end(self._loss)
         return self._loss
@@ -129,7 +131,7 @@ class _Guarding(TrainerCallback):
 
 
 def _replayed(trainer: Any, backward: Any, updates: bool, batch: Any) -> Any:
-    """A batch as the Trainer's loop runs it."""
+    """Run a batch as the Trainer's loop does."""
     with _tallies_kept(trainer):
         loss = backward(batch)
     if updates:

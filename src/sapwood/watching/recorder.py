@@ -1,77 +1,100 @@
 """Puts on a tape each torch call that one thread makes outside any module."""
 
+import functools
+import gc
+import inspect
 import logging
+import math
 import sys
 import threading
+import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from sapwood import _torch
+from sapwood import _signals, _torch
+from sapwood._finite.reading import may_hold_non_finite
+from sapwood._loop.tracker import current
+from sapwood._observe.sites import is_torchs
 from sapwood.watching.functions import Function, takes_all_rows
 from sapwood.watching.tape.entries import Entry, Kind, tensors_of
-from sapwood.watching.tape.places import Places
+from sapwood.watching.tape.places import CallSite, Places
 from sapwood.watching.tape.tape import Escape, Tape
 
 log = logging.getLogger("sapwood")
 
 _PART_OF_A_WEIGHT = {"data": "weight", "detach": "weight", "grad": "gradient"}
 _MOVES = ("to", "cuda", "pin_memory")
+_TESTS = ("isnan", "isinf", "isfinite")
+_MOST_FUNCTIONS = 4096
 
 
-class Listener(Protocol):
-    """Is told of the calls that begin and end a step."""
+class Owner(Protocol):
+    """Makes the calls that begin and end a step, and decides what a full tape may forget."""
 
     def backward(self, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any: ...
 
-    def before_write(self) -> None: ...
-
     def tape_is_full(self) -> None: ...
+
+    def saw_bad_loss(self, loss: Tensor) -> None:
+        """Hear that the loop has looked at a single number in the graph, and that this is not finite."""
 
 
 class Recorder(TorchFunctionMode):
     """While it is paused, it is not on torch's stack of modes at all, so that code runs just as it does without it."""
 
-    def __init__(self, tape: Tape, listener: Listener) -> None:
+    def __init__(self, tape: Tape, owner: Owner) -> None:
         super().__init__()
-        self.tape, self.listener, self.places = tape, listener, Places()
-        self.thread: int | None = threading.get_ident()
-        self.pauses = 1
-        self.is_busy = False
-        """Whether a guard, this one or another, is at work."""
+        self.tape, self.places = tape, Places()
+        self._owner = owner
+        self._thread: int | None = None
+        self._paused_for: object = None
+        """What it waits for. A count would go wrong for good when a signal's handler raises at the wrong moment."""
+        self._is_in_call = False
+        self._is_on_stack = False
+        self._tested: weakref.ref[Tensor] | None = None
+        """The single number in the graph that the loop has last tested for NaN or Inf."""
         self._functions: dict[Any, Function] = {}
-        self._is_on = False
 
     @property
     def is_recording(self) -> bool:
-        return not self.pauses and self.thread == threading.get_ident()
+        """Tell whether the loop's own code is running, in the thread that is watched."""
+        return self._paused_for is None and not self._is_in_call and self._thread == threading.get_ident()
 
     @property
-    def is_ours(self) -> bool:
-        """Whether what this thread does now is the loop's doing, recorded or not."""
-        return self.thread == threading.get_ident() and not self.is_busy
+    def is_watched_thread(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def start(self) -> None:
-        self.thread = threading.get_ident()
-        self.resume()
+        self._thread = threading.get_ident()
+        self._go_on_stack()
 
     def stop(self) -> None:
-        self.thread = None
-        self.pause()
+        self._thread = None
+        self._leave_stack()
 
-    def pause(self) -> None:
-        self.pauses += 1
-        if self._is_on and _torch.take_off_stack(self):
-            self._is_on = False
+    def pause(self, reason: object) -> None:
+        """Stop recording until `resume(reason)`. It must be recording now."""
+        self._paused_for = reason
+        self._leave_stack()
 
-    def resume(self) -> None:
-        self.pauses -= 1
-        if not self.pauses and not self._is_on and self.thread is not None:
-            self._is_on = True
+    def resume(self, reason: object) -> None:
+        """Go on if it was paused for this reason, and otherwise do nothing."""
+        if reason is self._paused_for and reason is not None:
+            self._go_on_stack()
+            self._paused_for = None
+
+    def _leave_stack(self) -> None:
+        if self._is_on_stack and _torch.take_off_stack(self):
+            self._is_on_stack = False
+
+    def _go_on_stack(self) -> None:
+        if self._thread is not None and not self._is_on_stack:
+            self._is_on_stack = True
             _torch.put_on_stack(self)
 
     @_torch.passing_through
@@ -79,63 +102,83 @@ class Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self.is_recording:
-            return function(*args, **kwargs)
-        what = self._functions.get(function) or self._functions.setdefault(function, Function.of(function))
-        if what.effect == "none" or _torch.is_in_transform():
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         frame: Any = sys._getframe(1)
+        what = self._functions.get(function)
+        if what is None:
+            function, what = self._identify(function, frame)
+        if what.effect == "none" or not self._may_record():
+            return function(*args, **kwargs)
         if frame.f_code is handle_torch_function.__code__:  # which `function` itself has called
             frame = frame.f_back.f_back or frame
-        self.pauses += 1
         try:
+            self._is_in_call = True
             if what.effect == "backward":
-                return self.listener.backward(function, args, kwargs, frame)
+                return self._owner.backward(function, args, kwargs, frame)
             return self._call(what, function, args, kwargs, frame)
         finally:
-            self.pauses -= 1
+            self._is_in_call = False
+
+    @_torch.uncompiled
+    def _may_record(self) -> bool:
+        """Tell whether the call is the loop's own, and is really being run."""
+        if self._paused_for is not None or self._is_in_call or self._thread != threading.get_ident():
+            return False
+        return not (_torch.is_in_transform() or _torch.is_tracing() or _torch.is_capturing())
+
+    @_torch.uncompiled
+    def _identify(self, function: Any, frame: FrameType) -> tuple[Any, Function]:
+        """Find which of torch's functions was called, and what it does.
+
+        Torch hands a mode whatever stands under the function's name. If the script has put a wrapper there, that has
+        run already, and to call it would run it twice.
+        """
+        if not _is_torchs_own(function):
+            function = _original_of(function, frame)
+        what = self._functions.get(function)
+        if what is None:
+            what = Function.of(function)
+            if _is_torchs_own(function) and len(self._functions) < _MOST_FUNCTIONS:
+                self._functions[function] = what
+        return function, what
 
     @_torch.uncompiled
     def begin(self, function: Any, args: Any, kwargs: Any, frame: FrameType, kind: Kind, **how: Any) -> Entry | None:
-        """`Tape.begin`. A call that cannot be recorded costs the replay, and never the run."""
+        """Call `Tape.begin`. A call that cannot be recorded costs the replay, and never the run."""
         try:
             if self.tape.is_full:
-                self.listener.tape_is_full()
+                self._owner.tape_is_full()
             return self.tape.begin(function, args, kwargs, self.places.of_user(frame), kind, **how)
         except Exception as error:
-            log.debug("a call of %r was not recorded: %r", function, error)
+            _do_without(function, error)
             return None
 
     @_torch.uncompiled
-    def _finish(self, entry: Entry, result: Any) -> None:
+    def finish(self, entry: Entry, result: Any) -> None:
         try:
             self.tape.finish(entry, result)
         except Exception as error:
-            log.debug("the result of %r was not recorded: %r", entry.function, error)
+            _do_without(entry.function, error)
 
     @_torch.passing_through
-    def run(self, entry: Entry | None, function: Any, args: Any, kwargs: Any, frame: FrameType | None = None) -> Any:
+    def run(self, entry: Entry | None, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Make the call that `entry` stands for, as from `frame`."""
         try:
-            result = self.places.at(frame).call(None, function, args, kwargs) if frame else function(*args, **kwargs)
+            result = self.places.at(frame).call(None, function, args, kwargs)
         except BaseException as error:
             if entry is not None:
                 self.tape.fail(entry, error)
             raise
         if entry is not None:
-            self._finish(entry, result)
+            self.finish(entry, result)
         return result
 
     @_torch.uncompiled
     def _call(self, what: Function, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:
-        tape, written = self.tape, what.written(args, kwargs)
+        written = what.written(args, kwargs)
         if written or what.draws:  # what these change must be kept before they run
-            is_weight, entry = any(map(tape.is_weight, written)), None
-            if is_weight and what.effect != "set":  # a replay uses the weights as they are by then
-                self.listener.before_write()
-            else:
-                kind: Kind = "effect" if is_weight and what.name != "register_hook" else "call"
-                entry = self.begin(function, args, kwargs, frame, kind, written=written, draws=what.draws)
+            entry = self._begin_change(what, function, args, kwargs, frame, written)
             return self.run(entry, function, args, kwargs, frame)
 
         place = self.places.at(frame)
@@ -143,17 +186,49 @@ class Recorder(TorchFunctionMode):
             result = place.call(None, function, args, kwargs)
         except Exception as error:
             if (entry := self.begin(function, args, kwargs, frame, "call")) is not None:
-                tape.fail(entry, error)
+                self.tape.fail(entry, error)
             raise
         try:
             if what.effect == "escape":
-                if (slot := tape.known(args[0])) is not None:
-                    tape.escapes.append(Escape(slot, place, result if isinstance(result, int | float) else None))
+                self._note_escape(args[0], place, result)
             elif isinstance(result, Tensor) or next(tensors_of(result), None) is not None:
+                if what.name in _TESTS and args and args[0].requires_grad and args[0].numel() == 1:
+                    self._tested = weakref.ref(args[0])
                 self._record(what, function, args, kwargs, frame, result)
         except Exception as error:
-            log.debug("a call of %r was not recorded: %r", function, error)
+            _do_without(function, error)
         return result
+
+    def _note_escape(self, tensor: Tensor, place: CallSite, result: Any) -> None:
+        """Note a tensor that has become a Python value, on which the loop may now branch."""
+        if (slot := self.tape.known(tensor)) is not None:
+            self.tape.escapes.append(Escape(slot, place, result if isinstance(result, int | float) else None))
+        if isinstance(result, float) and not math.isfinite(result) and tensor.requires_grad:
+            self._owner.saw_bad_loss(tensor)
+        elif self._tested is not None:  # as in `if loss.isnan()`, for which the loop has just waited for the device
+            tested, self._tested = self._tested(), None
+            if tested is not None and may_hold_non_finite([tested]):
+                self._owner.saw_bad_loss(tested)
+
+    def _begin_change(
+        self, what: Function, function: Any, args: Any, kwargs: Any, frame: FrameType, written: list[Tensor]
+    ) -> Entry | None:
+        """Record a call that writes or draws, and tell the tracker if it writes to weights or gradients."""
+        tape, tracker = self.tape, current.tracker
+        is_weight = any(map(tape.is_weight, written))
+        if is_weight and what.effect != "set":  # a replay uses the weights as they are by then, so this is no entry
+            if tracker is not None:
+                tracker.note_write(written, "weights")
+            return None
+        sets_gradient = is_weight and what.name == "grad"
+        if tracker is not None and (sets_gradient or any(map(self._is_gradient, written))):
+            tracker.note_write(written, "gradients")
+        kind: Kind = "effect" if is_weight and what.name != "register_hook" else "call"
+        return self.begin(function, args, kwargs, frame, kind, written=written, draws=what.draws)
+
+    def _is_gradient(self, tensor: Any) -> bool:
+        slot = self.tape.known(tensor)
+        return slot is not None and slot.role == "gradient"
 
     def _record(self, what: Function, function: Any, args: Any, kwargs: Any, frame: FrameType, result: Any) -> None:
         """Add a call that has run, and has neither written nor drawn."""
@@ -166,9 +241,44 @@ class Recorder(TorchFunctionMode):
             selects = not (keeps_rows or field or args[0].requires_grad)
         else:
             selects = what.name in _MOVES and result.dtype == args[0].dtype and not result.requires_grad
-        is_weight = (selects or what.name in _PART_OF_A_WEIGHT) and tape.is_weight(first)
-        if entry := self.begin(function, args, kwargs, frame, "selection" if selects and not is_weight else "call"):
-            tape.finish(entry, result, _PART_OF_A_WEIGHT.get(what.name, "data") if is_weight else "data")
+        role = "data"
+        if selects or what.name in _PART_OF_A_WEIGHT:
+            if tape.is_weight(first):
+                role, selects = _PART_OF_A_WEIGHT.get(what.name, "data"), False
+            elif not selects and self._is_gradient(first):
+                role = "gradient"
+        if entry := self.begin(function, args, kwargs, frame, "selection" if selects else "call"):
+            tape.finish(entry, result, role)
             if keeps_rows and field and result.shape[:1] == args[0].shape[:1]:
                 tape.fields.set(result, field)
                 entry.outputs[0].rows = field
+
+
+def _do_without(function: Any, error: Exception) -> None:
+    if _signals.came_from_a_handler(error):
+        raise error
+    log.debug("a call of %r was not recorded: %r", function, error)
+
+
+def _is_torchs_own(function: Any) -> bool:
+    if inspect.isfunction(function):
+        return is_torchs(function.__code__)
+    return inspect.isroutine(function) or type(function).__module__.partition(".")[0] in ("torch", "builtins")
+
+
+def _original_of(wrapper: Any, frame: FrameType) -> Any:
+    """Find the function of torch's that `wrapper` stands in the place of. `frame` is the one that called the mode."""
+    if frame.f_code is handle_torch_function.__code__ and frame.f_back is not None:
+        code = frame.f_back.f_code
+        return (_function_with(code) if is_torchs(code) else None) or wrapper
+    for name, value in vars(Tensor).items():  # a method in C, which torch has looked up on the class
+        if value is wrapper:
+            return getattr(Tensor.__mro__[1], name, wrapper)
+    return wrapper
+
+
+@functools.cache
+def _function_with(code: CodeType) -> Any:
+    """Find the one function that has this code. No name leads to it any more, so the collector is asked."""
+    functions = [each for each in gc.get_referrers(code) if inspect.isfunction(each) and each.__code__ is code]
+    return functions[0] if len(functions) == 1 else None

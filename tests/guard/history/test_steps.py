@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 
 import sapwood as sw
 from sapwood.guard.history import log
@@ -66,16 +67,23 @@ def test_any_other_change_of_the_gradients_is_not_taken_for_clipping(change):
     assert [step.loss for step in guard.history] == [None] * 6
 
 
-def test_a_client_may_tell_the_norm():
-    run = Run()
+def test_the_norm_before_clipping_is_known_when_parts_are_clipped_by_an_imported_name():
+    model, norms = network(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    guard = sw.Guard(model, optimizer)
 
-    @run.guard
-    def step(batch):
-        run.guard.driver.note_norm(torch.tensor(123.0))
-        return run.plain(batch)
+    @guard
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        norms.append(norm_of(model.parameters()))
+        clip_grad_norm_(model[0].parameters(), 0.0123)
+        optimizer.step()
 
-    step(batch(0))
-    assert run.guard.history[0].grad_norm == 123
+    for number in range(4):
+        step(batch(number)["x"])
+    assert [step.grad_norm for step in guard.history] == pytest.approx(norms)
+    assert norm_of(model.parameters()) < 0.99 * norms[-1]
 
 
 def test_evaluations_are_left_out_and_accumulation_is_not():

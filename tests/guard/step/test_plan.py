@@ -71,4 +71,6 @@ def test_a_buffer_that_comes_later():
 def test_a_learning_rate_that_goes_bad():
     _, step, _, optimizer = plain_run()
     optimizer.param_groups[0]["lr"] = math.nan
-    assert fault(step, torch.randn(8, 3)).weights == "damaged"
+    finding = fault(step, torch.randn(8, 3))
+    assert (finding.weights, finding.because) == ("intact", "the learning rate was NaN")
+    assert all(parameter.isfinite().all() for parameter in optimizer.param_groups[0]["params"])

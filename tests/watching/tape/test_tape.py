@@ -95,7 +95,7 @@ def test_a_step_whose_model_is_gone_refuses_to_run():
 
 def test_a_loop_on_loose_parameters_is_explained():
     weight = nn.Parameter(torch.ones(4, 4))
-    assert failure(lambda: (torch.zeros(2, 4) @ weight).sqrt().sum().backward()).op == "sqrt"
+    assert failure(lambda: (torch.zeros(2, 4) @ weight).sqrt().sum().backward(), strict=True).op == "sqrt"
 
 
 def test_after_forget_tensors_any_tensor_can_be_swapped():

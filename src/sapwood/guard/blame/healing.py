@@ -14,8 +14,8 @@ from sapwood._tensors import computable, floating_values
 from sapwood.guard.blame.attribution import HARMLESS, outputs_of
 from sapwood.guard.blame.taint import Origin
 from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.replay.updates import Stop
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.gate import Stop
 from sapwood.guard.step.inputs import Arguments
 from sapwood.program.inputs import leaf_name
 from sapwood.tree.walk import flatten

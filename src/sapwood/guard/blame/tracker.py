@@ -21,8 +21,8 @@ from sapwood.guard.blame.sources import Sources
 from sapwood.guard.blame.taint import Link, Marks, Origin, OriginCall, Rows, Taint, precedence
 from sapwood.guard.blame.unwritten import UNINITIALISED
 from sapwood.guard.replay.lockstep import COLLECTIVES
+from sapwood.guard.replay.updates import Stop
 from sapwood.guard.step.damage import Damage, DamagedTensors
-from sapwood.guard.step.gate import Stop
 
 _LARGE_BYTES = 4 << 20
 """An origin's tensors are copied at its birth up to this size. `tests/guard/replay/test_memory.py` holds a replay to

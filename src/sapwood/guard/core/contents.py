@@ -15,7 +15,7 @@ from sapwood.guard.finding import Finding
 KIND = "core"
 VERSION = 1
 
-DEFAULTS: dict[str, Any] = {"frozen": {}, "forward_inputs": {}, "models": [], "history": ""}
+DEFAULTS: dict[str, Any] = {"frozen": {}, "forward_inputs": {}, "models": [], "history": "", "model_devices": []}
 """The keys that older cores lack."""
 
 

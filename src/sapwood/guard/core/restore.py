@@ -55,11 +55,12 @@ def _with_frozen(state: Any, checksums: dict[str, str] | None, model: Any, path:
 
 
 def moves(content: dict[str, Any], index: ModelIndex) -> dict[str, str]:
-    """For each device in a core, the one that takes its place: that on which the model now is.
+    """Give for each device in a core the one that takes its place: that on which the model now is.
 
     What was on the CPU beside a model on an accelerator stays there, as the lengths of packed sequences must.
     """
-    recorded = [*_random.accelerators_in(content["random"]), *content["devices"].values()]
+    of_models = content["model_devices"] or _random.accelerators_in(content["random"])  # as older cores tell it
+    recorded = [*of_models, *content["devices"].values()]
     accelerators = [name for name in recorded if name not in ("cpu", "meta")]
     tensors = (t for module in index.modules for t in (*module.parameters(False), *module.buffers(False)))
     in_use = list(dict.fromkeys(str(tensor.device) for tensor in tensors if not tensor.is_meta))
@@ -71,7 +72,7 @@ def moves(content: dict[str, Any], index: ModelIndex) -> dict[str, str]:
 
 def _moved_random_state(state: _random.RandomState, moves: dict[str, str]) -> _random.RandomState:
     """`state` with each accelerator's generator where its tensors go. Another kind of device cannot use it."""
-    places = {name: moves[name] for name in _random.accelerators_in(state)}
+    places = {name: moves.get(name, name) for name in _random.accelerators_in(state)}
     moved = {new: state[old] for old, new in places.items() if kind(new) == kind(old)}
     return moved | {name: value for name, value in state.items() if places.get(name, name) == name}
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from sapwood import _ranks
 from sapwood._loop.training import Training
+from sapwood._signals import signals_held
 from sapwood._state import objects as states
 from sapwood._text import printable
 from sapwood.guard.blame.trace import find_origin, origin_call
@@ -16,8 +17,8 @@ from sapwood.guard.core import contents, restore
 from sapwood.guard.core.read import Core
 from sapwood.guard.finding import Finding
 from sapwood.guard.replay.replayer import Replayer, assist
-from sapwood.guard.replay.undo import signals_held
 from sapwood.guard.report import wording
+from sapwood.guard.step.damage import OnPurpose
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun, Step
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.snapshots import StartState, WeightSnapshot
@@ -29,7 +30,7 @@ log = logging.getLogger("sapwood")
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
-def verify(training: Training, results: Results, core: Core, step: Step) -> Finding | None:
+def verify(training: Training, results: Results, on_purpose: OnPurpose, core: Core, step: Step) -> Finding | None:
     """The finding of `step` on the core's inputs and state; None if it is finite. The live state is put back."""
     index = training.index()
     rerun = Rerun(step, Inputs(_arguments_for(core, training), index))
@@ -44,9 +45,18 @@ def verify(training: Training, results: Results, core: Core, step: Step) -> Find
             optimizer.param_groups[position].update(settings)
         named = dict(training.named_parameters())
         gradients = [(named[n], g.to(named[n].device)) for n, g in core.contents["gradients"].items() if n in named]
-        hold, overflowed, group = core.finding.weights == "updated", core.contents["overflowed"], training.group(index)
+        group = training.group(index)
         replayer = Replayer(
-            training, rerun, results, StartState(training, index), gradients, hold, None, overflowed, group
+            training=training,
+            rerun=rerun,
+            results=results,
+            on_purpose=on_purpose,
+            start=StartState(training, index),
+            gradients=gradients,
+            hold=core.finding.weights == "updated",
+            overflowed=core.contents["overflowed"],
+            reads_each_backward=core.finding.survived and not core.contents["overflowed"],
+            group=group,
         )
         undoing.callback(assist, group, replayer)
         trace = find_origin(replayer, None)

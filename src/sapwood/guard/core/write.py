@@ -161,7 +161,7 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
         held = spec.unflatten(map(evidence.whole.get, map(dotted, spec.paths()), leaves))
     frozen = _take_frozen(training, held) if weights == "trainable" else {}
     call, origin = evidence.origin or evidence.refused, None
-    if call is not None:
+    if call is not None and call.schema.namespace != "unseen":  # a kernel that no mode sees cannot be run again
         origin = {"operator": str(call.operator), "args": call.args, "kwargs": call.kwargs, "named": call.named()}
         origin["devices"] = [str(tensor.device) for tensor in call.tensors()]
     forward_input = evidence.origin.forward_input if evidence.origin else None
@@ -171,6 +171,7 @@ def _content(replayer: Replayer, finding: Finding, evidence: Evidence, weights: 
         "args": args,
         "kwargs": kwargs,
         "devices": {dotted(p): str(t.device) for p, t in tree.items((args, kwargs)) if isinstance(t, Tensor)},
+        "model_devices": [str(device) for device in training.index().devices],
         "states": held,
         "random": replayer.start.random,
         "training": {prefix: module.training for prefix, module in training.named_modules()},

@@ -9,6 +9,7 @@ from sapwood import _torch
 from sapwood._loop.training import Training
 from sapwood._state.mismatch import is_torchs_own
 from sapwood._text import printable
+from sapwood.guard.step.optimizers import loses_eps
 
 log = logging.getLogger("sapwood")
 
@@ -26,21 +27,12 @@ class EarlyWarnings:
         self._looked = -_LOOK_EVERY, 0.0
 
     def of_settings(self, training: Training) -> None:
-        """An eps that rounds to 0 makes 0/0 of every element whose gradient is 0, or squares to 0."""
+        """Warn of an eps that rounds to 0. It makes 0/0 of every element whose gradient is 0, or squares to 0."""
         for optimizer in filter(is_torchs_own, training.optimizers):
             for group in optimizer.param_groups:
-                if not isinstance(eps := group.get("eps"), int | float) or group.get("fused"):  # fused is in float32
-                    continue
-                for dtype in {p.dtype for p in group["params"] if p.requires_grad and p.is_floating_point()}:
-                    info = torch.finfo(dtype)
-                    if eps <= info.smallest_normal * info.eps / 2:
-                        fix = "keep the weights in float32 and use autocast, or pass eps=1e-4"
-                        self.say(
-                            "eps",
-                            f"{type(optimizer).__name__}'s eps of {eps:g} is 0 in {str(dtype).removeprefix('torch.')}, "
-                            "so an update will divide by 0 wherever a gradient is small, and destroy the weights; "
-                            + (fix if dtype is torch.float16 else "pass eps=1e-8"),
-                        )
+                for dtype in {parameter.dtype for parameter in group["params"] if parameter.requires_grad}:
+                    if loses_eps(group, dtype):
+                        self.say("eps", _eps_warning(optimizer, group["eps"], dtype))
 
     def of_scale(self, step: int, scale: float, updated: bool) -> None:
         """A scaler comes down from its first scale before any update, and that is no fall."""
@@ -75,3 +67,13 @@ class EarlyWarnings:
         if kind not in self.said:
             self.said.add(kind)
             log.warning("%s", text)
+
+
+def _eps_warning(optimizer: torch.optim.Optimizer, eps: float, dtype: torch.dtype) -> str:
+    fix = "pass eps=1e-8"
+    if dtype is torch.float16:
+        fix = "keep the weights in float32 and use autocast, or pass eps=1e-4"
+    return (
+        f"{type(optimizer).__name__}'s eps of {eps:g} is 0 in {str(dtype).removeprefix('torch.')}, "
+        f"so an update will divide by 0 wherever a gradient is small, and destroy the weights; {fix}"
+    )

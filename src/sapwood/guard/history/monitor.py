@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from sapwood import _ranks
+from sapwood._finite import exact
 from sapwood._finite.reading import squares_of
 from sapwood._loop.training import Training
 from sapwood._ranks import on_any
@@ -43,8 +44,7 @@ class Monitor:
         self.spikes: list[Spike] = []
         self.early = EarlyWarnings()
         self.rollback = None if options.rollback is None else Rollback(options.rollback)
-        self.micro_batches = 1
-        """By how many the client divides the loss of its next calls. An epoch's last window may be a short one."""
+        self._micro_batches = 1
         self.resumed_at = 0
         """The step that follows the history which was loaded, for a client that has no count of its own."""
         self._on_spike = options.on_spike
@@ -73,6 +73,13 @@ class Monitor:
         if self.rollback is not None and not self.rollback.states and training.optimizers and not is_damaged:
             self.rollback.keep(training, number, None, self._detector)
 
+    def begin_step(self, micro_batches: int) -> None:
+        """Note by how many the front end divides the next loss. An epoch's last window may be a short one."""
+        self._micro_batches = micro_batches
+
+    def release(self) -> None:
+        self._log.forget_models()
+
     def include(self, training: Training) -> None:
         """Models and optimizers have come or gone."""
         self._log.forget_models()
@@ -95,7 +102,7 @@ class Monitor:
     def write(self, record: StepRecord, outcome: Outcome) -> Sequence[Measure]:
         """Enter a call in the history, and give its numbers."""
         measures = record.measures
-        if self._number_at or self.micro_batches != 1:
+        if self._number_at or self._micro_batches != 1:
             measures = [*map(self._comparable, measures)]
         self._log.write(record, outcome, measures)
         if record.scale is not None and (record.updates or outcome == "overflow"):
@@ -209,9 +216,9 @@ class Monitor:
     def _comparable(self, measure: Measure) -> Measure:
         """With the optimizer's number, and the loss as it was before it was divided among micro-batches."""
         number = self._number_at.get(measure.optimizer, measure.optimizer)
-        if number == measure.optimizer and self.micro_batches == 1:
+        if number == measure.optimizer and self._micro_batches == 1:
             return measure
-        return measure._replace(optimizer=number, loss=measure.loss and measure.loss * self.micro_batches)
+        return measure._replace(optimizer=number, loss=measure.loss and measure.loss * self._micro_batches)
 
     def _divergence(self, record: StepRecord, measure: Measure, rollback: Rollback) -> Finding | None:
         """A new phase of the data raises the loss too, but there the earlier weights do no better."""
@@ -224,7 +231,9 @@ class Monitor:
         history = [step for step in self.history if step.optimizer == number and step.outcome == "ok"]
         rates = [step.lr for step in history[-2 * _USUAL_FROM :] if step.lr is not None]
         is_suspect = level.is_suspect(rates, dict(rollback.states[0].detector["top_rates"]).get(number, 0.0))
-        if is_suspect and trials.were_better(record, rollback.tried(), measure.loss, level.best.usual):
+        if is_suspect and trials.were_better(
+            record.together("divergence"), rollback.tried(), measure.loss, level.best.usual
+        ):
             return divergence.finding_of(list(self.history), level.best.usual)
         if is_suspect is not False:
             rollback.levels[number] = Level(settles=True)
@@ -237,6 +246,8 @@ class Monitor:
             return
         if excess.minor and not skips and len(self.spikes) >= MANY:
             return  # a model that knows its data by heart has a loss near 0, and a spike at each small mistake
+        if skips:
+            record = record.together("spike")
         history, group = self.history, record.group
         *before, step = [step for step in history if step.optimizer == history[-1].optimizer]
         module = next(iter(grown_modules(before[-_USUAL_FROM:], step, 2)), None)
@@ -251,7 +262,7 @@ class Monitor:
             spike = spike_of(named.rows, named.indices, skipped=True, rank=rank, samples=lines)
         is_isolated = sum(each.outcome == "skipped" for each in before[-8:]) < 2
         is_news = (excess.new and was_calm) or (spike.rows and is_isolated)
-        if is_news and (group is None or dist.get_rank(group.process_group) == 0):
+        if is_news and _speaks_for_the_ranks(record.training):
             if skips or not is_like_many(spike, self.spikes[-LENGTH:], LENGTH):
                 log.warning("%s", spike)
             else:
@@ -259,9 +270,18 @@ class Monitor:
         self.spikes.append(spike)
 
 
+def _speaks_for_the_ranks(training: Training) -> bool:
+    """Tell whether this is the first of the ranks that train together. A thousand must not all log one spike."""
+    group = training.group(training.index())
+    return group is None or dist.get_rank(group.process_group) == 0
+
+
 def _largest_weight(training: Training) -> tuple[str, float]:
-    """The name and the norm of this rank's largest parameter. A mask does not count."""
-    named = [(name, p) for name, p in training.named_parameters() if name not in training.on_purpose]
+    """Give the name and the norm of this rank's largest parameter. One that holds a mask or a bound does not count."""
+    named = list(training.named_parameters())
     squares = squares_of([parameter for _, parameter in named])
+    for position, (_, parameter) in enumerate(named):
+        if not math.isfinite(squares[position]) and exact.find([parameter])[0]:
+            squares[position] = 0.0
     square, name = max(zip(squares, (name for name, _ in named), strict=True), default=(0.0, ""))
     return name, math.sqrt(square)

@@ -1,6 +1,7 @@
 """Rewinds to where a step began, runs it under any observers, and puts everything back."""
 
 import contextlib
+import copy
 import functools
 import sys
 import threading
@@ -16,19 +17,22 @@ from torch import Tensor, nn
 
 from sapwood import _torch, tree
 from sapwood._loop.index import ModelIndex, gradients_of
+from sapwood._loop.listeners import paused
 from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.mode import Watcher
 from sapwood._ranks import Group, on_any
+from sapwood._signals import signals_held
+from sapwood._state.attributes import attributes_kept
+from sapwood._state.mismatch import is_torchs_own
 from sapwood._tensors import dense_values
 from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.limits import CheckBeforeLaunch
 from sapwood.guard.replay.lockstep import Abandoned, Lockstep
-from sapwood.guard.replay.undo import CopyOnWrite, Others, signals_held
-from sapwood.guard.replay.updates import ReplayGate
+from sapwood.guard.replay.undo import CopyOnWrite, Others
+from sapwood.guard.replay.updates import Extent, ReplayGate, Stop
 from sapwood.guard.step import damage
-from sapwood.guard.step.damage import Damage, DamagedTensors
-from sapwood.guard.step.gate import Stop
+from sapwood.guard.step.damage import Damage, DamagedTensors, OnPurpose
 from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
@@ -51,7 +55,7 @@ _replaying = _Replaying()
 
 
 def is_replaying() -> bool:
-    """Whether this thread is inside a replay, where a guard only passes its step through."""
+    """Tell whether this thread is inside a replay, where a guard only passes its step through."""
     return _replaying.now
 
 
@@ -74,65 +78,91 @@ class Outcome:
         return self.error is not None and _torch.is_out_of_memory(self.error)
 
     def like(self, live: Sequence[Damage] | None) -> DamagedTensors:
-        """The damage that is also among `live`. A gradient with no name may be any."""
+        """Give the damage that is also among `live`."""
         if live is None:
             return self.damaged
-        known = {(d.kind, d.name) for d in live}
-        any_gradient = any(d.kind == "gradient" for d in live)
-        return {
-            d: tensor
-            for d, tensor in self.damaged.items()
-            if (d.kind, d.name) in known
-            or (d.kind == "gradient" and any_gradient and (not d.name or ("gradient", "") in known))
-        }
+        known = {(each.kind, each.name) for each in live}
+        has_gradient = any(kind == "gradient" for kind, _ in known)
+        alike: DamagedTensors = {}
+        for each, tensor in self.damaged.items():
+            # A gradient with no name, which only a scaler has seen, may be any.
+            may_be_any = each.kind == "gradient" and has_gradient and (not each.name or ("gradient", "") in known)
+            if may_be_any or (each.kind, each.name) in known:
+                alike[each] = tensor
+            elif (each.kind, each.name) == ("result", "loss") and ("loss", "") in known and not alike:
+                alike[Damage("loss", "", each.nan)] = tensor  # no backward pass began from it
+        return alike
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Replayer:
     """Runs `rerun` from `start`. Between runs the live state is in place, so a signal's handler sees only that.
 
-    With `hold`, the weights are those that the live step ended with, so the replay's updates are left out. `stop_at`
-    is the update before which a replay ends, or 0 for a scaler's reading of the gradients. `overflowed` lowers the
-    loss scale out of the way. Ranks of a `group` may each run as many replays as they need, and then must `assist`.
+    Ranks of a `group` may each run as many replays as they need, and then must `assist`.
     """
 
     training: Training
     rerun: Rerun
     results: Results
+    on_purpose: OnPurpose
     start: StartState
     gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     hold: bool = True
+    """Whether the weights are those that the live step ended with, so that the replay's updates are left out."""
     stop_at: int | None = None
+    """See `Extent`, also for `reads_each_backward` and `ends_at_backward`."""
     overflowed: bool = False
+    """Whether the loss scale is lowered out of the way."""
+    reads_each_backward: bool = False
+    ends_at_backward: bool = False
     group: Group | None = None
     needs_others: bool = True
     """Until a replay is seen to make no collective."""
     live_error: BaseException | None = None
     """Its frames hold the live step's activations. They are kept for a debugger unless a replay lacks their memory."""
-    ends_at_backward: bool = False
 
     @classmethod
     def of(cls, record: StepRecord) -> "Replayer":
-        fault = record.verdict if isinstance(record.verdict, Fault) else Fault()
-        begun = record.training, record.source.rerun(), record.results, record.start, record.gradients
-        replayer = cls(*begun, hold=record.snapshot is None, group=record.group, live_error=fault.error)
-        replayer.overflowed = isinstance(record.verdict, Overflow) or getattr(record.verdict, "overflowed", False)
-        if fault.stopped or fault.error is not None:
-            replayer.stop_at = record.reached + (not fault.stopped) or None
-        return replayer
+        verdict = record.verdict
+        fault = verdict if isinstance(verdict, Fault) else Fault()
+        overflowed = isinstance(verdict, Overflow) or getattr(verdict, "overflowed", False)
+        is_survived = fault.survival is not None
+        stop_at = None
+        has_bad_gradients = any(each.kind == "gradient" for each in fault.damage)
+        if fault.stopped or (is_survived and has_bad_gradients and not record.updates):
+            stop_at = record.reached or None
+        elif fault.error is not None:
+            stop_at = record.reached + 1
+        is_by_hand = fault.stopped and not record.reached
+        return cls(
+            training=record.training,
+            rerun=record.source.rerun(),
+            results=record.results,
+            on_purpose=record.on_purpose,
+            start=record.start,
+            gradients=record.gradients,
+            hold=record.snapshot is None,
+            stop_at=stop_at,
+            overflowed=overflowed,
+            reads_each_backward=has_bad_gradients and (is_survived or is_by_hand) and not overflowed,
+            group=record.group,
+            live_error=fault.error,
+        )
 
     def arguments(self, other: Arguments | None = None) -> Arguments:
-        """Copies of the step's arguments, or of `other` ones, for one run."""
+        """Make copies of the step's arguments, or of `other` ones, for one run."""
         index = self.training.index()
         return (self.rerun.inputs if other is None else Inputs(other, index)).fresh(index)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[ModelIndex]:
-        """A block in which all is as it was when the step began."""
+        """Make all as it was when the step began, for the length of a block."""
         with _ONE_AT_A_TIME, signals_held(), contextlib.ExitStack() as stack:
             index = self.training.index()
             stack.callback(torch.clear_autocast_cache)
-            stack.callback(StartState(self.training, index, [p for p, _ in self.start.parameters]).restore)
+            kept = [parameter for parameter, _ in self.start.parameters]
+            stack.callback(StartState(self.training, index, kept, copy.copy(self.start.budget)).restore)
+            stack.enter_context(attributes_kept(index.modules))
             stack.callback(index.drop_gradients())
             self.start.restore()
             for parameter, gradient in self.gradients:
@@ -164,21 +194,24 @@ class Replayer:
             index = undoing.enter_context(self.rewound())
             scratch = [tensor for record in index.sharded for tensor in _torch.gathered_tensors(record)]
             writes = CopyOnWrite(scratch, self._others.gradients(), index.parameters)
-            weights = WeightSnapshot(index.parameters, training.optimizers, values=compiled)
-            gate = ReplayGate(training, index, writes, self.hold, self.stop_at, self.overflowed, self.ends_at_backward)
+            # Compiled code, and another package's optimizer, may write where `writes` does not see it.
+            writes_unseen = compiled or not (self.hold or all(map(is_torchs_own, training.optimizers)))
+            weights = WeightSnapshot(index.parameters, training.optimizers, values=writes_unseen)
+            gate = ReplayGate(training, index, writes, self._extent())
             undoing.enter_context(self._others.kept(gate.optimizers))
             undoing.callback(_undo, index, writes, weights, outcome)
             if self.overflowed and training.scaler is not None:
                 training.scaler.load_state_dict(training.scaler.state_dict() | {"scale": _LOW_SCALE})
 
             # `lockstep` comes last: once it has promised a collective, no other observer may fail before it.
-            watching = [CheckBeforeLaunch(), gate, writes, *observers, lockstep]
+            watching = [CheckBeforeLaunch(), gate.observer, writes, *observers, lockstep]
             watcher = Watcher(watching, training.roots, sys._getframe())
             undoing.callback(watcher.locator.close)
             result = None
             try:
                 seeing = _NOTHING if compiled else watcher
-                with _isolated(index, outcome, compiled), gate.installed(), around, seeing:
+                grad_mode = torch.set_grad_enabled(self.start.is_grad_enabled)
+                with grad_mode, paused(), _isolated(index, outcome, compiled), gate.installed(), around, seeing:
                     result = self.rerun.step(*args, **kwargs)
             except Stop:
                 _torch.recover_fsdp(index.modules)
@@ -199,6 +232,15 @@ class Replayer:
                 outcome.damaged = dict.fromkeys(outcome.damaged)
                 _release_frames(outcome.error)
 
+    def _extent(self) -> Extent:
+        return Extent(
+            holds_updates=self.hold,
+            stop_at=self.stop_at,
+            is_scaled=self.overflowed,
+            reads_each_backward=self.reads_each_backward,
+            ends_at_backward=self.ends_at_backward,
+        )
+
     @functools.cached_property
     def _others(self) -> Others:
         return Others()
@@ -211,8 +253,11 @@ class Replayer:
         found = gate.damaged or damage.in_gradients(training, gradients)
         found = found or damage.in_gradients(training, gradients_of(copies))
         found |= damage.in_losses(gate.losses) | damage.in_result(self.results.items(result))
-        found |= damage.in_buffers(training, self.start) | damage.in_parameters(training)
-        return found | (damage.in_optimizer_state(training) if gate.reached else {})
+        found |= damage.in_buffers(training, self.start, self.on_purpose)
+        found |= damage.in_parameters(training, self.on_purpose)
+        if gate.reached:
+            found |= damage.in_optimizer_state(training, self.on_purpose)
+        return found
 
 
 def assist(group: Group | None, replayer: Replayer | None) -> None:
@@ -244,7 +289,7 @@ def _undo(index: ModelIndex, writes: CopyOnWrite, weights: WeightSnapshot, outco
 
 @contextlib.contextmanager
 def _isolated(index: ModelIndex, outcome: Outcome, compiled: bool) -> Iterator[None]:
-    """No warning, since the live step has given them, and no collective that DDP can do without."""
+    """Keep a replay from warning, since the live step has, and from any collective of DDP's."""
     thread, known = threading.get_ident(), {id(module) for module in index.modules}
 
     def see(module: nn.Module, args: tuple[Any, ...]) -> None:

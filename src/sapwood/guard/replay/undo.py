@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import signal
 import sys
-import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -105,27 +103,3 @@ class Others:
                 group.update(settings.get(id(group), {}))
             for accelerator, step, syncs in windows:
                 accelerator.step, accelerator.gradient_state.sync_gradients = step, syncs
-
-
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Make signals wait until the block has ended, so that a handler sees the live state. A second Ctrl-C does not."""
-    pending: list[int] = []
-
-    def hold(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in pending:
-            pending.remove(number)
-            raise KeyboardInterrupt
-        pending.append(number)
-
-    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
-    try:
-        for number in handlers:
-            signal.signal(number, hold)
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for waiting in pending:
-            signal.raise_signal(waiting)

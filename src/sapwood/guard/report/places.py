@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood._credentials import masked
 from sapwood.guard.blame.taint import Origin
 from sapwood.program.render.listing import file_and_line
 
@@ -44,8 +45,10 @@ def number(value: Any, digits: int = 5) -> str:
 
 
 def quote(file: str | None, line: int | None) -> tuple[str, ...]:
-    """A source line as the report shows it, if there is one."""
-    return (f"{file_and_line(file, line)}   {linecache.getline(file, line).strip()}".rstrip(),) if file and line else ()
+    """Give a source line as the report shows it, if there is one. Reports go into logs, so credentials are masked."""
+    if not (file and line):
+        return ()
+    return (f"{file_and_line(file, line)}   {masked(linecache.getline(file, line).strip())}".rstrip(),)
 
 
 def name_of_leaf(origin: Origin) -> str:

@@ -8,10 +8,12 @@ from sapwood.guard.finding import Finding
 from sapwood.guard.replay.lockstep import Abandoned
 from sapwood.guard.report import wording
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.record import Update
+from sapwood.guard.step.record import AppliedUpdate
 
 SNAPSHOT = "run with snapshot=True (--snapshot), which undoes such a step and names the operator"
 JOINING = "under DDP.join the ranks cannot ask each other, so this one only detects what another has made"
+NOT_MET = "the other ranks did not come to this point of the step, so this one has looked only at its own batch"
+GAVE_ZEROS = "other ranks may wait inside this optimizer's step, so it has run, with zeros for this rank's gradients"
 _EVERY_OP = "run with every_op=True (--every-op), which traces the live step"
 
 
@@ -20,7 +22,9 @@ def in_other_threads(finding: Finding) -> Finding:
     return replace(finding, reproduced=True, origin=origin, fix="run all of it once inside the step, in one thread")
 
 
-def in_weights(finding: Finding, damage: Sequence[Damage], updates: Sequence[Update], *, by_update: bool) -> Finding:
+def in_weights(
+    finding: Finding, damage: Sequence[Damage], updates: Sequence[AppliedUpdate], *, by_update: bool
+) -> Finding:
     """For weights that were overwritten, so that no replay can begin where the step did."""
     hit = [d.name if d.kind == "parameter" else d.name.rpartition(".")[0] for d in damage if d.in_weights]
     leaf = hit[0] if hit else None
@@ -29,6 +33,11 @@ def in_weights(finding: Finding, damage: Sequence[Damage], updates: Sequence[Upd
     doubt = ", unless other code wrote to it since the last step" * (by_update and not because)
     fix = f"go back to a checkpoint, and {SNAPSHOT}"
     return replace(finding, phase="optimizer", leaf=leaf, origin=f"{by} {leaf}{doubt}", because=because, fix=fix)
+
+
+def with_no_backward_pass(finding: Finding) -> Finding:
+    origin = "not watched: no backward pass was seen in this step, as when a CUDA graph's replay writes the gradients"
+    return replace(finding, origin=origin, fix="run this step without the graph, to have it explained")
 
 
 def only_compiled(finding: Finding) -> Finding:

@@ -18,7 +18,7 @@ from sapwood.guard.report.advice import Change
 from sapwood.guard.report.causes import Explanation, Facts, explain
 from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.record import Update
+from sapwood.guard.step.record import AppliedUpdate
 from sapwood.program.render.listing import file_and_line
 
 _NOUNS = {
@@ -65,7 +65,7 @@ def reached(damage: Sequence[Damage]) -> str:
 
 
 def with_origin(
-    finding: Finding, trace: Trace, call: OriginCall | None, ending: str, updates: Sequence[Update] = ()
+    finding: Finding, trace: Trace, call: OriginCall | None, ending: str, updates: Sequence[AppliedUpdate] = ()
 ) -> tuple[Finding, Explanation | None]:
     """`finding`, naming the origin from which the trace leads to `ending`, and the advice that is yet to be tried."""
     assert trace.link is not None
@@ -98,7 +98,7 @@ def at_site(site: Site) -> dict[str, Any]:
     return fields | {"origin": _name(site) + where, "source": source}
 
 
-def bad_setting(updates: Sequence[Update]) -> str | None:
+def bad_setting(updates: Sequence[AppliedUpdate]) -> str | None:
     bad = [item for update in updates for item in update.settings.items() if exact.is_non_finite_number(item[1])]
     if not bad:
         return None

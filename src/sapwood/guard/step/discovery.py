@@ -1,25 +1,21 @@
-"""What a step refers to besides its arguments: its closure, its globals and its frames' variables. It only reads."""
+"""What a step refers to besides its arguments: its closure and its globals. It only reads."""
 
 import contextlib
 import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from sapwood._observe.frames import variables_of
-from sapwood._observe.sites import is_torchs
 
 _MOST_ENTRIES = 1000
 """How far into a list or a dict names are looked for."""
 
 
 def surroundings(step: Callable[..., Any]) -> dict[str, Any]:
-    """Each of them by the name that the step knows it by."""
+    """Give each of them by the name that the step knows it by."""
     found: dict[str, Any] = {}
     if isinstance(step, functools.partial):
         found |= {f"args.{index}": value for index, value in enumerate(step.args)} | step.keywords
@@ -32,12 +28,12 @@ def surroundings(step: Callable[..., Any]) -> dict[str, Any]:
 
 
 def attributes(value: Any) -> Mapping[str, Any]:
-    """The attributes of an instance."""
+    """Give the attributes of an instance."""
     return {} if inspect.ismodule(value) or inspect.isclass(value) else getattr(value, "__dict__", {})
 
 
 def tensors_near(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
-    """`value` if it is a tensor, or else the tensors that it holds directly, with their names.
+    """Give `value` if it is a tensor, or else the tensors that it holds directly, with their names.
 
     An object with a `__getattr__`, as a batch of graphs is, has its attributes in private ones, up to `depth` deep.
     """
@@ -57,28 +53,10 @@ def tensors_near(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, T
 
 
 def scaler_among(near: Iterable[Any]) -> torch.amp.GradScaler | None:
-    """The one scaler that is among `near` or their attributes."""
+    """Find the one scaler that is among `near` or their attributes."""
     things = [thing for value in near for thing in (value, *attributes(value).values())]
     scalers = {thing for thing in things if isinstance(thing, torch.amp.GradScaler) and thing.is_enabled()}
     return scalers.pop() if len(scalers) == 1 else None
-
-
-def scalars_on_stack(frame: FrameType | None, top: FrameType | None) -> list[Tensor]:
-    """The single numbers in the variables of the frames from `frame` up to `top`. The loss is among them."""
-    found: dict[int, Tensor] = {}
-    while top is not None and frame is not None and frame is not top:
-        for value in () if is_torchs(frame.f_code) else variables_of(frame).values():
-            for item in itertools.islice(value.values(), _MOST_ENTRIES) if isinstance(value, dict) else (value,):
-                if is_scalar(item):
-                    found[id(item)] = item
-        frame = frame.f_back
-    return list(found.values())
-
-
-def is_scalar(value: object) -> bool:
-    if type(value) is not Tensor:
-        return False
-    return value.numel() == 1 and value.is_floating_point() and value.layout is torch.strided and not value.is_meta
 
 
 def _function(step: Callable[..., Any]) -> Callable[..., Any]:

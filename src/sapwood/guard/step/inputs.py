@@ -48,6 +48,17 @@ class Source(Protocol):
     def rerun(self) -> Rerun: ...
 
 
+class CachedSource:
+    """Asks a source once, since each answer copies the step's inputs."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def rerun(self) -> Rerun:
+        self._source = rerun = self._source.rerun()
+        return rerun
+
+
 class Inputs:
     """A step's arguments, safe from what the step does to them."""
 

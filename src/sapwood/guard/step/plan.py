@@ -1,97 +1,142 @@
 """How little a healthy step has to copy and read. The first steps are read whole, and show what the rest need."""
 
-import math
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from sapwood import _torch
 from sapwood._finite import exact
 from sapwood._loop.index import ModelIndex
-from sapwood.guard.step.snapshots import StartState
+from sapwood._loop.training import Training
+from sapwood.guard.step.snapshots import CopyBudget, StartState
 
-LARGE = 1e12
-"""Below this, no gradient or weight overflows the state of one of torch's optimizers, unless that is in float16."""
-
-_FIRST_UPDATES, _FIRST_CALLS = 2, 32
+_FIRST_UPDATES = 2
+"""The plan learns from this many updates. The first of them creates the optimizer's state, and so is not typical."""
+_FIRST_STEPS = 32
+"""It stops learning after this many steps, also if they only accumulate gradients or evaluate."""
 _THOROUGH_EVERY = 100
 _KEPT_BYTES = 32 << 20
-_UNDERSTOOD = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_WIDE = (torch.float32, torch.float64)
+"""How much of the parameters is copied while the plan learns. A codebook or a table of centroids fits into that."""
 
 
 class Plan:
-    """What is known of the steps on one `index`."""
+    """What is known of the steps on one set of layers and parameters. Only `index` holds any tensor."""
 
     def __init__(self, index: ModelIndex) -> None:
-        self.index = index
-        self.kept = _smallest(index.parameters)
-        """The parameters that the step may write by itself, as it does a moving codebook. They are like buffers."""
-        self.writes_after_update = False
-        self.runs_backward = False
-        self.reads_result = True
-        """Whether the last step's result was more than the numbers that had been read before its update."""
-        self.probed: dict[Optimizer, Tensor | None] = {}
-        """For each optimizer, the parameter that shows how its gradients are clipped. None if they are not."""
-        self.loss_at: tuple[Optimizer, int, int] | None = None
-        """At whose update the returned loss was among the step's single numbers, of how many, and where."""
+        self._index: ModelIndex | None = index
+        self._identities = index.identities
+        self._kept_ids = set(map(id, _smallest(index.parameters)))
+        self._written_ids: set[int] = set()
         self._masks: set[int] = set()
         self._unfilled: set[int] = set()
-        self._written: set[int] = set()
-        self._calls = self._updates = 0
+        self._steps = self._updates = 0
+        self._gradient: weakref.ref[Any] | None = None
+        self._has_gradient_hooks = False
+        self.budget = CopyBudget()
         self.is_learning = True
         self.is_thorough = True
-        """Whether this call reads all weights and optimizer state, in case other code has written to them."""
+        """Whether this step reads all weights and optimizer state, in case other code has written to them."""
+        self.writes_after_update = False
+        """Whether the step goes on to change the weights after its optimizer has, as clamping them does."""
+        self.reads_result = True
+        """Whether the last step's result was more than the numbers that had been read before its update."""
+        self.keeps_gradients = False
+        """Whether the gradients stay in the same memory from update to update."""
+
+    @property
+    def index(self) -> ModelIndex:
+        assert self._index is not None
+        return self._index
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self._index is not None
+
+    def fits(self, training: Training) -> bool:
+        """Tell whether this is still the plan for `training`. After `release`, this lists its tensors again."""
+        if self._index is not None:
+            return self._index.is_current()
+        self._index = training.index()
+        return self._index.identities == self._identities
+
+    def release(self) -> None:
+        """Let go of the tensors, and keep what has been learnt."""
+        self._index = None
+
+    def may_update_on_the_devices_thread(self) -> bool:
+        """Tell whether a parameter on an accelerator has a hook of the user's, as for an optimizer inside backward."""
+        if self.is_learning or self.is_thorough:
+            index = self.index
+            self._has_gradient_hooks = index.is_on_accelerator and any(
+                map(_torch.count_gradient_hooks, index.parameters)
+            )
+        return self._has_gradient_hooks
+
+    def kept(self) -> list[Tensor]:
+        """List the parameters that the step may write by itself, as it does a moving codebook."""
+        if not self._kept_ids:
+            return []
+        return [parameter for parameter in self.index.parameters if id(parameter) in self._kept_ids]
 
     def buffers(self) -> list[Tensor]:
-        """What is read at each step besides the gradients. Of a mask only the largest value is, which shows a NaN."""
-        buffers = self.index.buffers() + self.kept
-        if not (self._masks or self._unfilled):
-            return buffers
-        return [b.amax() if i in self._masks else b for i, b in enumerate(buffers) if i not in self._unfilled]
+        """List what is read at each step besides the gradients."""
+        found = []
+        for position, buffer in enumerate(self.index.buffers()):
+            if position in self._unfilled:
+                continue
+            if position in self._masks:
+                found.append(buffer.amax())  # which is finite for a mask, and shows a NaN
+            elif self.is_thorough or not self.budget.is_constant(buffer):
+                found.append(buffer)
+        return found + self.kept()
 
     def find_masks(self) -> None:
-        """After a healthy call, so that whatever the buffers hold is there on purpose."""
+        """Note the buffers that hold a NaN or Inf. After a healthy step, whatever they hold is there on purpose."""
         buffers = self.index.buffers()
-        plain = [type(b) is Tensor and b.layout is torch.strided and b.dtype.itemsize > 1 for b in buffers]
-        found = exact.find(buffers)
-        self._masks = {i for i, b in enumerate(buffers) if found[i].could_be_mask and plain[i] and not b.is_complex()}
-        self._unfilled = {i for i, kinds in enumerate(found) if kinds.nan}
+        self._masks, self._unfilled = set(), set()
+        for position, (buffer, kinds) in enumerate(zip(buffers, exact.find(buffers), strict=True)):
+            if kinds.nan:
+                self._unfilled.add(position)
+            elif kinds.could_be_mask and _has_a_maximum(buffer):
+                self._masks.add(position)
 
-    def learn(self, start: StartState, updated: bool) -> None:
-        """Take note of a healthy call."""
-        self._calls += 1
-        self.is_thorough = self._calls % _THOROUGH_EVERY == 0
+    def note_update(self, gradients: list[Tensor]) -> None:
+        """Learn from an update that is about to run."""
+        if gradients and type(gradients[-1]) is Tensor and gradients[-1].layout is torch.strided:
+            storage = gradients[-1].untyped_storage()
+            self.keeps_gradients |= self._gradient is not None and self._gradient() is storage
+            self._gradient = weakref.ref(storage)
+
+    def learn(self, start: StartState, written: list[Tensor], has_updated: bool) -> None:
+        """Learn from a healthy step. `written` are the trained parameters that it had changed before their update."""
+        self._steps += 1
+        self.is_thorough = self._steps % _THOROUGH_EVERY == 0
         if self.is_thorough:
             self._unfilled = set()
+        if not self.is_learning:
+            return
+        self._updates += has_updated
+        self.is_learning = self._updates < _FIRST_UPDATES and self._steps < _FIRST_STEPS
+        self._written_ids.update(map(id, written))
+        idle = [(parameter, saved) for parameter, saved in start.parameters if parameter.grad is None]
+        with _torch.unwatched():
+            for parameter, saved in idle:
+                if id(parameter) not in self._written_ids and not parameter.equal(saved):
+                    self._written_ids.add(id(parameter))
+        self._kept_ids = set(self._written_ids)
         if self.is_learning:
-            self._updates += updated
-            self.is_learning = self._updates < _FIRST_UPDATES and self._calls < _FIRST_CALLS
-            idle = [(p, saved) for p, saved in start.parameters if p.grad is None]
-            self._written |= {id(p) for p, saved in idle if id(p) not in self._written and not p.equal(saved)}
-            self.kept = [p for p, _ in idle if self.is_learning or id(p) in self._written]
+            self._kept_ids.update(id(parameter) for parameter, _ in idle)
 
 
-def cannot_fail(optimizer: Optimizer, parameters: list[Tensor]) -> bool:
-    """Whether an update of `parameters` is sure to be finite, given moderate gradients."""
-    if type(optimizer) not in _UNDERSTOOD:
-        return False
-    for parameter in parameters:
-        if parameter.dtype not in _WIDE:
-            return False
-    for group in optimizer.param_groups:
-        rate, eps = group["lr"], group.get("eps", 1.0)
-        first, second = group.get("betas") or (group["momentum"], group["dampening"])
-        for value in rate, first, second:
-            if isinstance(value, Tensor) and not value.is_cpu:
-                return False
-        moderate = abs(rate) <= 1e3 and 0 <= rate * group["weight_decay"] <= 1 and 1e-20 <= eps < math.inf
-        if not (moderate and 0 <= first < 1 and 0 <= second < 1):
-            return False
-    return True
+def _has_a_maximum(buffer: Tensor) -> bool:
+    is_dense = type(buffer) is Tensor and buffer.layout is torch.strided
+    return is_dense and buffer.dtype.itemsize > 1 and not buffer.is_complex()
 
 
 def _smallest(parameters: list[Tensor]) -> list[Tensor]:
+    """Pick the parameters that fit into `_KEPT_BYTES`: frozen ones first, and of each kind the smallest."""
     plain = [p for p in parameters if type(p) in (nn.Parameter, Tensor) and p.layout is torch.strided and not p.is_meta]
     kept, room = [], _KEPT_BYTES
     for parameter in sorted(plain, key=lambda p: (p.requires_grad, p.nbytes)):

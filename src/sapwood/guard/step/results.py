@@ -11,6 +11,7 @@ from sapwood.guard.step.damage import Damage
 from sapwood.tree.paths import dotted
 
 Items = list[tuple[str, Any]]
+Role = Literal["loss", "metric", "unclear"]
 
 
 class Results:
@@ -21,30 +22,36 @@ class Results:
         self.metrics: set[str] = set()
 
     def items(self, result: Any) -> Items:
-        """The leaves that are not ignored, by their dotted paths."""
+        """List the leaves that are not ignored, by their dotted paths."""
         if result is None:
             return []
-        items = [("", result)] if type(result) is Tensor else [(dotted(p), leaf) for p, leaf in tree.items(result)]
-        return [item for item in items if not self._is_ignored(item[0].split("."))] if self._ignore else items
+        if type(result) is Tensor:
+            items = [("", result)]
+        else:
+            items = [(dotted(path), leaf) for path, leaf in tree.items(result)]
+        if self._ignore:
+            return [item for item in items if not self._is_ignored(item[0].split("."))]
+        return items
 
-    def role(self, bad: Damage, items: Items, overflowed: bool) -> Literal["loss", "metric", "unclear"]:
-        """What a bad value is, in the result of a step that ran a backward pass."""
+    def role(self, bad: Damage, items: Items, overflowed: bool) -> Role:
+        """Say what a bad value is, in the result of a step that ran a backward pass."""
         name, loss = loss_among(items) or (None, None)
         if bad.name in self.metrics:
             return "metric"
-        if name == bad.name:  # during an overflow, a number outside the graph may be the gradients' norm
-            return "loss" if _in_graph(loss) or name == "loss" or (name == "" and not overflowed) else "unclear"
+        if name == bad.name:
+            is_alone = name == "" and not overflowed  # during an overflow, a lone number may be the gradients' norm
+            return "loss" if _in_graph(loss) or name == "loss" or is_alone else "unclear"
         if name != "loss" and is_named_loss(bad.name) and _is_number(dict(items)[bad.name]):
             return "unclear"
-        is_sure = name is not None and (is_named_loss(name) or _in_graph(loss) or overflowed)
-        return "metric" if is_sure else "unclear"
+        has_another_loss = name is not None and (is_named_loss(name) or _in_graph(loss) or overflowed)
+        return "metric" if has_another_loss else "unclear"
 
     def _is_ignored(self, parts: list[str]) -> bool:
         return any(len(p) <= len(parts) and all(map(fnmatch.fnmatchcase, parts, p)) for p in self._ignore)
 
 
 def loss_among(items: Items) -> tuple[str, Any] | None:
-    """The number that is named as a loss, or else is in the graph, or else comes first."""
+    """Find the number that is named as a loss, or else is in the graph, or else comes first."""
     numbers = [item for item in items if _is_number(item[1])]
     if len(numbers) < 2:
         return numbers[0] if numbers else None

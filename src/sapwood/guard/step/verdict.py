@@ -1,14 +1,26 @@
 """How a step ended. Ranks that run it together reach the same kind of verdict; the damage is each rank's own."""
 
+import enum
 from dataclasses import dataclass
 
 from sapwood.guard.step.damage import Damage
 
 
+class Survival(enum.Enum):
+    """Why a run goes on after a NaN or Inf, in the words of the finding."""
+
+    HANDLED = "The script has kept that out of the weights, and the run goes on."
+    LOSS_ALONE = "The gradients are finite, so the run goes on."
+    SCALER = "The scaler has left the update out, and the run goes on."
+    UNUSED = "No update has used them."
+    WEIGHTS_FINITE = "The weights are finite, so the run goes on."
+    WARNED = "Under on_fault='warn', the step does just what it would have done."
+
+
 @dataclass(frozen=True)
 class Healthy:
     accumulated: bool = False
-    """Whether the call left gradients that no update has used."""
+    """Whether the step left gradients that no update has used."""
     metrics: tuple[Damage, ...] = ()
     """Values in the result that are not finite, and are no loss."""
 
@@ -23,7 +35,7 @@ class Overflow:
 
 @dataclass(frozen=True)
 class Unclear:
-    """The result holds values that are not finite, and only a replay can tell whether they are the loss."""
+    """The result or a buffer holds values that are not finite, and only a replay can tell whether that is a fault."""
 
     damage: tuple[Damage, ...]
     overflowed: bool = False
@@ -39,7 +51,11 @@ class Fault:
     overflowed: bool = False
     """Whether it was a scaler that kept them."""
     in_weights: bool = False
+    is_fatal: bool = False
+    """Whether the run would be lost if it went on."""
     error: BaseException | None = None
+    survival: Survival | None = None
+    """Set if the fault is only to be explained, and nothing is to be undone."""
 
 
 Verdict = Healthy | Overflow | Unclear | Fault

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from sapwood import _torch, tree
 from sapwood._observe.calls import Call, Observer, tensors_in
-from sapwood._observe.sites import Locator, Models, plain
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import FrameKind, Locator, Models, frame_kind, plain
 from sapwood._state.names import plain_name
 from sapwood.program.inputs import named_inputs, parameter_names
 from sapwood.program.record import Operator, Phase, Record, Role, attribute
@@ -26,7 +27,7 @@ _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch
 class Recorder(Observer):
     """The observer that turns the calls of a `Watcher` into a program. `fn` lends its parameters' names to the inputs.
 
-    Autograd and optimizer hooks tell it what each gradient and state belongs to. They change no value, and they are
+    Autograd hooks tell it what each gradient belongs to. They change no value, and they are
     gone after `program` or `close`, or with the recorder.
     """
 
@@ -40,7 +41,7 @@ class Recorder(Observer):
         self._known: list[Held] = []
         self._hooked: set[Held] = set()
         self._hooks = contextlib.ExitStack()
-        self._hooks.enter_context(register_optimizer_step_post_hook(functools.partial(_label_state, self._tensors)))
+        self._optimizers: set[torch.optim.Optimizer] = set()
         self.close = weakref.finalize(self, self._hooks.close)
         with _torch.unwatched():
             self._label_weights()
@@ -53,6 +54,8 @@ class Recorder(Observer):
         if len(self.roots) != self._labelled_roots:
             self._label_weights()
         site = call.site
+        if site.phase == "optimizer":
+            self._optimizers.update(_stepping_optimizers())
         operator = Operator(
             str(call.operator), phase=cast(Phase, site.phase), module=site.path, file=site.file, line=site.line
         )
@@ -86,6 +89,8 @@ class Recorder(Observer):
         self.close()
         with _torch.unwatched():
             self._label_weights()  # again, for those that the run made or replaced
+            for optimizer in self._optimizers:
+                _label_state(self._tensors, optimizer)
             results = [self._tensors.read(_torch.local(t)) for t in tree.leaves(result) if isinstance(t, Tensor)]
         return Record((naming.block(list(self._traced.values()), self._known, results),), "trace")
 
@@ -161,7 +166,13 @@ def _label_stored(tensors: Tensors, owner: Held, leaf: Tensor) -> None:
         _keep(tensors, leaf.grad, Label("grad", "gradient", owner))
 
 
-def _label_state(tensors: Tensors, optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _stepping_optimizers() -> list[torch.optim.Optimizer]:
+    """List the optimizers whose `step` is on the stack."""
+    frames = [frame for frame, _ in traceback.walk_stack(None) if frame_kind(frame.f_code) is FrameKind.STEP]
+    return [variables_of(frame)["args"][0] for frame in frames]
+
+
+def _label_state(tensors: Tensors, optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, Tensor) and isinstance(state, dict):
             owner = tensors.read(_torch.local(parameter))

@@ -43,17 +43,11 @@ class TapeSource:
     tape: Tape
     training: Training
     error: BaseException | None = None
-    _rerun: Rerun | None = None
 
     def explains(self, error: BaseException) -> bool:
         """Take `error` as the end of the step. False if the tape has nothing to do with it."""
         self.error = error
         return self._failed_entry() is not None or bool(conditions_behind(error, self.tape))
-
-    def rerun(self) -> Rerun:
-        if self._rerun is None:
-            self._rerun = self._build()
-        return self._rerun
 
     def _failed_entry(self) -> Entry | None:
         """Give the call that raised the error, or the exception that the loop raised the error from."""
@@ -63,7 +57,7 @@ class TapeSource:
         causes = self.error, self.error.__cause__, self.error.__context__
         return entry if raised in map(id, causes) else None
 
-    def _build(self) -> Rerun:
+    def rerun(self) -> Rerun:
         failed = self._failed_entry()
         conditions: list[Condition] = []
         if self.error is not None and failed is None:
