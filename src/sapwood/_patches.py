@@ -20,6 +20,7 @@ class Patch:
         self._owner, self._name, self._wrap = owner, name, wrap
         self._original: Any = None
         self._stand_in: Any = None
+        self._is_class = isinstance(owner, type)
         self._is_inherited = False
 
     def apply(self) -> None:
@@ -28,7 +29,7 @@ class Patch:
             return
         if found is not self._original:
             self._original = found
-            self._is_inherited = isinstance(self._owner, type) and self._name not in vars(self._owner)
+            self._is_inherited = self._is_class and self._name not in vars(self._owner)
             self._stand_in = self._stand_in_for(found)
         setattr(self._owner, self._name, self._stand_in)
 
@@ -37,7 +38,7 @@ class Patch:
 
     def undo(self) -> None:
         """Put the original back, unless other code has wrapped our wrapper, which then has to stay and be idle."""
-        if not self.is_applied():
+        if self._current() is not self._stand_in:
             return
         if self._is_inherited:
             delattr(self._owner, self._name)
@@ -46,7 +47,7 @@ class Patch:
 
     def _current(self) -> Any:
         """Give the attribute as it is stored, so that a classmethod is not bound."""
-        if not isinstance(self._owner, type):
+        if not self._is_class:
             return getattr(self._owner, self._name)
         return next(vars(base)[self._name] for base in self._owner.__mro__ if self._name in vars(base))
 

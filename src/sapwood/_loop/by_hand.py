@@ -36,6 +36,10 @@ class WeightsByHand:
         self._written.update(map(_address, tensors))
         self._written.discard(0)
 
+    def was_written(self) -> bool:
+        """Tell whether a write to any of them was reported. The script may have deleted them since."""
+        return any(weight.address in self._written for weight in self._weights)
+
     def changed(self) -> list[Tensor]:
         changed = []
         for weight in self._weights:

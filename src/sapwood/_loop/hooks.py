@@ -42,22 +42,31 @@ Reader = Callable[[Tracker, Invocation], CallEvent | None]
 def install(kinds: Iterable[type], user: object) -> None:
     """Hook torch for these kinds of event, until `uninstall(user)`."""
     with _lock:
-        for kind in kinds:
-            for hook in _HOOKS.get(kind, ()):
-                users = _users.setdefault(hook, set())
-                users.add(user)
-                if len(users) == 1:
-                    hook.apply()
+        hooks = _needs[user] = _hooks_for(frozenset(kinds))
+        for hook in hooks - _needed_by_others(user):
+            hook.apply()
 
 
 def uninstall(user: object) -> None:
     """Take out the hooks that only `user` needs. It may be called again, and after an `install` that was cut short."""
     with _lock:
-        for hook, users in _users.items():
-            if user in users:
-                if len(users) == 1:
-                    hook.undo()
-                users.remove(user)
+        if user in _needs:
+            for hook in _needs[user] - _needed_by_others(user):
+                hook.undo()
+            del _needs[user]
+
+
+def _needed_by_others(user: object) -> frozenset["_Hook"]:
+    needed: frozenset[_Hook] = frozenset()
+    for other, hooks in _needs.items():
+        if other is not user:
+            needed |= hooks
+    return needed
+
+
+@functools.cache
+def _hooks_for(kinds: frozenset[type]) -> frozenset["_Hook"]:
+    return frozenset(hook for kind in kinds for hook in _HOOKS.get(kind, ()))
 
 
 # Calls that are wrapped
@@ -110,12 +119,10 @@ def _run(event: CallEvent) -> Any:
 
 
 def _is_unheard(tracker: Tracker, kind: type) -> bool:
-    """Tell whether the call is being traced or captured, and not run. A listener's work would become a part of it."""
-    if _torch.is_tracing():
-        return True
-    if not _torch.is_capturing():
+    """Tell whether the call is being traced, transformed or captured. A listener's work would become a part of that."""
+    if _torch.is_run_for_real():
         return False
-    if kind in (events.Backward, events.OptimizerStep):
+    if _torch.is_capturing() and kind in (events.Backward, events.OptimizerStep):
         tracker.begin(events.Capture())
     return True
 
@@ -147,10 +154,9 @@ def _is_redirected(module: nn.Module) -> bool:
 
 
 def _read_backward(tracker: Tracker, call: Invocation) -> events.Backward | None:
-    if _torch.is_in_transform():
-        return None
     engine = _torch.engine_call(call.args, call.kwargs, call.frame)
-    roots, inputs = list(tensors_in(engine.roots)), list(tensors_in(engine.inputs))
+    roots = [root for root in engine.roots if isinstance(root, Tensor)]  # the others are edges of the graph
+    inputs = list(tensors_in(engine.inputs)) if engine.inputs else []
     is_nested = tracker.phase is Phase.BACKWARD or _torch.running_node() is not None
     frees_graph = not engine.keeps_graph
     if is_nested:
@@ -329,5 +335,5 @@ _HOOKS: dict[type, tuple[_Hook, ...]] = {
     events.Closure: _OPTIMIZERS,
     events.Update: _OPTIMIZERS,
 }
-_users: dict[_Hook, set[object]] = {}
+_needs: dict[object, frozenset[_Hook]] = {}
 _lock = threading.RLock()

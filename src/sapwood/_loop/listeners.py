@@ -58,14 +58,14 @@ def listening(listener: Listener) -> Iterator[Tracker]:
         subscription.stop()
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """Keep a block from the listeners that there are now. One that begins to listen inside it hears as usual."""
-    outer = current.tracker
-    try:
-        current.tracker = None
-        yield
-    finally:
+class paused:
+    """Keeps a block from the listeners that there are now. One that begins to listen inside it hears as usual."""
+
+    def __enter__(self) -> None:
+        self._outer, current.tracker = current.tracker, None
+
+    def __exit__(self, *_: object) -> None:
+        outer = self._outer
         current.tracker = outer if outer is not None and outer.listeners else None
 
 

@@ -79,7 +79,8 @@ class Tracker:
         self.scaled_losses: list[Tensor] = []
         """What a scaler has been given since the last backward pass."""
         self._steps: list[_Stepping] = []
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
+        """Those that have been seen, and are alive."""
         self._by_hand: WeightsByHand | None = None
         self._writes: set[str] = set()
 
@@ -115,8 +116,8 @@ class Tracker:
     @_torch.uncompiled
     def end(self, event: Event, result: Any) -> None:
         self._leave(event)
-        if type(event) is Backward and event.trains and not self._optimizers:
-            self._remember_weights(event)
+        if type(event) is Backward and event.trains and self._looks_for_updates_by_hand():
+            self._by_hand = WeightsByHand(event)
         self._tell_after(event, result)
 
     @_torch.uncompiled
@@ -158,8 +159,8 @@ class Tracker:
         """Note that a step begins in `call.frame`. Return False if it is only a base class's part of a running one."""
         if self._steps:
             self._drop_failed_steps()
-        if any(step.optimizer is optimizer for step in self._steps):
-            return False
+            if any(step.optimizer is optimizer for step in self._steps):
+                return False
         self._note_optimizer(optimizer)
         outer = self._steps[-1].optimizer if self.phase is Phase.UPDATE else None
         step = _Stepping(optimizer, call.frame, outer, self.phase)
@@ -235,7 +236,9 @@ class Tracker:
             self.fail_step(self._steps[-1].frame, None)
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers.add(optimizer)
+        key, known = id(optimizer), self._optimizers
+        if key not in known:
+            known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None))
         self._by_hand = None
 
     # What the loop does by hand
@@ -258,7 +261,7 @@ class Tracker:
         if self._by_hand is None or self.phase is Phase.BACKWARD:
             return
         changed = self._by_hand.changed()
-        if changed:
+        if changed or self._by_hand.was_written():
             self._by_hand = None
             self.phase = Phase.FORWARD
             update = Update(None, changed)
@@ -270,9 +273,11 @@ class Tracker:
         self.find_update_by_hand()
         self._by_hand = None
 
-    def _remember_weights(self, event: Backward) -> None:
-        if any(listener.wants_updates_by_hand() for listener in self.listeners):
-            self._by_hand = WeightsByHand(event)
+    def _looks_for_updates_by_hand(self) -> bool:
+        for listener in self.listeners:
+            if listener.wants_updates_by_hand():
+                return not self._optimizers
+        return False
 
     # Telling the listeners
 

@@ -19,7 +19,7 @@ def accelerator() -> torch.device | None:
 
 def is_capturing() -> bool:
     """Tell whether a CUDA graph is being captured. A wait for the device is then an error, and no kernel runs."""
-    module = _accelerators_module()
+    module = accelerators_module()
     if not hasattr(module, "is_current_stream_capturing"):
         return False
     if hasattr(module, "is_initialized") and not module.is_initialized():  # asking sooner would initialise CUDA
@@ -28,7 +28,8 @@ def is_capturing() -> bool:
 
 
 @functools.cache
-def _accelerators_module() -> Any:
+def accelerators_module() -> Any:
+    """Give `torch.cuda` or its like, or None for a build that has only the CPU."""
     kind = torch._C._get_accelerator().type
     return None if kind == "cpu" else getattr(torch, kind, None)
 

@@ -10,6 +10,8 @@ from torch.autograd.graph import Node
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
+from sapwood._torch.devices import accelerators_module, is_capturing
+
 
 def is_faking() -> bool:
     """Whether operators run on fake tensors now, as they do while DTensor works out a sharding."""
@@ -25,11 +27,25 @@ def is_tracing() -> bool:
     return is_faking() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
-def _read_fx_flag() -> bool:
-    return bool(vars(_symbolic_trace)["_is_fx_tracing_flag"])
+def is_run_for_real() -> bool:
+    """Tell whether this thread's calls are simply run: not traced, not captured, and not inside `vmap` or its like."""
+    if _interpreter() is not None or _tracing_state() is not None or _is_fx_tracing():
+        return False
+    if _dispatch_modes() and is_tracing():
+        return False
+    return not (accelerators_module() and is_capturing())
 
 
-_is_fx_tracing = getattr(_symbolic_trace, "_get_is_fx_tracing", _read_fx_flag)  # torch 2.14 keeps it for each thread
+# The recorder asks at each call of a loop, so these are looked up once.
+_interpreter = torch._C._functorch.peek_interpreter_stack
+_tracing_state = torch._C._get_tracing_state
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+# Torch 2.14 keeps this flag for each thread. Before that it is a global.
+_is_fx_tracing = getattr(_symbolic_trace, "_get_is_fx_tracing", None) or functools.partial(
+    getattr, _symbolic_trace, "_is_fx_tracing_flag"
+)
 
 
 def unwatched() -> AbstractContextManager[Any]:

@@ -39,9 +39,10 @@ from sapwood.guard.step import damage
 from sapwood.guard.step.client import Client
 from sapwood.guard.step.damage import OnPurpose
 from sapwood.guard.step.inputs import Arguments, Caption, Inputs, Rerun, Source, Step
-from sapwood.guard.step.open import OpenStep, Subject, Survived
+from sapwood.guard.step.open import OpenStep, Survived
 from sapwood.guard.step.overflow import Overflows
 from sapwood.guard.step.plan import Plan
+from sapwood.guard.step.progress import Subject
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.results import Results
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Survival, Unclear

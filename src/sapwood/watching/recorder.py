@@ -125,7 +125,7 @@ class Recorder(TorchFunctionMode):
         """Tell whether the call is the loop's own, and is really being run."""
         if self._paused_for is not None or self._is_in_call or self._thread != threading.get_ident():
             return False
-        return not (_torch.is_in_transform() or _torch.is_tracing() or _torch.is_capturing())
+        return _torch.is_run_for_real()
 
     @_torch.uncompiled
     def _identify(self, function: Any, frame: FrameType) -> tuple[Any, Function]:

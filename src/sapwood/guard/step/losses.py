@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sapwood import _torch
+from sapwood.guard.step.results import Items
 
 _MOST = 256
 """More losses than this are added up, so that a loop which never updates does not collect them for ever."""
@@ -39,19 +40,23 @@ class Losses:
 
     def note_values(self, values: list[float]) -> None:
         """Take in what a reading of `unread` has given."""
-        if values:
-            self.largest = max(map(abs, values))
-            self._latest_value = values[-1]
+        self.largest = max(map(abs, values))
+        self._latest_value = values[-1]
 
     def drop(self) -> None:
         self.unread = []
 
-    def value_of(self, leaf: Any) -> Any:
-        """Give the number for a leaf of the result that is the latest loss, and any other leaf as it is.
+    def with_known_values(self, items: Items) -> Items:
+        """Put its number in the place of the latest loss, wherever a step's result holds that.
 
         That spares a second wait for the device in a step that returns its loss.
         """
-        if self._latest is None or self._latest_value is None or type(leaf) is not Tensor:
+        if self._latest_value is None:
+            return items
+        return [(name, self._value_of(leaf)) for name, leaf in items]
+
+    def _value_of(self, leaf: Any) -> Any:
+        if self._latest is None or type(leaf) is not Tensor:
             return leaf
         loss, version = self._latest
         if type(loss) is not Tensor or leaf.layout is not torch.strided or leaf.numel() != 1:

@@ -25,7 +25,8 @@ class Plan:
     """What is known of the steps on one set of layers and parameters. Only `index` holds any tensor."""
 
     def __init__(self, index: ModelIndex) -> None:
-        self._index: ModelIndex | None = index
+        self.index = index
+        self.holds_tensors = True
         self._identities = index.identities
         self._kept_ids = set(map(id, _smallest(index.parameters)))
         self._written_ids: set[int] = set()
@@ -45,25 +46,16 @@ class Plan:
         self.keeps_gradients = False
         """Whether the gradients stay in the same memory from update to update."""
 
-    @property
-    def index(self) -> ModelIndex:
-        assert self._index is not None
-        return self._index
-
-    @property
-    def holds_tensors(self) -> bool:
-        return self._index is not None
-
     def fits(self, training: Training) -> bool:
         """Tell whether this is still the plan for `training`. After `release`, this lists its tensors again."""
-        if self._index is not None:
-            return self._index.is_current()
-        self._index = training.index()
-        return self._index.identities == self._identities
+        if self.holds_tensors:
+            return self.index.is_current()
+        self.index, self.holds_tensors = training.index(), True
+        return self.index.identities == self._identities
 
     def release(self) -> None:
         """Let go of the tensors, and keep what has been learnt."""
-        self._index = None
+        self.index, self.holds_tensors = ModelIndex((), ()), False
 
     def may_update_on_the_devices_thread(self) -> bool:
         """Tell whether a parameter on an accelerator has a hook of the user's, as for an optimizer inside backward."""

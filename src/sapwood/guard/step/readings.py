@@ -6,7 +6,7 @@ add the same names to the reading, also those for which it has no tensor.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from sapwood._finite import exact
 from sapwood._finite.reading import Numbers, Reading
 from sapwood._ranks import Group
 from sapwood.guard.step.results import Items, loss_among
+
+_NUMBERS = (float, int, Tensor)
+"""What a learning rate can be read from. Another package's optimizer may have a function there, or nothing."""
 
 
 class Clipping(NamedTuple):
@@ -48,6 +51,8 @@ class UpdateRequest(NamedTuple):
     """Those that wait for another optimizer."""
     buffers: list[Tensor] | None
     """Given where a reading of their own, at the end of the step, would cost another wait or collective."""
+    is_certain: bool
+    """Whether the update cannot fail on moderate gradients."""
     expects_more: bool
     """Whether this rank will have more to read at the end of the step."""
     is_sharded: bool
@@ -80,15 +85,14 @@ def before_update(request: UpdateRequest, group: Group | None) -> UpdateNumbers:
     """Read the gradients, and all else that the history and the verdict need of an update."""
     optimizer, reading = request.optimizer, Reading()
     reading.add("gradients", request.gradients)
-    reading.add_values("losses", request.losses)
+    if request.losses or group:
+        reading.add_values("losses", request.losses)
     if request.other_gradients or group:
         reading.add("others", request.other_gradients)
     if request.clippings or group:
         reading.add_values("clipped", [clipping.norm for clipping in request.clippings])
-    rates = [
-        rate for settings in optimizer.param_groups if isinstance(rate := settings.get("lr"), Tensor | float | int)
-    ]
-    reading.add_values("rates", rates)
+    rates = [settings.get("lr") for settings in optimizer.param_groups]
+    reading.add_values("rates", [rate for rate in rates if isinstance(rate, _NUMBERS)])
     if request.scaler is not None:
         scale = _torch.scale_in(vars(request.scaler))
         found_inf = getattr(optimizer, "found_inf", None)
@@ -130,7 +134,7 @@ def _update_numbers(request: UpdateRequest, numbers: Numbers, ranks: int) -> Upd
         squares=own["gradients"],
         norm=norm,
         unclipped_norm=unclipped_norm,
-        own_losses=own["losses"],
+        own_losses=own.get("losses", []),
         loss=loss,
         rates=own["rates"],
         scale=scale,
@@ -188,27 +192,23 @@ def at_end(request: EndRequest, group: Group | None) -> EndNumbers:
     """Read what a step has left behind."""
     reading = Reading()
     loss_name, returned = loss_among(request.items) or (None, None)
+    if returned is not None or group:
+        reading.add_values("returned", [] if returned is None else [returned])
     others = [leaf for name, leaf in request.items if name != loss_name]
-    has_bad_number = any(map(exact.is_non_finite_number, others))
-    sizes = {
-        "result": [leaf for leaf in others if isinstance(leaf, Tensor)],
-        "gradients": request.gradients,
-        "buffers": request.buffers,
-        "weights": request.weights,
-        "state": request.state,
-    }
-    for name, tensors in sizes.items():
-        if tensors or group:
-            reading.add(name, tensors)
-    values: dict[str, Sequence[Any]] = {
-        "returned": [] if returned is None else [returned],
-        "numbers": [math.nan] if has_bad_number else [],
-        "losses": request.losses,
-        "scales": request.scales,
-    }
-    for name, numbers in values.items():
-        if numbers or group:
-            reading.add_values(name, numbers)
+    if others or group:
+        reading.add("result", [leaf for leaf in others if isinstance(leaf, Tensor)])
+        reading.add_values("numbers", [math.nan] if any(map(exact.is_non_finite_number, others)) else [])
+    if request.gradients or group:
+        reading.add("gradients", request.gradients)
+    if request.buffers or group:
+        reading.add("buffers", request.buffers)
+    if request.weights or request.state or group:
+        reading.add("weights", request.weights)
+        reading.add("state", request.state)
+    if request.losses or group:
+        reading.add_values("losses", request.losses)
+    if request.scales or group:
+        reading.add_values("scales", request.scales)
     if group is not None:
         reading.add_values("has trained", [request.has_trained])
     elif request.shared is not None:
