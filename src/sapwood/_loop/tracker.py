@@ -122,6 +122,8 @@ class Tracker:
 
     @_torch.uncompiled
     def fail(self, event: Event, error: BaseException | None) -> None:
+        if self.listeners:  # a signal's handler may have raised just as a `paused` block was to give the thread back
+            current.tracker = self
         if type(event) is Backward and self.phase is Phase.UPDATE:  # an optimizer has raised inside the pass
             self._drop_failed_steps()
         self._leave(event)
@@ -214,12 +216,12 @@ class Tracker:
             self.gradients_are_final(optimizer)
         assert step.update is not None
         self._tell_after(step.update, None)
-        self._steps.pop()
         self.phase = step.phase_before
         if self.phase is Phase.GRADIENTS:
             self.phase = Phase.FORWARD
         if step.event is not None:
             self._tell_after(step.event, None)
+        self._steps.pop()  # last, so that `fail_step` finds it if anything above raises
 
     def fail_step(self, frame: FrameType, error: BaseException | None) -> None:
         """Note that the step in `frame` ends with an exception."""

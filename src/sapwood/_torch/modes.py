@@ -81,7 +81,8 @@ def put_on_stack(mode: object) -> None:
         return torch._C._push_on_torch_function_stack(mode)
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    modes.insert(len(modes) - (bool(modes) and modes[-1] is default), mode)
+    if mode not in modes:
+        modes.insert(len(modes) - (modes[-1] is default), mode)
     for each in reversed(modes):
         torch._C._push_on_torch_function_stack(each)
 

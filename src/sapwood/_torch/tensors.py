@@ -1,5 +1,6 @@
 """A tensor's version, and what is behind a sharded, sparse or wrapped one."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ VALIDATIONS = ("__init__", "_validate_sample")
 def version(tensor: Tensor) -> int:
     """A number that grows with each declared in-place write."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_kept(tensor: Tensor) -> AbstractContextManager[None]:
+    """Make a block at whose end `tensor` has the version that it has now."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def coo_values(tensor: Tensor) -> Tensor:

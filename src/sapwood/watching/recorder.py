@@ -1,6 +1,5 @@
 """Puts on a tape each torch call that one thread makes outside any module."""
 
-import functools
 import gc
 import inspect
 import logging
@@ -8,8 +7,9 @@ import math
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,8 @@ _PART_OF_A_WEIGHT = {"data": "weight", "detach": "weight", "grad": "gradient"}
 _MOVES = ("to", "cuda", "pin_memory")
 _TESTS = ("isnan", "isinf", "isfinite")
 _MOST_FUNCTIONS = 4096
+_originals: dict[CodeType, Any] = {}
+"""By their code, the functions of torch's that the script has put a wrapper in the place of."""
 
 
 class Owner(Protocol):
@@ -55,7 +57,6 @@ class Recorder(TorchFunctionMode):
         self._paused_for: object = None
         """What it waits for. A count would go wrong for good when a signal's handler raises at the wrong moment."""
         self._is_in_call = False
-        self._is_on_stack = False
         self._tested: weakref.ref[Tensor] | None = None
         """The single number in the graph that the loop has last tested for NaN or Inf."""
         self._functions: dict[Any, Function] = {}
@@ -71,31 +72,23 @@ class Recorder(TorchFunctionMode):
 
     def start(self) -> None:
         self._thread = threading.get_ident()
-        self._go_on_stack()
+        _torch.put_on_stack(self)
 
     def stop(self) -> None:
         self._thread = None
-        self._leave_stack()
+        _torch.take_off_stack(self)
 
     def pause(self, reason: object) -> None:
         """Stop recording until `resume(reason)`. It must be recording now."""
         self._paused_for = reason
-        self._leave_stack()
+        _torch.take_off_stack(self)
 
     def resume(self, reason: object) -> None:
         """Go on if it was paused for this reason, and otherwise do nothing."""
         if reason is self._paused_for and reason is not None:
-            self._go_on_stack()
+            if self._thread is not None:
+                _torch.put_on_stack(self)
             self._paused_for = None
-
-    def _leave_stack(self) -> None:
-        if self._is_on_stack and _torch.take_off_stack(self):
-            self._is_on_stack = False
-
-    def _go_on_stack(self) -> None:
-        if self._thread is not None and not self._is_on_stack:
-            self._is_on_stack = True
-            _torch.put_on_stack(self)
 
     @_torch.passing_through
     def __torch_function__(
@@ -270,15 +263,24 @@ def _original_of(wrapper: Any, frame: FrameType) -> Any:
     """Find the function of torch's that `wrapper` stands in the place of. `frame` is the one that called the mode."""
     if frame.f_code is handle_torch_function.__code__ and frame.f_back is not None:
         code = frame.f_back.f_code
-        return (_function_with(code) if is_torchs(code) else None) or wrapper
+        if is_torchs(code) and code not in _originals:
+            _originals[code] = _function_with(code, wrapper)
+        return _originals.get(code) or wrapper
     for name, value in vars(Tensor).items():  # a method in C, which torch has looked up on the class
         if value is wrapper:
             return getattr(Tensor.__mro__[1], name, wrapper)
     return wrapper
 
 
-@functools.cache
-def _function_with(code: CodeType) -> Any:
-    """Find the one function that has this code. No name leads to it any more, so the collector is asked."""
-    functions = [each for each in gc.get_referrers(code) if inspect.isfunction(each) and each.__code__ is code]
-    return functions[0] if len(functions) == 1 else None
+def _function_with(code: CodeType, wrapper: Any) -> Any:
+    """Find the function that has this code. It has lost its name, but `wrapper` has called it, and so leads to it."""
+    seen, waiting = {id(wrapper)}, deque([wrapper])
+    while waiting:
+        thing = waiting.popleft()
+        if type(thing) is FunctionType and thing.__code__ is code:
+            return thing
+        for referent in gc.get_referents(thing):
+            if id(referent) not in seen:
+                seen.add(id(referent))
+                waiting.append(referent)
+    return None

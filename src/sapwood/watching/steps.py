@@ -318,6 +318,8 @@ class Steps(Listener):
         """Make a call of `backward` or `autograd.grad` as one entry. The engine's event says whether it trains."""
         self._safely(self._prepare_backward)
         self._entry = entry = self.recorder.begin(function, args, kwargs, frame, "call", draws=True)
+        if entry is not None:
+            entry.detects_anomaly = torch.is_anomaly_enabled()
         try:
             result = self.recorder.run(entry, function, args, kwargs, frame)
         finally:

@@ -284,6 +284,7 @@ def _undo(index: ModelIndex, writes: CopyOnWrite, weights: WeightSnapshot, outco
     outcome.written = {id(parameter) for parameter in weights.restore()}
     stored = [(p, dense_values(p.detach())) for p in index.parameters if not nn.parameter.is_lazy(p)]
     outcome.written |= {id(p) for p, values in stored if values is not None and values.untyped_storage() in changed}
+    writes.put_versions_back()
     writes.put_gradients_back()
 
 

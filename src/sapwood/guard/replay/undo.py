@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from sapwood import _torch
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._tensors import dense_values
 from sapwood.guard.step.snapshots import put_back
@@ -34,6 +35,7 @@ class CopyOnWrite(Observer):
         self._new: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in scratch)
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {id(p): (p, None) for p in own}
+        self._versions = contextlib.ExitStack()
 
     def before(self, call: Call) -> None:
         for tensor in tensors_in(call.args):
@@ -45,6 +47,8 @@ class CopyOnWrite(Observer):
                 key = storage, values.storage_offset(), values.shape, values.stride(), values.dtype
                 if key not in self._copies:
                     self._copies[key] = values.detach(), values.detach().clone()
+                if not written.is_inference():
+                    self._versions.enter_context(_torch.version_kept(written))
 
     def after(self, call: Call, result: Any) -> None:
         if not (call.schema.written or call.schema.is_view) or "batch_norm" in call.schema.name:
@@ -62,6 +66,10 @@ class CopyOnWrite(Observer):
                 changed.add(storage)
                 put_back(values, saved)
         return changed
+
+    def put_versions_back(self) -> None:
+        """Hide the writes from autograd too. The script may yet go back through a graph that has saved the tensors."""
+        self._versions.close()
 
     def put_gradients_back(self) -> None:
         for tensor, gradient in self._gradients.values():

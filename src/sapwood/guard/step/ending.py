@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sapwood import _torch
-from sapwood._loop.index import gradients_of, parameters_of
+from sapwood._loop.index import parameters_of
 from sapwood.guard.step import damage, judge
 from sapwood.guard.step.client import Client
 from sapwood.guard.step.damage import Damage, DamagedTensors
@@ -61,14 +61,12 @@ def request(
 
 
 def _unread_gradients(subject: Subject, progress: Progress, *, with_unowned: bool) -> list[Tensor]:
-    index, parameters = subject.plan.index, []
-    if index.unowned and with_unowned:
-        untouched = {id(mark.parameter) for mark in progress.old_gradients if mark.is_current()}
-        parameters = [parameter for parameter in index.unowned if id(parameter) not in untouched]
+    index = subject.plan.index
+    parameters = list(index.unowned) if with_unowned else []
     for optimizer in subject.training.optimizers:
         if id(optimizer) not in progress.read_optimizers:
             parameters += parameters_of(optimizer)
-    gradients = gradients_of(parameters) if parameters else []
+    gradients = progress.new_gradients(parameters) if parameters else []
     return gradients if progress.updates else gradients + index.unreduced_gradients()
 
 

@@ -117,8 +117,9 @@ class OpenStep:
         # On an accelerator, reading the weights after an update is a second wait in each step. Spoilt ones show in the
         # next gradients anyway, so it is worth it only where a copy of them may be taken for a good one.
         self._doubts_updates = not index.is_on_accelerator or self._options.rollback is not None
-        if index.unowned:
-            progress.old_gradients = [GradientMark(p, p.grad) for p in index.unowned if p.grad is not None]
+        if not progress.has_backward:
+            may_stand_idle = index.parameters if len(self.training.optimizers) > 1 else index.unowned
+            progress.old_gradients = [GradientMark(p, p.grad) for p in may_stand_idle if p.grad is not None]
         if self._options.snapshot or index.has_lbfgs:
             if progress.snapshot is None:
                 progress.first_gradients = [
@@ -244,7 +245,7 @@ class OpenStep:
                 gradients.append(gradient)
         others = []
         if len(own) > 1 and progress.is_unread and not self._stops_at_once:
-            others = [g for other in own if other is not optimizer for g in gradients_of(parameters_of(other))]
+            others = progress.new_gradients(p for other in own if other is not optimizer for p in parameters_of(other))
         clippings = []
         if progress.clippings:
             ids = set(map(id, with_gradients))
@@ -418,7 +419,7 @@ class OpenStep:
         if progress.is_unread:
             progress.is_unread = False
             progress.read_optimizers.update(map(id, self.training.optimizers))
-            gradients, losses = gradients_of(self.plan.index.parameters), progress.losses.unread
+            gradients, losses = progress.new_gradients(self.plan.index.parameters), progress.losses.unread
             found = {}
             if may_hold_non_finite(gradients + losses):
                 found = damage.in_gradients(self.training, gradients) | damage.in_losses(losses)
@@ -452,7 +453,7 @@ class OpenStep:
             return
         index = self.plan.index
         unowned = set(map(id, index.unowned)) if self.training.optimizers else set()
-        waiting = gradients_of(parameter for parameter in index.parameters if id(parameter) not in unowned)
+        waiting = self._progress.new_gradients(p for p in index.parameters if id(p) not in unowned)
         if not self._doubt.is_in_grad or not damage.in_gradients(self.training, waiting):
             self._survive(self._doubt.found, Survival.HANDLED)
         elif self._progress.updates:

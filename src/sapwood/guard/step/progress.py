@@ -1,10 +1,12 @@
 """How far an open step has come. `OpenStep` alone writes it, and the functions that end the step read it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
+from sapwood._loop.index import gradients_of
 from sapwood._loop.training import Training
 from sapwood.guard.step.damage import DamagedTensors, OnPurpose
 from sapwood.guard.step.gradients import GradientMark
@@ -32,7 +34,7 @@ class Progress:
     first_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """With a snapshot, those that the step began with."""
     old_gradients: list[GradientMark] = field(default_factory=list)
-    """Those that the step began with, of the parameters that no optimizer has."""
+    """Those that the step began with, of the parameters that it may leave alone: a teacher's, or another trial's."""
 
     has_backward: bool = False
     is_unread: bool = False
@@ -61,3 +63,8 @@ class Progress:
     """Whether an update with finite gradients has been left out."""
     has_warned: bool = False
     """Whether a fault of this step has been explained under `on_fault="warn"`."""
+
+    def new_gradients(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Give the gradients of `parameters`, without those that an earlier step has left and this one not touched."""
+        untouched = {id(mark.parameter) for mark in self.old_gradients if mark.is_current()}
+        return gradients_of(parameter for parameter in parameters if id(parameter) not in untouched)

@@ -44,6 +44,7 @@ class Entry:
     module: Callable[[], Any] = nothing
     """Gives the module whose `forward` made the call, while that lives."""
     random: RandomState | None = None
+    detects_anomaly: bool = False
     is_old: bool = False
     is_opaque: bool = False
     """Whether it stands for many calls that were not recorded, as the call of a module does."""

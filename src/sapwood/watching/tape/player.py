@@ -98,6 +98,9 @@ def refuse(*batch: Any, **inputs: Any) -> None:
 
 
 def _play(entry: Entry, values: dict[Slot, Any]) -> None:
+    # A replay begins with no gradients, so it leaves out what the loop did to those of the step before.
+    if any(slot.role == "gradient" and slot not in values for slot in entry.inputs):
+        return
     if entry.random is not None:
         with _torch.unwatched():
             _random.restore(entry.random)
@@ -117,6 +120,8 @@ def _as_recorded(entry: Entry, values: dict[Slot, Any]) -> Iterator[None]:
             stack.enter_context(torch.autocast(device, enabled=False))
         for device, dtype in entry.autocast:
             stack.enter_context(torch.autocast(device, dtype))
+        if entry.detects_anomaly:
+            stack.enter_context(torch.autograd.set_detect_anomaly(True))
         if entry.unreturned:
             stack.enter_context(_Catcher(entry.unreturned, values))
         yield
