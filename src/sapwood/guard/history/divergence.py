@@ -151,7 +151,9 @@ def _is_decisive(growth: Growth, finding: Finding) -> bool:
     if finding.phase == "state":  # a carried value that grows makes the loss grow too, whatever the weights do
         return False
     lasted = sum(step.outcome != "failed" for step in growth.steps) > 1
-    return growth.factor >= _DIVERGED[growth.what] and (not finding.rows or (lasted and growth.factor >= _BEYOND_DOUBT))
+    if finding.rows or finding.indices:
+        return lasted and growth.factor >= _BEYOND_DOUBT
+    return growth.factor >= _DIVERGED[growth.what]
 
 
 def as_diverged(finding: Finding, since: int) -> Finding:
@@ -159,7 +161,7 @@ def as_diverged(finding: Finding, since: int) -> Finding:
     headline = re.sub(r"(?<=he weights are )(intact|updated, and finite)", "finite but have diverged", finding.headline)
     weights = "start again" if since < FEWEST else f"go back to weights from well before step {since}"
     fix = f"skipping will not help: {weights}, with a lower learning rate or a longer warm-up"
-    if finding.rows:  # they are only the first on which these weights overflow
+    if finding.rows or finding.indices:  # they are only the first on which these weights overflow
         finding = dataclasses.replace(finding, rows=None, indices=None, samples=())
     return dataclasses.replace(finding, headline=headline, fix=fix, diverged_since=since)
 

@@ -1,5 +1,6 @@
 """A step's arguments seen as rows, one for each sample."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -28,14 +29,21 @@ _ID = re.compile(r"(.*[._])?(ids?|idx|index|indices|indexes|uids?|keys?)", re.IG
 class Batch:
     """The arguments as `size` rows: of lists, and of arrays along their first dimension, or second after time."""
 
-    def __init__(self, arguments: Arguments, size: int, time: Collection[int | None] = ()) -> None:
-        self.arguments, self.size, self._time = arguments, size, time
-        self._columns = _columns(arguments)
+    def __init__(
+        self, arguments: Arguments, size: int, time: Collection[int | None] = (), seen: Collection[int] = ()
+    ) -> None:
+        self.arguments, self.size, self._time, self._seen = arguments, size, time, seen
+        self._columns = _columns(arguments, seen)
 
     @classmethod
-    def readings(cls, arguments: Arguments, layouts: Layouts) -> list["Batch"]:
-        """The ways to read `arguments` as rows, first the size that the most of its parts agree on."""
-        columns = [column for _, column in _columns(arguments) if not _is_one_sample(column, layouts)]
+    def readings(cls, arguments: Arguments, layouts: Layouts, drawn: int | None = None) -> list["Batch"]:
+        """List the ways to read `arguments` as rows.
+
+        The number of samples that a loader has `drawn` comes first, and then the size that the most parts agree on.
+        """
+        seen = layouts.sizes if drawn is None else {drawn}
+        columns = [column for _, column in _columns(arguments, seen) if not _is_one_sample(column, layouts)]
+        columns = [column for column in columns if not _is_lone_vector(column, columns, seen)]
         sequences = layouts.sequences
         time, sizes = {length for length, _ in sequences}, {size for _, size in sequences}
         votes: Counter[int] = Counter()
@@ -50,7 +58,9 @@ class Batch:
                     votes[column.shape[1]] += 2
         is_ambiguous = all(getattr(column, "shape", ())[:2] == (len(column),) * 2 for column in columns)
         steps = time - (set() if is_ambiguous else sizes)
-        return [cls(arguments, size, time) for size, _ in votes.most_common() if size not in steps]
+        ranked = [size for size, _ in votes.most_common() if size not in steps]
+        ranked.sort(key=lambda size: size != drawn)
+        return [cls(arguments, size, time, seen) for size in ranked]
 
     def take(self, rows: Sequence[int]) -> Arguments:
         def part(column: Any) -> Any:
@@ -84,13 +94,13 @@ class Batch:
         return []
 
     def describe(
-        self, rows: Sequence[int], caption: Caption | None, indices: list[int] | None, *, micro_batch: bool = False
+        self, rows: Sequence[int], caption: Caption | None, indices: dict[int, str], *, micro_batch: bool = False
     ) -> list[str]:
         """A line for each of the first rows, with the ids and text that the batch has for it."""
         details = {}
         for row in rows[:_SHOWN]:
             names = {re.sub(r"^\d+\.", "", text): None for text in self._names(row)}
-            known = [f"dataset index {indices[row]}"] if indices else []
+            known = [indices[row]] if row in indices else []
             details[row] = [*known, *names, *filter(None, [caption and caption(self.arguments, row)])]
         arrays = {leaf_name(p, self.arguments): self._axis(c) for p, c in self._columns if _is_array(c)}
         taken = [f"argument {name}" if name.isdigit() else name for name, axis in arrays.items() if axis is not None]
@@ -126,7 +136,7 @@ class Batch:
                     yield f"index={value}"
 
     def _axis(self, value: Any) -> int | None:
-        if _is_column(value) and len(value) == self.size:
+        if _is_column(value, self._seen) and len(value) == self.size:
             return 0
         is_timed = _is_array(value) and value.ndim > 1 and len(value) in self._time
         if (is_timed or _may_be_time_first(value)) and value.shape[1] == self.size:
@@ -147,15 +157,12 @@ def micro_batches(rerun: Rerun, layouts: Layouts) -> list[Arguments]:
     for key, value in named:
         if type(value) not in (list, tuple) or len(value) < 2:
             continue
-        arrays = [leaf for leaf in tree.leaves(value) if _is_array(leaf)]
-        has_rows = bool(arrays) and all(array.ndim > 1 and not _is_one_sample(array, layouts) for array in arrays)
-        is_sure = key == rerun.micro_batches or (has_rows and len(value) == layouts.backward_passes)
-        forms = {
-            tuple((path, getattr(leaf, "ndim", None)) for path, leaf in tree.items(entry) if _is_array(leaf))
-            for entry in value
-        }
-        is_likely = len(forms) == 1 and forms != {()} and (len(value) > 2 or not _is_array(value[0]))
-        if is_sure or (is_likely and not _is_column(value)):
+        is_sure = key == rerun.micro_batches or _had_a_pass_each(value, layouts)
+        # A tape knows its micro-batches. A step function may have added their losses up, or raised in one of them.
+        is_likely = (
+            not rerun.fixed_shapes and _are_alike_records(value) and (len(value) > 2 or not layouts.backward_passes)
+        )
+        if is_sure or (is_likely and not _is_column(value, layouts.sizes)):
             lists = [(_MicroBatches if is_sure else type(value))([entry] * len(value)) for entry in value]
             if isinstance(key, str):
                 return [(args, kwargs | {key: each}) for each in lists]
@@ -163,14 +170,61 @@ def micro_batches(rerun: Rerun, layouts: Layouts) -> list[Arguments]:
     return []
 
 
-def _columns(arguments: Arguments) -> list[tuple[Path, Any]]:
+def _had_a_pass_each(entries: Sequence[Any], layouts: Layouts) -> bool:
+    """Tell whether these are batches of one form, for which the step made as many backward passes."""
+    arrays = [leaf for leaf in tree.leaves(entries) if _is_array(leaf)]
+    if len(entries) != layouts.backward_passes or len(set(map(_form_of, entries))) > 1:
+        return False
+    return any(array.ndim > 1 and not _is_one_sample(array, layouts) for array in arrays)
+
+
+def _are_alike_records(entries: Sequence[Any]) -> bool:
+    """Tell whether these are containers of arrays, all of one form. Bare arrays may be the fields of one batch."""
+    forms = set(map(_form_of, entries))
+    return len(forms) == 1 and forms != {()} and not _is_array(entries[0])
+
+
+def _form_of(entry: Any) -> tuple[Any, ...]:
+    return tuple((path, leaf.ndim, leaf.dtype) for path, leaf in tree.items(entry) if _is_array(leaf))
+
+
+def _columns(arguments: Arguments, seen: Collection[int]) -> list[tuple[Path, Any]]:
+    """List the parts that have rows. `seen` are the numbers of rows that a loader gave or a module took."""
     args, kwargs = arguments
-    columns, spec = flatten((dict(enumerate(args)), kwargs), is_leaf=_is_column, sort=False)
-    return [(path, column) for path, column in zip(spec.paths(), columns, strict=True) if _is_column(column)]
+    is_column = functools.partial(_is_column, seen=seen)
+    columns, spec = flatten((dict(enumerate(args)), kwargs), is_leaf=is_column, sort=False)
+    return [(path, column) for path, column in zip(spec.paths(), columns, strict=True) if is_column(column)]
 
 
-def _is_column(value: Any) -> bool:
-    return _is_array(value) or _is_plain_list(value) or _is_list_of_samples(value)
+def _is_column(value: Any, seen: Collection[int] = ()) -> bool:
+    if _is_array(value) or _is_plain_list(value):
+        return True
+    return _is_list_of_samples(value) and not _are_fields(value, seen)
+
+
+def _are_fields(entries: Sequence[Any], seen: Collection[int]) -> bool:
+    """Tell whether a list's entries are the fields of one batch, as in `(users, items, others, ratings)`."""
+    if len(set(map(_form_of, entries))) > 1:
+        return True
+    lengths = {len(leaf) for leaf in tree.leaves(entries) if _is_array(leaf)}
+    if len(lengths) > 1 or not _is_array(entries[0]):
+        return False
+    return len(entries) not in seen and lengths <= set(seen)
+
+
+def _is_lone_vector(column: Any, columns: Sequence[Any], seen: Collection[int]) -> bool:
+    """Tell whether nothing says that this vector of real numbers counts samples. It may be a camera's position."""
+    if not _is_array(column) or column.ndim != 1 or _is_integral(column) or len(column) in seen:
+        return False
+    others = [other for other in columns if other is not column]
+    lengths = {len(other) for other in others} | {other.shape[1] for other in others if _may_be_time_first(other)}
+    return any(map(_is_array, others)) and len(column) not in lengths
+
+
+def _is_integral(array: Any) -> bool:
+    if isinstance(array, Tensor):
+        return not (array.is_floating_point() or array.is_complex())
+    return array.dtype.kind not in "fc"
 
 
 def _is_array(value: Any) -> bool:

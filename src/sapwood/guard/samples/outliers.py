@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.samples.batch import Batch
 from sapwood.guard.samples.bisect import BUDGET, GiveUp
-from sapwood.guard.samples.search import Samples, Scope
+from sapwood.guard.samples.scope import Samples, Scope
 from sapwood.guard.step.inputs import Arguments, Rerun
 
 _FIRST_PARTS, _PARTS = 8, 4
@@ -31,11 +31,13 @@ class OutlierSearch:
     def run(self) -> Samples:
         if not self.rerun.has_rows:
             return Samples()
+        for draw in self.rerun.draws:  # the update is left out, so this is not the run that it would have been
+            draw.may_fetch = True
         scope = Scope.of(self.rerun)
         try:
             if parts := scope.micro_batches(self.layouts):
                 scope = max(parts, key=lambda part: self._value(part.arguments))
-            readings = Batch.readings(scope.arguments, self.layouts)
+            readings = [each for each in scope.readings(self.layouts) if scope.counts_samples(each, self.layouts)]
             return scope.samples(readings[0], self._search(readings[0])) if readings else scope.no_samples()
         except GiveUp as reason:
             return scope.no_samples(str(reason))

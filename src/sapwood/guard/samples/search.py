@@ -11,52 +11,20 @@ from sapwood.guard.blame.taint import Rows
 from sapwood.guard.blame.trace import Trace, find_origin
 from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.guard.samples.batch import Batch, micro_batches
+from sapwood.guard.samples.batch import Batch
 from sapwood.guard.samples.bisect import BUDGET, Search
+from sapwood.guard.samples.collated import Collated
+from sapwood.guard.samples.scope import Samples, Scope
+from sapwood.guard.samples.written import written_rows
 from sapwood.guard.step.damage import Damage
-from sapwood.guard.step.inputs import Arguments, Inputs, Rerun
+from sapwood.guard.step.inputs import Arguments, Inputs
+
+__all__ = ["Narrowed", "SampleSearch", "Samples", "narrowed"]
 
 _READINGS = 2
 """How many ways of reading the arguments as rows are tried."""
 _PARTS = (2, 8, 32)
 """Into how many parts a batch is cut, in turn, when its replay does not fit in memory."""
-
-
-class Samples(NamedTuple):
-    rows: list[int] | None = None
-    indices: list[int] | None = None
-    lines: tuple[str, ...] = ()
-    stand_out: bool = False
-    """Whether these are some of the rows, and not all."""
-
-
-class Scope(NamedTuple):
-    """The arguments in which samples are looked for: the step's, or those of the micro-batch that has this `name`."""
-
-    rerun: Rerun
-    arguments: Arguments
-    indices: Sequence[list[int]]
-    name: str = ""
-
-    @classmethod
-    def of(cls, rerun: Rerun) -> "Scope":
-        return cls(rerun, rerun.inputs.kept(), rerun.indices)
-
-    def micro_batches(self, layouts: Layouts) -> list["Scope"]:
-        parts = micro_batches(self.rerun, layouts)
-        indices = [[each] for each in self.indices] if len(self.indices) == len(parts) else [self.indices] * len(parts)
-        names = [f"micro-batch {position} of {len(parts)}" for position in range(len(parts))]
-        return [Scope(self.rerun, *each) for each in zip(parts, indices, names, strict=True) if len(parts) <= BUDGET]
-
-    def samples(self, batch: Batch, rows: list[int], note: str | None = None) -> Samples:
-        known = self.indices[0] if len(self.indices) == 1 and len(self.indices[0]) == batch.size else None
-        first, *rest = batch.describe(rows, self.rerun.caption, known, micro_batch=bool(self.name))
-        lines = f"{self.name}, {first}" if self.name else first, *rest, *filter(None, [note])
-        known = known or batch.indices()
-        return Samples(rows, known and [known[row] for row in rows], lines, len(rows) < batch.size)
-
-    def no_samples(self, note: str | None = None) -> Samples:
-        return Samples(lines=tuple(filter(None, (self.name, note))))
 
 
 @dataclass(frozen=True)
@@ -73,15 +41,20 @@ class SampleSearch:
     replays: bool
     rivals: bool
 
-    def run(self) -> Samples:
+    def run(self, *, may_fetch: bool = True) -> Samples:
+        """Search. Unless it `may_fetch`, none of a dataset's own code runs."""
         if not self.replayer.rerun.has_rows:
             return Samples()
+        for draw in self.replayer.rerun.draws:
+            draw.may_fetch = may_fetch
         scope = Scope.of(self.replayer.rerun)
         parts = scope.micro_batches(self.trace.outcome.layouts) if self.replays else []
         guilty = [position for position, part in enumerate(parts) if self.fails(part.arguments, exactly=True)]
         if 1 < len(guilty) < len(parts):
             return Samples(lines=(f"micro-batches {listed(guilty, 8)} of {len(parts)}",))
-        return self._within(parts[guilty[0]] if len(guilty) == 1 else scope)
+        if len(guilty) == 1:
+            scope = parts[guilty[0]]
+        return self._among_drawn(scope) or self._within(scope)
 
     def fails(self, part: Arguments, exactly: bool) -> bool | None:
         """Whether the step fails on `part`: in any like way, or `exactly` as it did. None if it cannot run on it."""
@@ -97,12 +70,28 @@ class SampleSearch:
         # In a list of samples, an input's path changes with its place.
         return (trace.origin.phase, trace.origin.site) == (origin.phase, origin.site)
 
+    def _among_drawn(self, scope: Scope) -> Samples | None:
+        """Search among the loader's own samples, where a `collate_fn` has laid them out in some way of its own."""
+        if scope.draw is None or not self.replays or self.replayer.group is not None:
+            return None
+        collated = Collated.of(scope.arguments, scope.draw)
+        if collated is None:
+            return None
+
+        def fails_on(positions: list[int], exactly: bool) -> bool | None:
+            arguments = collated.take(positions)
+            return None if arguments is None else self.fails(arguments, exactly)
+
+        found = Search(len(scope.draw.indices), fails_on, fixed=True).run()
+        return scope.drawn_samples(found.rows, self.trace.outcome.layouts) if found.rows else None
+
     def _within(self, scope: Scope) -> Samples:
         origin, layouts, pointed = self.trace.origin, self.trace.outcome.layouts, self._pointed()
         leaf = origin.leaf if origin is not None and origin.phase == "input" else None
         # A rank that cut its batch would have one like no other's.
         is_fixed = scope.rerun.fixed_shapes or self.replayer.group is not None
-        budget, first, readings = BUDGET, None, Batch.readings(scope.arguments, layouts)[:_READINGS]
+        readings = [batch for batch in scope.readings(layouts) if scope.counts_samples(batch, layouts)][:_READINGS]
+        budget, first = BUDGET, None
         for batch in readings:
             suspects = None
             if leaf is not None and origin is not None:
@@ -120,6 +109,9 @@ class SampleSearch:
             budget, first = budget - search.spent, first or found
             if not found.everywhere:  # else the guilty sample may lie in a part that was left whole
                 break
+        may_be_written = first is not None and first.everywhere and self._is_born_in_the_loop()
+        if may_be_written and (written := written_rows(self.replayer, readings[0])):
+            return scope.samples(readings[0], written, "the step itself wrote the value there; it was not in the data")
         is_elsewhere = first.everywhere if first else leaf is None and self.replays and not layouts.samples
         # Another first dimension counts something else, such as matrices or positions.
         sizes = layouts.sizes | {batch.size for batch in readings}
@@ -130,6 +122,12 @@ class SampleSearch:
                 f"not among the arguments, since {why}; at the origin, the bad values lie in {rows}"
             )
         return scope.no_samples(first and first.note)
+
+    def _is_born_in_the_loop(self) -> bool:
+        origin = self.trace.origin
+        return (
+            origin is not None and origin.phase == "forward" and origin.site is not None and origin.site.module is None
+        )
 
     def _fails_on(self, batch: Batch, rows: list[int], exactly: bool) -> bool | None:
         return self.fails(batch.take(rows), exactly)

@@ -8,8 +8,9 @@ from types import FrameType
 from typing import Any
 
 from sapwood import _torch, tree
+from sapwood.guard.samples.draws import Draw
 from sapwood.guard.step.discovery import tensors_near
-from sapwood.guard.step.inputs import Caption
+from sapwood.guard.step.inputs import Arguments, Caption
 from sapwood.program.inputs import parameter_names
 from sapwood.tree.paths import Path, dotted
 from sapwood.watching.tape.arguments import Whole
@@ -27,8 +28,8 @@ class NamedInputs:
     values: dict[str, Any] = field(default_factory=dict)
     paths: dict[Slot, Path] = field(default_factory=dict)
     """They lead from `values` to each slot's value."""
-    indices: list[list[int]] = field(default_factory=list)
-    """For each micro-batch, the dataset's index of each row."""
+    draws: list[Draw] = field(default_factory=list)
+    """For each micro-batch, what its loader drew."""
     caption: Caption | None = None
 
     def put(self, slot: Slot, value: Any, name: str | None, within: Path = ()) -> None:
@@ -65,12 +66,16 @@ def named(inputs: dict[Slot, Any], entries: Sequence[Entry], frames: Iterable[Fr
         if isinstance(passed, Whole) and any(tensors_near(name, passed.slot.first_value())):
             result.values.setdefault(name, passed.slot.first_value())
 
-    indices = [batch.indices() for batch in batches]
+    draws = [draw for batch in batches if (draw := _draw_of(batch, inputs)) is not None]
     if not are_in_turn:
         result.caption = _caption(in_order, result.paths)
-    elif all(indices):
-        result.indices = indices
+    elif len(draws) == len(batches):
+        result.draws = draws
     return result
+
+
+def _draw_of(batch: Loaded, inputs: Iterable[Slot]) -> Draw | None:
+    return batch.draw(fields=len({slot.rows.position for slot in inputs if slot.rows and slot.rows.batch is batch}))
 
 
 def _are_in_turn(batches: Sequence[Loaded], entries: Sequence[Entry]) -> bool:
@@ -147,13 +152,18 @@ def _name_in_batch(slot: Slot) -> str | None:
 
 def _caption(slots: list[Slot], paths: dict[Slot, Path]) -> Caption:
     """Name a row by its index in each dataset, since any may be the guilty one (`test_two_loaders_side_by_side`)."""
-    datasets: dict[int, tuple[str, list[int]]] = {}
+    datasets: dict[int, tuple[str, Draw | None]] = {}
     for slot in slots:
         if slot.rows is not None and id(slot.rows.batch) not in datasets:
-            datasets[id(slot.rows.batch)] = dotted(paths[slot]), slot.rows.batch.indices()
+            datasets[id(slot.rows.batch)] = dotted(paths[slot]), _draw_of(slot.rows.batch, slots)
 
-    def caption(_: object, row: int) -> str | None:
-        known = [f"{indices[row]} for {name}" for name, indices in sorted(datasets.values()) if row < len(indices)]
+    def caption(arguments: Arguments, row: int) -> str | None:
+        known = []
+        for name, draw in sorted(datasets.values(), key=lambda pair: pair[0]):
+            if draw is None or row >= len(draw.indices):
+                continue
+            if (index := draw.index_of(row, len(draw.indices), tree.leaves(arguments))) is not None:
+                known.append(f"{index} for {name}")
         return f"dataset index {', '.join(known)}" if known else None
 
     return caption

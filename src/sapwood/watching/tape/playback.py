@@ -19,6 +19,7 @@ from sapwood.watching.tape.slicing import Slice
 from sapwood.watching.tape.slots import Slot
 from sapwood.watching.tape.start import LONG, step_in
 from sapwood.watching.tape.tape import Tape
+from sapwood.watching.tape.texts import text_caption
 
 _MOST_PARTS = 8
 """A step with more inputs than this, and a selection, has taken its batch from a buffer that was filled in pieces."""
@@ -72,7 +73,14 @@ class TapeSource:
         entries = step.kept.entries
         state = {slot: slot.ref() for slot in step.kept.inputs if id(slot.ref()) in state_ids}
         values = {slot: value for slot, value in step.kept.inputs.items() if slot not in state and value is not None}
-        inputs = named(values, entries, _frames(self.error))
+        for slot in step.kept.cuts:
+            if slot.base.is_written:  # the write, which is not replayed, may have moved its rows
+                slot.rows = None
+        frames = _frames(self.error)
+        inputs = named(values, entries, frames)
+        latest = self.tape.fields.latest
+        if latest is not None and not any(slot.rows for slot in values) and (draw := latest.draw(fields=0)):
+            inputs.draws = [draw]
         lone = _lone_batch(inputs.values)
         arguments: Arguments = (), inputs.values
         if lone is not None:
@@ -82,7 +90,7 @@ class TapeSource:
         if step.can_run and step.lost_passes and self.error is None:
             remainder = Remainder(_backward_passes(entries)[-1], index.parameters)
         has_micro_batches = MICRO_BATCHES in inputs.values
-        caption = inputs.caption
+        caption = inputs.caption or text_caption(frames)
         missing_passes = step.lost_passes + self.tape.forgotten_passes
         if has_micro_batches and missing_passes:
             caption = _not_counting(missing_passes)
@@ -101,7 +109,7 @@ class TapeSource:
             inputs=Inputs(arguments, index),
             caption=caption,
             fixed_shapes=True,
-            indices=inputs.indices,
+            draws=inputs.draws,
             is_long=is_rollout or len(entries) > LONG,
             micro_batches=MICRO_BATCHES if has_micro_batches else None,
             has_rows=step.has_rows,

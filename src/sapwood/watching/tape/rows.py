@@ -7,12 +7,12 @@ through the calls that keep the rows in order. So in
         model(x.cuda() / 255)
 
 the model's argument is still field 0 of that batch, and a NaN in its row 1 is named as dataset index 37, with
-`names[1]`. A field lasts as long as its tensor, and keeps none of the batch's tensors alive.
+`names[1]`. (Whether a `collate_fn` has kept the sampler's order is found out only after a fault, by `Draw`.)
+A field lasts as long as its tensor, and keeps none of the batch's tensors alive.
 """
 
 import functools
 import os
-import re
 import weakref
 from collections.abc import Callable
 from itertools import islice
@@ -21,12 +21,13 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from sapwood import _torch
+from sapwood._torch.datasets import dataset_of
+from sapwood.guard.samples.draws import Draw
 from sapwood.tree.walk import Spec, flatten
 
-_REORDERS = re.compile(r"sort|shuffle|reverse|randperm|permutation|flip")
-"""The names by which a `collate_fn` changes the order (`test_no_index_is_named_when_the_collate_function_sorts`)."""
 _LATEST_FIELDS = 8
 """So many are searched for the tensor behind an alias (`test_a_batch_in_a_variable_keeps_its_indices`)."""
 _LARGEST_IDS = 64 << 10
@@ -40,9 +41,29 @@ class Loaded(NamedTuple):
     drawn: Any
     leaves: list[Any]
     spec: Spec
+    dataset: Callable[[], Any] | None
+    collate: Callable[[], Any] | None
+    """Weak references, since a batch may outlive its loader."""
+    stored: list[Any] | None
+    """The samples of a dataset that is a list, to which there can be no weak reference."""
 
-    def indices(self) -> list[int]:
-        """Give the dataset's index of each row, or none if these are not known."""
+    def draw(self, fields: int) -> Draw | None:
+        """Give what the loader drew, if that is known. So many `fields` of the batch are among a step's inputs."""
+        indices = self._indices()
+        if not indices:
+            return None
+        collate = self.collate() if self.collate else None
+        return Draw(
+            indices=indices,
+            dataset=self.dataset() if self.dataset else None,
+            collate=collate,
+            is_stacked=collate is default_collate,
+            stored=self.stored,
+            fields=fields,
+        )
+
+    def _indices(self) -> list[int]:
+        """Give the dataset's indices that the sampler drew, or none if these are not known."""
         values = self.drawn
         if isinstance(values, Tensor | np.ndarray):
             values = values.tolist()
@@ -65,6 +86,8 @@ class Fields:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[weakref.ref[Tensor], BatchField]] = {}
+        self.latest: Loaded | None = None
+        """The latest batch with no tensor among its leaves. An object, such as a batch of graphs, may hold some."""
 
     def add_batch(self, iterator: Any, batch: Any) -> None:
         """Take in the `batch` that a loader's `iterator` has just given."""
@@ -74,14 +97,25 @@ class Fields:
             if _can_be_flattened(batch):  # so the exception was a signal handler's, and is the script's to see
                 raise
             return
-        drawn = None
-        if not _may_reorder(_torch.collate_of(iterator)):
-            drawn = _torch.yielded_indices(iterator)
-        labels = [leaf if _is_label(leaf) else None for leaf in leaves]
-        loaded = Loaded(id(iterator), drawn, labels, spec)
+        drawn = _torch.yielded_indices(iterator)
+        dataset, collate = dataset_of(iterator), _torch.collate_of(iterator)
+        stored = None
+        if type(dataset) is list and type(drawn) is list and collate is not default_collate:
+            stored = list(map(dataset.__getitem__, drawn))
+        loaded = Loaded(
+            loader=id(iterator),
+            drawn=drawn,
+            leaves=[leaf if _is_label(leaf) else None for leaf in leaves],
+            spec=spec,
+            dataset=weakref.ref(dataset) if type(dataset).__weakrefoffset__ else None,
+            collate=weakref.ref(collate) if type(collate).__weakrefoffset__ else None,
+            stored=stored,
+        )
+        self.latest = loaded
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 self.set(leaf, BatchField(loaded, position))
+                self.latest = None
 
     def set(self, tensor: Tensor, field: BatchField) -> None:
         # A callback in Python could be where a signal's handler raises, and the interpreter would swallow that.
@@ -104,6 +138,7 @@ class Fields:
 
     def clear(self) -> None:
         self._known.clear()
+        self.latest = None
 
 
 def _can_be_flattened(batch: Any) -> bool:
@@ -119,14 +154,6 @@ def _is_label(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.ndim <= 1 and leaf.nbytes <= _LARGEST_IDS
     return isinstance(leaf, str | int | float | np.generic | os.PathLike)
-
-
-def _may_reorder(collate: Callable[..., Any]) -> bool:
-    """Whether `collate` may give the rows in another order than the indices', as when it sorts by length."""
-    if isinstance(collate, functools.partial):
-        collate = collate.func
-    code = getattr(collate, "__code__", None) or getattr(type(collate).__call__, "__code__", None)
-    return code is not None and bool(_REORDERS.search(" ".join(code.co_names)))
 
 
 def _is_plain(value: Any) -> TypeGuard[Tensor]:

@@ -367,7 +367,6 @@ class Tape:
         entry.written = [slot for slot in map(self.known, written) if slot is not None]
         for slot in entry.written:
             self._keeper.before_write(slot.base)
-            slot.rows = None
             if slot.role == "gradient":
                 entry.kind = "effect"
 
@@ -452,6 +451,8 @@ class Tape:
         """Let `slot` start from its present `value`, since the entries that made it are dropped."""
         if slot.is_copied:
             self._keeper.release(slot)
+        if slot.base.is_written:  # the write, which is no longer replayed, may have moved its rows
+            slot.rows = None
         slot.is_input = True
         slot.is_written = slot.is_copied = False
         if slot.held is None and isinstance(value, Tensor):
