@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from sapwood import _torch
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.frames import variables_of
-from sapwood._observe.sites import Locator, Site, is_torchs
+from sapwood._observe.sites import Locator, Site, is_sapwoods, is_torchs
 from sapwood._tensors import dense_values
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.blame.taint import Link
@@ -60,10 +60,10 @@ class LastCalls(Observer):
 
 
 def refused_in_python(error: BaseException) -> Refused | None:
-    """What `torch.distributions` found outside a constraint, from the variables of its check."""
+    """What `torch.distributions` found outside a constraint, from the variables of its check, or of a tape's."""
     *_, first = tracebacks.chain(error)
     entry = tracebacks.innermost(first)
-    if entry is None or not is_torchs(entry.tb_frame.f_code):
+    if entry is None or not (is_torchs(entry.tb_frame.f_code) or is_sapwoods(entry.tb_frame.f_code)):
         return None
     return refused_by_distribution(variables_of(entry.tb_frame))
 

@@ -60,6 +60,7 @@ class Blame(FunctionObserver):
         self._collectives = Collectives(self._marks)
         self._unlisted: Iterable[tuple[str, Tensor]] = ()
         self._overwritten: dict[int, Tensor] = {}  # copies of what the running call writes, by the tensor's id
+        self._first_derivatives: list[Link] = []  # the origins in backward passes that may be differentiated again
         self._losses: list[tuple[int, list[Link]]] = []  # where each backward pass began, and its loss's origins
 
     def know(self, inputs: Iterable[tuple[str, Any]], state: Iterable[tuple[str, Tensor]]) -> None:
@@ -228,7 +229,12 @@ class Blame(FunctionObserver):
             mask.origin.first_use = mask.origin.first_use or call.site
             return mask.through(call, made.nan)
 
-        link = Link.born(call, made.nan, deliberate=leaked, rows=Rows.of(born), clues=self._past.clues(call))
+        rows = Rows.of(born)
+        if call.site.second and (first := self._first_derivative(call.site, rows)) is not None:
+            return first.through(call, made.nan)
+        link = Link.born(call, made.nan, deliberate=leaked, rows=rows, clues=self._past.clues(call))
+        if call.site.cause_phase == "backward" and not call.site.second:
+            self._first_derivatives.append(link)
         origin = self.last_origin = link.origin
         if mask is not None:
             origin.mask = mask.origin.mask or mask.origin  # which may have leaked before
@@ -238,6 +244,14 @@ class Blame(FunctionObserver):
         if call.index == self._until:
             raise Stop(self)
         return link
+
+    def _first_derivative(self, site: Site, rows: Rows | None) -> Link | None:
+        """Find the first derivative of the call at `site`, if it was bad in these rows already. It has the blame."""
+        for link in self._first_derivatives:
+            origin = link.origin
+            if origin.site == site._replace(second=False) and origin.rows == rows:
+                return link
+        return None
 
     def _from_python(self, call: Call, made: NonFiniteKinds) -> Link | None:
         """The link for a non-finite number or array that a call was given. None if the call itself is the origin."""

@@ -18,9 +18,11 @@ from typing import Any, NamedTuple
 
 import executing
 from torch import Tensor
+from torch.distributions import Distribution, constraints
 
 from sapwood import _torch
 from sapwood._finite import exact
+from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_sapwoods, is_torchs
 from sapwood.watching.tape.places import CallSite, is_stand_in
 from sapwood.watching.tape.slots import Slot
@@ -30,10 +32,20 @@ _ABOUT_A_VALUE = re.compile(r"\bnans?\b|\binfs?\b|infinit|finite|invalid|converg
 """What a solver's message says when it refuses a value, as `np.asarray_chkfinite` does."""
 
 
+class Check(NamedTuple):
+    """A distribution's check of one of its parameters, or of a sample."""
+
+    kind: type[Distribution]
+    param: str
+    constraint: constraints.Constraint
+
+
 class Condition(NamedTuple):
     slot: Slot
     value: bool | None
     """The truth value that the loop saw; None if it saw a NaN or Inf."""
+    check: "Check | None" = None
+    """Set in its place if a distribution has refused the value."""
 
     def holds(self, tensor: Tensor) -> bool:
         if self.value is None:
@@ -56,6 +68,9 @@ class Ending(NamedTuple):
         return cls(error, CallSite.of(outside[-1].tb_frame, outside[-1].tb_lineno), conditions)
 
     def raise_if_met(self, tensors: list[Tensor]) -> None:
+        if (check := self.conditions[0].check) is not None:
+            self.place.call(None, _check_again, (self.error, object.__new__(check.kind), *check[1:], *tensors), {})
+            return
         # Only the replay's own tensors may be among the variables of the raising frame, where blame looks.
         raise_if = functools.partial(_raise_if, self.error, [each.holds for each in self.conditions])
         self.place.call(None, raise_if, tensors, {})
@@ -69,15 +84,63 @@ class Ending(NamedTuple):
 
 def conditions_behind(error: BaseException, tape: Tape) -> list[Condition]:
     """Find what the conditions around the raising lines, or the arguments of a solver that refused them, have read."""
+    if (refused := _refused_by_distribution(error, tape)) is not None:
+        return [refused]
     found: list[Condition] = []
     for level in _levels(error):
         frame = level.tb_frame
         for node in _deciding(level, error):
-            found += _escaped_in(node, frame, tape)
+            for test in node, *_tests_that_chose(node):
+                found += _escaped_in(test, frame, tape)
             for part in ast.walk(node):
                 if isinstance(part, ast.Name):
                     found += _conditions_on(frame.f_locals.get(part.id, frame.f_globals.get(part.id)), tape)
     return found
+
+
+def _refused_by_distribution(error: BaseException, tape: Tape) -> Condition | None:
+    """Give the check that a finite value has failed, such as a negative scale. A NaN is followed as any other is."""
+    levels = list(_levels(error))
+    if not levels or not is_torchs(levels[-1].tb_frame.f_code):
+        return None
+    variables = variables_of(levels[-1].tb_frame)
+    owner, value = variables.get("self"), variables.get("value")
+    constraint = variables.get("constraint", variables.get("support"))
+    if not (
+        isinstance(owner, Distribution) and isinstance(constraint, constraints.Constraint) and "valid" in variables
+    ):
+        return None
+    slot = tape.known(value)
+    if slot is None or exact.find([value])[0]:
+        return None
+    # Bounds for each row would stay those of the live batch, and so a replay on other rows could blame any.
+    if any(isinstance(bound, Tensor) and bound.numel() > 1 for bound in vars(constraint).values()):
+        return None
+    return Condition(slot, False, Check(type(owner), variables.get("param", "sample"), constraint))
+
+
+def _check_again(error: BaseException, self: Distribution, param: str, constraint: Any, value: Tensor) -> None:
+    """Check as a distribution does. The variables have the names of torch's, by which blame reads them."""
+    valid = constraint.check(value)
+    if not valid.all():
+        raise type(error).__new__(type(error), *error.args)
+
+
+def _tests_that_chose(node: Any) -> Iterator[Any]:
+    """Yield the tests of the function's earlier `if`s under which a variable of `node` is set.
+
+    An adaptive solver has `if not dt.isfinite(): dt = 0`, and then asserts that `dt` is not 0.
+    """
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    function = node
+    while function is not None and not isinstance(function, ast.FunctionDef | ast.Module):
+        function = getattr(function, "parent", None)
+    for choice in ast.walk(function) if function is not None else ():
+        if not isinstance(choice, ast.If) or (choice.end_lineno or choice.lineno) >= node.lineno:
+            continue
+        parts = [part for part in ast.walk(choice) if isinstance(part, ast.Name)]
+        if any(isinstance(part.ctx, ast.Store) and part.id in names for part in parts):
+            yield choice.test
 
 
 def _raise_if(error: BaseException, conditions: list[Callable[[Tensor], bool]], *tensors: Tensor) -> None:
