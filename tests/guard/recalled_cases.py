@@ -173,7 +173,7 @@ def class_weights_from_a_batch_that_lacks_a_class():
     return loop(Net(fwd, enc=lin()), changed("t", 3, 0, [b | {"t": torch.arange(6) % 4} for b in data()]))
 
 
-@case("forward", {"pow"}, rows=[2], says="rescale its input, or look for the mistake")
+@case("forward", {"pow"}, rows=[2], says=r"in the data, the input y holds 300 at \[2, 0\](?s:.*)look at the data")
 def ranking_gain_of_a_click_count():
     """A gain of 2 ** relevance, as in NDCG, is given a click count."""
 

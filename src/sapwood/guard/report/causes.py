@@ -13,9 +13,10 @@ from torch import Tensor
 from sapwood._finite import exact
 from sapwood._observe.sites import plain
 from sapwood._tensors import computable, floating_values
+from sapwood.guard.blame.lineage import Operand
 from sapwood.guard.blame.taint import Origin, OriginCall, Unseen
 from sapwood.guard.report import rewrites
-from sapwood.guard.report.advice import Change
+from sapwood.guard.report.advice import NO_CURE, Change
 from sapwood.guard.report.places import first_indices, name_of_leaf, number, positions, quote
 from sapwood.guard.report.rewrites import clamping, epsilons
 from sapwood.program.render.listing import file_and_line
@@ -29,7 +30,11 @@ _DOMAINS: dict[str, tuple[int | None, int | None]] = {  # at these edges, the va
 }
 _DIVISORS = {"div": "other", "addcdiv": "tensor2", "foreach_addcdiv": "tensor2", "foreach_div": "other"}
 _MEANS = ("mean", "nanmean", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy", "median")
-_IN_FLOAT32 = Change("compute this line in float32", rewrites.in_float32)
+_IN_FLOAT32 = Change("compute this line in float32: x.float() for each input, with autocast off", rewrites.in_float32)
+_LEAVE_OUT = Change(
+    "leave out the terms whose divisor is 0: torch.where(d == 0, 0, x / d.masked_fill(d == 0, 1))",
+    rewrites.without_zero_divisors,
+)
 _FIND_TARGETS = "find out why this batch has no target, such as a text cut off before its answer"
 _FINITE_MASK = "mask with torch.finfo(dtype).min in place of -inf"
 
@@ -42,9 +47,16 @@ class Explanation(NamedTuple):
     """Forms of a further piece of advice, which can."""
     op: str | None = None
     """The function that the user called, where its operator would mean nothing to them."""
+    operand: Operand | None = None
+    """The element whose value `because` names, and which can be followed further back."""
+    divides: bool = False
+    is_overflow: bool = False
+    blames_data: bool = False
 
     def advice(self, change: str | None) -> str | None:
         """The whole advice, with the text of the `change` that is left after the trials."""
+        if self.fix and change and change.startswith(NO_CURE):
+            return self.fix
         return ". Or ".join(filter(None, (self.fix, change))) or None
 
 
@@ -97,7 +109,13 @@ class Facts:
     def argument(self, name: str) -> Any:
         return self.value(self.named.get(name))
 
-    def clamped(self, because: str) -> Explanation:
+    def operand(self, name: str, value: Any, *, is_vast: bool = False) -> Operand | None:
+        """Name the first bad element's operand, which held `value` in the forward call."""
+        if not isinstance(value, int | float) or self.site.phase == "optimizer":
+            return None
+        return Operand(name, tuple(self.call.output.shape), self.index, value, is_vast)
+
+    def clamped(self, because: str, at: Any) -> Explanation:
         """With the advice to clamp the operand, in the words of the user's line as far as that shows them."""
         low, high = _DOMAINS[self.op]
         bound = {0: "eps", None: ""}.get(low, f"{low} + eps")
@@ -113,7 +131,7 @@ class Facts:
         is_rounded = self.dtype.itemsize == 2 and bool(low or high)  # near an edge other than 0
         if is_rounded:
             changes.insert(1, _IN_FLOAT32)
-        return Explanation(because, None, changes)
+        return Explanation(because, None, changes, operand=self.operand("self", at))
 
     def where_input_is_made(self) -> str:
         made = self.clues.input_made_at
@@ -199,7 +217,7 @@ def _edge(f: Facts) -> Explanation | None:
     if at is not None and number(at) not in edge.split(" or "):
         return None
     slope = f"its input was {edge if at is None else number(at)}{f.where}, where the slope of {f.op} is infinite"
-    return f.clamped(slope)
+    return f.clamped(slope, 0 if at is None else at)
 
 
 def _mask(f: Facts) -> Explanation | None:
@@ -254,8 +272,8 @@ def _too_few(f: Facts) -> Explanation | None:
         return Explanation(because, "leave out the term when nothing is selected", [change])
     if f.op in ("var", "std", "var_mean", "std_mean") and first.numel() <= f.call.output.numel():
         because = f"it took the spread of fewer than two values (shape {list(first.shape)}), which is 0/0"
-        fix = "if a last batch or minibatch has one sample, drop it (drop_last=True); if not, look for the mistake"
-        return Explanation(because, f"{fix} {f.where_input_is_made()}")
+        fix = "if a last batch or minibatch has one sample, drop it (drop_last=True); if not, leave the term out"
+        return Explanation(because, f"{fix} when so few values come, as they do {f.where_input_is_made()}")
     return None
 
 
@@ -271,11 +289,14 @@ def _division(f: Facts) -> Explanation | None:
     divisor = f.named.get(name or "self")
     if (f.backward and f.op != "div") or not isinstance(divisor, Tensor):
         return Explanation(because)
+    operand = f.operand(name or "self", 0)
     if not divisor.is_complex() and bool((divisor < 0).any()):  # a clamp would change those
-        return Explanation(because, "leave out the terms whose divisor is 0")
+        return Explanation(because, None, [_LEAVE_OUT], operand=operand)
     text = "keep the divisor from 0: x / divisor.clamp_min(eps) with eps = "
     changes = [Change(f"{text}{eps:g}", clamping("div", eps, None), call="div") for eps in epsilons(f.dtype, 0)]
-    return Explanation(because, None, changes)
+    # A large eps would change the other terms too, so it comes last.
+    changes.insert(max(1, len(changes) - 1), _LEAVE_OUT)
+    return Explanation(because, None, changes, operand=operand, divides=True)
 
 
 def _outside_domain(f: Facts) -> str | None:
@@ -291,9 +312,15 @@ def _domain(f: Facts) -> Explanation | None:
     if (because := _outside_domain(f)) is None:
         return None
     if not f.is_far_outside:
-        return f.clamped(because)
+        return f.clamped(because, f.argument("self"))
     because += "; that is too far outside for a rounding error"
-    return Explanation(because, f"look for the mistake {f.where_input_is_made()}")
+    made = f.clues.input_made_at
+    if f.op == "log" and made is not None and made.op in ("log", "log_softmax", "log_sigmoid_forward"):
+        return Explanation(because, f"it is a logarithm already, so look for the mistake {f.where_input_is_made()}")
+    low, high = _DOMAINS[f.op]
+    domain = f"at least {low}" if high is None else f"between {low} and {high}"
+    fix = f"{f.op} needs an input that is {domain}. If this one may lie outside by design, map it into that range first"
+    return Explanation(because, fix, operand=f.operand("self", f.argument("self")))
 
 
 def _determinant(f: Facts) -> Explanation | None:
@@ -307,6 +334,20 @@ def _determinant(f: Facts) -> Explanation | None:
 
 
 def _overflow(f: Facts) -> Explanation | None:
+    cause = _too_large(f)
+    if cause is None:
+        return None
+    operand = None
+    if not f.backward and (torch.Tag.pointwise in f.call.operator.tags or f.operator == "to_copy"):
+        values = {name: f.value(value) for name, value in f.named.items() if isinstance(value, Tensor)}
+        known = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        if known:
+            name = max(known, key=lambda name: abs(known[name]))
+            operand = f.operand(name, known[name], is_vast=True)
+    return cause._replace(operand=operand, is_overflow=True)
+
+
+def _too_large(f: Facts) -> Explanation | None:
     if f.is_nan or not f.tensors or f.operator == "lift_fresh" or "ctc" in f.op:
         return None
     if any(isinstance(value, float) and math.isinf(value) for value in f.named.values()):
@@ -325,16 +366,15 @@ def _overflow(f: Facts) -> Explanation | None:
     if f.dtype is torch.float16 and f.backward:
         return Explanation(because, "bfloat16, or a lower loss scale")
     if f.dtype is torch.float16:
-        change = Change("run this line in float32, under torch.autocast(device, enabled=False)", rewrites.in_float32)
-        return Explanation(because, "use bfloat16", [change])
+        return Explanation(because, "use bfloat16", [_IN_FLOAT32])
     if f.operator == "exp":
         changes = [Change(f"x.clamp(max={m}).exp()", clamping("exp", None, m), site=f.site.inner) for m in (20, 10)]
-        return Explanation(because, "stay in log space (logsumexp, softplus)", changes)
+        return Explanation(because, "stay in log space (logsumexp, softplus), or subtract the maximum first", changes)
     if any(largest == torch.finfo(tensor.dtype).max for tensor in f.tensors):
         fix = "if that is a mask or a mark for missing data, apply it once with masked_fill, and keep it out of this"
         return Explanation(f"{because}, the limit of that type", fix)
     if f.clues.is_data:
-        return Explanation(because, f"rescale its input, or look for the mistake {f.where_input_is_made()}")
+        return Explanation(because, "its input comes from the data alone, so rescale or clip that")
     return Explanation(because, "rescale its input; if values grow from step to step, lower the learning rate")
 
 
@@ -356,7 +396,7 @@ def _inputs(f: Facts) -> Explanation:
             "drop the samples whose target, with a blank between repeats, is longer than their input",
             [Change("pass zero_infinity=True", rewrites.with_zero_infinity)],
         )
-    return Explanation(f"it gave {made}{f.where}{inputs}")
+    return Explanation(f"it gave {made}{f.where}{inputs}", is_overflow=largest * largest > torch.finfo(f.dtype).max)
 
 
 def _is_one_a_row(value: Any) -> bool:

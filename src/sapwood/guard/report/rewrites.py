@@ -29,6 +29,20 @@ def clamping(op: str, low: float | None, high: float | None) -> Rewrite:
     return _of_operand(op, lambda x, _: x.clamp(low, high))
 
 
+def shifting(op: str, eps: float) -> Rewrite:
+    return _of_operand(op, lambda x, _: x + eps)
+
+
+def without_zero_divisors(name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Give 0 for each term whose divisor is 0, and divide those by 1."""
+    at = {"div": 1, "rdiv": 0, "reciprocal": 0}.get(name)
+    if at is None or at >= len(args) or not isinstance(args[at], Tensor) or _is_in_place(function):
+        return NotImplemented
+    is_zero = args[at] == 0
+    safe = args[at].masked_fill(is_zero, 1)
+    return function(*args[:at], safe, *args[at + 1 :], **kwargs).masked_fill(is_zero, 0)
+
+
 def masking(op: str, harmless: float) -> Rewrite:
     """Give `op` a harmless value wherever its result would not be finite."""
 
