@@ -10,7 +10,7 @@ from statistics import median
 
 from sapwood import _ranks
 from sapwood.guard.finding import Finding
-from sapwood.guard.history.levels import SURGE
+from sapwood.guard.history import rates
 from sapwood.guard.history.series import FEWEST, NEGLIGIBLE, What, band_of
 from sapwood.guard.history.spikes import NOUNS, grown_modules, module_name
 from sapwood.guard.history.steps import Step, by_optimizer
@@ -51,16 +51,7 @@ class Growth:
                 how = "in several modules at once, and most" if len(grown) > 1 else "first"
                 lines.append(f"the gradients grew {how} in {module_name(grown[0])}")
                 break
-        if earlier := [step.lr for step in self.before if step.lr is not None]:
-            # It is the update before the first high value that made it high.
-            rates = earlier[-2:] + [step.lr for step in self.steps if step.lr is not None]
-            usual, top, last = median(earlier), max(rates), rates[-1]
-            if top > 1.05 * usual:
-                did = f"rose from {usual:.3g} to {top:.3g}" + f", and is now {last:.3g}" * (last < 0.95 * top)
-            else:
-                did = f"fell from {usual:.3g} to {last:.3g}" if last < 0.95 * usual else f"stayed at {top:.3g}"
-            lines.append(f"the learning rate {did}")
-        return lines
+        return lines + rates.account(self.before, self.steps)
 
 
 def growth_in(history: Sequence[Step], is_proven: bool = False) -> Growth | None:
@@ -93,15 +84,6 @@ def _growth(steps: list[Step], what: What, whose: str, is_proven: bool) -> Growt
     return None
 
 
-def surge_in(history: Sequence[Step]) -> tuple[float, Step] | None:
-    """If the last update's learning rate was far above the usual one: that, and the first step of the surge."""
-    steps = [step for step in history if step.lr is not None and step.outcome in ("ok", "failed")]
-    steps = [step for step in steps if step.optimizer == steps[-1].optimizer][-2 * _BEFORE :]
-    usual = median([step.lr or 0.0 for step in steps] or [0.0])
-    high = list(itertools.takewhile(lambda step: not (step.lr or 0.0) <= SURGE * usual, reversed(steps)))
-    return (usual, high[-1]) if high and usual else None
-
-
 def with_history(finding: Finding, history: Sequence[Step], swollen: str | None = None) -> Finding:
     """`finding` with the latest steps in a line, and with the account of a rise that led to it.
 
@@ -109,15 +91,12 @@ def with_history(finding: Finding, history: Sequence[Step], swollen: str | None 
     """
     if finding.phase == "input":  # which no weights can have caused
         return dataclasses.replace(finding, history=tuple(filter(None, [in_a_line(history)])))
-    growth, surge = growth_in(history), surge_in(history)
+    growth, surge = growth_in(history), rates.surge_in(history)
     lines = [in_a_line(history), *(growth.lines() if growth else ()), swollen]
-    rate = next((step.lr for step in reversed(history) if step.lr is not None), None)
     if growth is None and surge is not None:
-        usual, first = surge
-        did = f"went from {usual:.3g} to NaN" if first.lr != first.lr else f"rose from {usual:.3g} to {first.lr:.3g}"
-        lines.append(f"the learning rate {did} at step {first.step}")
-    elif growth is None and swollen and rate is not None:
-        lines.append(f"the learning rate was {rate:.3g}")
+        lines.append(str(surge))
+    elif growth is None and swollen:
+        lines.append(rates.latest(history))
     finding = dataclasses.replace(finding, history=tuple(filter(None, lines)))
     if swollen or (growth is not None and _is_decisive(growth, finding)):
         return as_diverged(finding, growth.since if growth else finding.step)

@@ -42,7 +42,18 @@ class Log:
             if steps and steps[-1].step == number and steps[-1].grad_norm is None and steps[-1].outcome == "ok":
                 earlier = steps.pop().loss  # the micro-batches of a framework's step have its number, and are one entry
                 loss = loss if loss is None or earlier is None else loss + earlier
-            steps.append(Step(number, loss, norm, last.lr, scale, outcome, last.optimizer, (*parts.values(),)))
+            step = Step(
+                step=number,
+                loss=loss,
+                grad_norm=norm,
+                lr=last.lr,
+                scale=scale,
+                outcome=outcome,
+                optimizer=last.optimizer,
+                gradients=tuple(parts.values()),
+                rates=tuple(last.rates) if len(last.rates) > 1 else (),
+            )
+            steps.append(step)
         return steps
 
     def forget_models(self) -> None:

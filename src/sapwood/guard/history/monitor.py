@@ -21,11 +21,11 @@ from sapwood._loop.training import Training
 from sapwood._ranks import on_any
 from sapwood._text import counted
 from sapwood.guard.finding import Finding, noted
-from sapwood.guard.history import divergence, steps, trials
+from sapwood.guard.history import divergence, rates, steps, trials
 from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
 from sapwood.guard.history.levels import LASTING, Level
 from sapwood.guard.history.log import LENGTH, Log
-from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback
+from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback, SafeRate
 from sapwood.guard.history.spikes import MANY, Detector, Excess, Spike, grown_modules, is_like_many
 from sapwood.guard.history.steps import Outcome, Step
 from sapwood.guard.options import Options
@@ -149,7 +149,7 @@ class Monitor:
         if rollback is None or not rollback.states or not is_open or finding.phase == "input":
             return finding
         growth = divergence.growth_in(history := list(self.history))
-        if not on_any(record.group, bool(growth or divergence.surge_in(history)))[0]:
+        if not on_any(record.group, bool(growth or rates.surge_in(history)))[0]:
             return finding
         with rollback.tried():
             is_finite = trials.Trial(record, "gradient").on_each_rank() is not None
@@ -164,13 +164,12 @@ class Monitor:
         assert rollback is not None
         if not rollback.states:
             return noted(finding, "there was no good state to roll back to yet"), False
-        rates = {}
-        if surge := divergence.surge_in(history := list(self.history)):
-            usual, first = surge
-            rate = next(s.lr for s in reversed(history) if s.lr is not None and s.optimizer == first.optimizer)
-            rates = {} if rate <= 2 * usual else {first.optimizer: 2 * usual}
+        safe = {}
+        surge = rates.surge_in(history := list(self.history))
+        if surge is not None:
+            safe[surge.first.optimizer] = SafeRate(surge.group, 2 * surge.usual)
         state, undone = rollback.go_back(record.training)
-        rollback.safe_rates, self._detector = rates, Detector(**state.detector)
+        rollback.safe_rates, self._detector = safe, Detector(**state.detector)
         for position, step in enumerate(history):
             if step.step >= state.step:
                 self.history[position] = step._replace(outcome="undone")
@@ -178,9 +177,9 @@ class Monitor:
             f"rolled back {counted(undone, 'update')}: weights and optimizer state are as before step {state.step}"
         ]
         goes_on = rollback.in_a_row <= MOST_IN_A_ROW
-        if goes_on and rates and rollback.held < MOST_HELD:
+        if goes_on and surge is not None and rollback.held < MOST_HELD:
             most = counted(MOST_HELD - rollback.held, "update")
-            lines.append(f"up to {most} will be left out while the learning rate is above {max(rates.values()):.3g}")
+            lines.append(f"up to {most} will be left out while the learning rate is above {2 * surge.usual:.3g}")
         if goes_on and finding.diverged_since is not None:
             finding = dataclasses.replace(finding, fix="if this comes again, lower the learning rate")
         finding = dataclasses.replace(finding, undone=tuple(lines), rolled_back_to=state.step)
@@ -229,8 +228,12 @@ class Monitor:
         if not rollback.states or (level.above < LASTING and level.spikes != LASTING):
             return None
         history = [step for step in self.history if step.optimizer == number and step.outcome == "ok"]
-        rates = [step.lr for step in history[-2 * _USUAL_FROM :] if step.lr is not None]
-        is_suspect = level.is_suspect(rates, dict(rollback.states[0].detector["top_rates"]).get(number, 0.0))
+        recent, good = history[-2 * _USUAL_FROM :], rollback.states[0]
+        group = rates.most_risen(recent)
+        known = dict(good.detector["top_rates"]).get(number, 0.0)
+        if group:  # the detector knows only the first group's
+            known = max(rates.rates_of([step for step in history if step.step < good.step], group), default=0.0)
+        is_suspect = level.is_suspect(rates.rates_of(recent, group), known)
         if is_suspect and trials.were_better(
             record.together("divergence"), rollback.tried(), measure.loss, level.best.usual
         ):

@@ -71,6 +71,13 @@ class GoodState(NamedTuple):
     detector: dict[str, Any]
 
 
+class SafeRate(NamedTuple):
+    """The highest learning rate with which a parameter group is updated again."""
+
+    group: int
+    rate: float
+
+
 class Rollback:
     """Keeps two good states, `every` updates apart, and takes no new one while the run is in trouble."""
 
@@ -81,7 +88,7 @@ class Rollback:
         self.updates = 0
         """Those that the weights have had, less those that were undone."""
         self.in_a_row = self.held = 0
-        self.safe_rates: dict[int, float] = {}
+        self.safe_rates: dict[int, SafeRate] = {}
         """By optimizer: after a roll-back, its updates are left out while its learning rate is above this."""
         self.levels: defaultdict[int, Level] = defaultdict(Level)
         self._reached = 0
@@ -107,7 +114,8 @@ class Rollback:
         """Whether to leave an update out, because its learning rate is still the one that led to a roll-back."""
         if (safe := self.safe_rates.get(measure.optimizer)) is None or measure.lr is None:
             return False
-        if measure.lr <= safe or self.held >= MOST_HELD:
+        rate = measure.rates[safe.group] if safe.group < len(measure.rates) else measure.lr
+        if rate <= safe.rate or self.held >= MOST_HELD:
             del self.safe_rates[measure.optimizer]
             return False
         self.held += 1

@@ -24,10 +24,14 @@ class Gradients(NamedTuple):
     squares: bytes
 
     def by_module(self) -> dict[str, float]:
+        """Give the norm of each module's gradients. One that is not known is left out."""
         squares = np.frombuffer(self.squares, "<f4").tolist()
         total, sums = sum(squares), dict.fromkeys(self.modules, 0.0)
         for module, square in zip(self.modules, squares, strict=True):
             sums[module] += square
+        if not (math.isfinite(self.norm) and math.isfinite(total)):
+            # There are no shares of an Inf. Clipping by it leaves zeros, which say nothing.
+            return {module: math.sqrt(square) for module, square in sums.items() if square}
         # The squares were read after any clipping and under any loss scale, so only their shares count.
         return {module: self.norm * math.sqrt(square / total) if total else 0.0 for module, square in sums.items()}
 
@@ -45,11 +49,22 @@ class Step(NamedTuple):
     optimizer: int = 0
     """The number of the optimizer that updated last, or -1 if that is not known."""
     gradients: tuple[Gradients, ...] = ()
+    rates: tuple[float, ...] = ()
+    """The learning rate of each parameter group, if there are several. `lr` is the first."""
 
     @property
     def module_norms(self) -> dict[str, float]:
         """The norm of the gradients of each module's own parameters."""
-        return {module: norm for part in self.gradients for module, norm in part.by_module().items()}
+        norms = {module: norm for part in self.gradients for module, norm in part.by_module().items()}
+        if self.scale is not None and not math.isfinite(self.grad_norm or 0.0):  # the finite ones may still be scaled
+            return {module: norm for module, norm in norms.items() if not math.isfinite(norm)}
+        return norms
+
+    def rate(self, group: int) -> float | None:
+        """Give the learning rate of a parameter group, if the optimizer had that group then."""
+        if group == 0:
+            return self.lr
+        return self.rates[group] if group < len(self.rates) else None
 
     def value(self, what: What) -> float | None:
         return self.loss if what == "loss" else self.grad_norm
@@ -98,5 +113,6 @@ def from_text(text: str) -> list[Step]:
     steps = []
     for row in stored["steps"]:
         parts = tuple(Gradients(norm, modules[at], base64.b64decode(data)) for norm, at, data in row["gradients"])
-        steps.append(Step(**{name: row[name] for name in Step._fields if name in row})._replace(gradients=parts))
+        step = Step(**{name: row[name] for name in Step._fields if name in row})
+        steps.append(step._replace(gradients=parts, rates=tuple(step.rates)))
     return steps
