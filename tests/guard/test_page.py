@@ -117,11 +117,11 @@ def test_the_damage_is_labelled(core, tmp_path, depth, title):
     assert label.startswith(rf"{title}\n") and label.endswith(r"the damage:\ngradient of 0.weight")
 
 
-def test_a_way_that_stops_at_the_loss_leaves_the_label_on_the_gradient(tmp_path):
+def test_a_way_that_stops_short_leaves_the_label_on_the_gradient(tmp_path):
     model = nn.Linear(2, 1, bias=False)
     core = core_of(tmp_path / "cores", model, lambda x, _: (x * model.weight.abs()).sqrt().sum(), -torch.ones(1, 2))
     forward = tuple(p for p in core.way if core.program.blocks[0].operators[p].phase == "forward")
-    page.draw(dataclasses.replace(core, way=forward), tmp_path / "a.dot")
+    page.draw(dataclasses.replace(core, way=forward[:1]), tmp_path / "a.dot")
     labels = [node.attr["label"] for node in pygraphviz.AGraph(tmp_path / "a.dot") if "damage" in node.attr["class"]]
     assert labels == [r"weight.grad\nfloat32[1, 2]\nthe damage:\ngradient of weight"]
 
@@ -259,3 +259,58 @@ def test_the_history_is_plotted(diverged, browser, tmp_path, width):
 def test_a_first_step_has_no_plot(core, tmp_path):
     page.draw(core, tmp_path / "a.html")
     assert 'id="history"' not in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def late(tmp_path_factory):
+    """The page of a blow-up near the end of a long run."""
+    folder = tmp_path_factory.mktemp("late")
+    run = Run(core_dir=folder / "cores", on_spike="skip")
+    with pytest.raises(sw.NonFiniteError) as caught:
+        run.train(range(301), spoiled({280: [1]}), rates={299: 1e30})
+    page.draw(sw.Core.load(caught.value.core_path), folder / "a.html")
+    return folder / "a.html"
+
+
+def test_a_late_blow_up_has_a_close_up_with_numbered_marks_and_values_on_hover(late, browser):
+    with opened(browser, late) as shown:
+        assert shown.locator("#close-up .steps span").all_inner_texts() == ["step 260", "300", "280"]
+        assert "skipped at 280" in shown.inner_text("#history")
+        rates = shown.locator("#close-up svg").nth(2)
+        box = rates.bounding_box()
+        rates.hover(position={"x": box["width"] * 39 / 40, "y": 10})
+        assert shown.inner_text("#close-up output") == "step 299\n1e+30"
+        rates.hover(position={"x": box["width"] / 2, "y": 10})
+        assert shown.inner_text("#close-up output") == "step 280, skipped\n0.02"
+        shown.mouse.move(0, 0)
+        assert shown.locator("#close-up output").is_hidden()
+
+
+def test_the_way_of_a_loss_that_overflows_ends_at_the_damage(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    core = core_of(tmp_path / "cores", model, lambda x, _: model(x).square().mean(), torch.full((3, 2), 1e30))
+    assert "gradient" in core.finding.then
+    assert marked(core, tmp_path)[-1].endswith(r"the damage:\nthe loss")
+
+
+def test_a_call_that_refuses_a_value_is_not_called_the_damage(tmp_path):
+    model = nn.Embedding(3, 2)
+    core = core_of(tmp_path / "cores", model, lambda x, _: model(x).sum(), torch.tensor([1, 7]), error=IndexError)
+    assert marked(core, tmp_path)[0].endswith("raised IndexError")
+    assert "the damage" not in (tmp_path / "a.dot").read_text()
+
+
+def test_the_arrow_keys_pan_after_a_click_on_a_link(browser, folded):
+    with opened(browser, folded) as shown:
+        shown.locator("dd.origin a[href]").first.click()
+        before = shown.locator(".node.start").bounding_box()["x"]
+        shown.keyboard.press("ArrowRight")
+        assert shown.locator(".node.start").bounding_box()["x"] == pytest.approx(before - 120, abs=1)
+
+
+@pytest.mark.parametrize("width", [667, 740, 844])
+def test_a_phone_held_sideways_leaves_the_graph_most_of_its_height(browser, folded, width):
+    with opened(browser, folded, viewport={"width": width, "height": 360}, has_touch=True, is_mobile=True) as shown:
+        shown.locator("dd.origin a[href]").first.click()
+        assert shown.locator("#canvas").bounding_box()["height"] > 150 and in_sight(shown, ".node.selected")
+        assert overflowing(shown, "html, header, #finding") == 0

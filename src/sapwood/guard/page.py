@@ -14,7 +14,7 @@ from sapwood._files import PathLike
 from sapwood._text import printable
 from sapwood.guard.core import contents
 from sapwood.guard.core.read import Core
-from sapwood.guard.history.charts import plot_of
+from sapwood.guard.history.charts import close_up_of, plot_of
 from sapwood.guard.history.divergence import in_a_line
 from sapwood.program.inputs import Input, named_inputs
 from sapwood.program.render import drawing
@@ -80,11 +80,37 @@ def _route(core: Core) -> Route:
         caption = f"backward of {finding.op}"
     damage = printable(finding.then or "").rpartition(" -> ")[2]
     route = replace(route_through(core.program, core.way, variable), caption=caption, damage=damage)
-    # The way may stop at the loss, or at another gradient than the one that the finding names.
+    if finding.error is not None and finding.then is None:  # a call has refused a finite value, and nothing is damaged
+        return replace(route, caption=f"raised {finding.error}", end=None)
+    if finding.error is not None and route.end == route.start:  # what raised over the value ran no operator
+        return replace(route, end=None)
+    if _stops_at_the_loss(core):
+        return _ending_at_the_loss(route, core)
+    # The way may stop at another gradient than the one that the finding names.
     if (named := re.match(r"gradients? of ([^\s;]+)", damage)) and f"{named[1]}.grad" not in route.variables:
         writers = [position for position, each in enumerate(operators) if f"{named[1]}.grad" in each.writes]
         return replace(route, end=writers[-1] if writers and core.way else None)
     return route
+
+
+def _stops_at_the_loss(core: Core) -> bool:
+    """Tell whether the way ends in the value that a backward pass begins from."""
+    operators = core.program.blocks[0].operators
+    seeds = [each for each in operators if each.phase == "backward" and _short_name(each.type) == "ones_like"]
+    losses = {name for seed in seeds for name in seed.reads}
+    return bool(core.way) and not losses.isdisjoint(operators[core.way[-1]].writes)
+
+
+def _ending_at_the_loss(route: Route, core: Core) -> Route:
+    """End a route at the loss. The gradients may be bad too, but the backward pass does not read the loss's value."""
+    last = core.way[-1]
+    return replace(
+        route,
+        operators=frozenset(position for position in route.operators if position <= last),
+        variables=frozenset(core.program.blocks[0].operators[last].writes),
+        end=last,
+        damage="the loss",
+    )
 
 
 def _is_in_a_derivative(core: Core) -> bool:
@@ -119,7 +145,9 @@ def _page(core: Core, picture: Picture, svg: str) -> str:
         sources=[(printable(file), _excerpt(core, file, links)) for file, lines in core.sources.items() if lines],
         tables=[*_origin_tables(core), _table("batch", "The batch", named_inputs((core.args, core.kwargs)))],
         plot=plot_of(history, diverged_since),
+        close_up=close_up_of(history, diverged_since),
         way=_stops(core, links),
+        has_damage=picture.route.end is not None,
         versions=printable(" · ".join(f"{name} {version}" for name, version in core.versions.items())),
     )
 
@@ -155,7 +183,8 @@ class _Links:
         """Split a line of the finding into parts: the origin, each `file.py:12` and the damage have links."""
         if text == printable(self._finding.origin or ""):
             return [(text, self._origin)]
-        end = self._damaged if text == printable(self._finding.then or "") else ""
+        is_way = text == printable(self._finding.then or "")
+        end = self._damaged if is_way and text.endswith(self._damaged) else ""
         words, *rest = re.split(r"([^\s(]+:\d+)", text.removesuffix(end))
         parts: list[tuple[str, _Link | None]] = [(words, None)]
         for place, after in zip(rest[::2], rest[1::2], strict=True):

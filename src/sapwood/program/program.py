@@ -122,4 +122,4 @@ def trace(
 
 
 def _program(record: Record) -> Program:
-    return Program(record.blocks, record.source)
+    return Program(record.blocks, record.source, record.file)

@@ -51,6 +51,8 @@ class Operator:
     file: str | None = None
     line: int | None = None
     blocks: tuple[int, ...] = ()
+    name: str | None = None
+    """Its own name, where the source gives one, as ONNX does."""
 
     @property
     def reads(self) -> list[str]:
@@ -80,6 +82,8 @@ class Record:
 
     blocks: tuple[Block, ...]
     source: str = UNKNOWN
+    file: str | None = field(default=None, compare=False)
+    """The name of the file that it was loaded from. It is not saved."""
 
     def __post_init__(self) -> None:
         if not self.blocks:

@@ -1,5 +1,6 @@
 import pytest
 
+from sapwood import Program
 from tests.program.browser import WIDTHS, chromium, in_sight, opened, overflowing, screen
 from tests.program.helpers import HOSTILE, named_everywhere, op, program_of, traced_training
 
@@ -154,3 +155,29 @@ def test_an_empty_program(browser, tmp_path):
     with opened(browser, tmp_path / "a.html") as page:
         page.click("#zoom-in")
         assert "0 operators" in page.inner_text("header")
+
+
+def test_a_slash_selects_the_old_search(browser, path):
+    with opened(browser, path) as page:
+        page.keyboard.type("/addmm")
+        page.keyboard.press("Escape")
+        page.keyboard.type("/relu")
+        assert page.input_value("#search") == "relu"
+
+
+def test_the_colours_need_no_recent_browser(path):
+    assert "light-dark(" not in path.read_text(encoding="utf-8")
+
+
+def test_a_node_of_an_onnx_file_is_found_by_name_and_has_its_types_inside_a_fold(browser, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    make = onnx.helper
+    nodes = [make.make_node("Relu", ["x"], ["h"], "/block/first"), make.make_node("Neg", ["h"], ["y"], "/block/second")]
+    x, h, y = (make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2, 3]) for name in "xhy")
+    onnx.save(make.make_model(make.make_graph(nodes, "net", [x], [y], value_info=[h])), tmp_path / "net.onnx")
+    Program.load(tmp_path / "net.onnx").draw(tmp_path / "a.html", depth=1)
+    with opened(browser, tmp_path / "a.html") as page:
+        assert page.title().startswith("net.onnx · ") and page.inner_text(".summary").startswith("net.onnx · ")
+        page.fill("#search", "second")
+        assert page.inner_text("#details .key") == "fold" and page.inner_text(".marked code") == "y = Neg(X=h)"
+        assert page.inner_text(".marked .types") == "float32[2, 3] → float32[2, 3]"

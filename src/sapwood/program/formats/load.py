@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Callable
+from dataclasses import replace
 from typing import BinaryIO
 
 from sapwood._files import PathLike, open_binary
@@ -27,12 +28,17 @@ def load(path: PathLike) -> Record:
             if size > limit:
                 raise ValueError(f"its size, {size:,.0f} MiB, is past the limit of {limit:,} MiB for {name}")
             file.seek(0)
-            return read(file.read())
+            return replace(read(file.read()), file=_name_of(path))
         except ValueError as error:
             raise ValueError(f"{where}: {printable(str(error), 400)}") from None
         except ImportError as error:
             needs = f"reading {name} needs the formats extra ({error}): pip install 'sapwood[formats]'"
             raise ImportError(f"{where}: {needs}") from None
+
+
+def _name_of(path: PathLike) -> str:
+    """Give a file's name without its folders, and without a URL's query, which may hold a token."""
+    return re.split(r"[/\\]", os.fspath(path).partition("?")[0])[-1]
 
 
 def _recognise(file: BinaryIO) -> tuple[str, Callable[[bytes], Record], int]:

@@ -103,8 +103,17 @@ def _operator(node: Any, block: int, blocks: list[Block], opsets: dict[str, int]
     input_slots, output_slots = _slot_names(node, opsets)
     inputs, outputs = _slots(node.input, input_slots), _slots(node.output, output_slots)
     module = _module(attribute(node.name), notes.get("pkg.torch.onnx.name_scopes"))
-    type_ = attribute(node.op_type)
-    return Operator(type_, inputs, outputs, attributes, module=module, file=file, line=line, blocks=tuple(bodies))
+    return Operator(
+        type=attribute(node.op_type),
+        inputs=inputs,
+        outputs=outputs,
+        attributes=attributes,
+        module=module,
+        file=file,
+        line=line,
+        blocks=tuple(bodies),
+        name=attribute(node.name) or None,
+    )
 
 
 def _module(node_name: str, name_scopes: str | None) -> str | None:

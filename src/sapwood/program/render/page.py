@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood._text import counted, printable
 from sapwood.program.render.flow import FlowOperator, Value
-from sapwood.program.render.listing import declaration, place, statement
+from sapwood.program.render.listing import declaration, place, statement, tensor_type
 from sapwood.program.render.picture import Node, Picture
 
 _PACKAGE = "sapwood.program.render"
@@ -23,6 +23,7 @@ def page(picture: Picture, svg: str, template: str = "page.html", package: str =
     svg = re.sub(r'<title>[^<]*</title>|<!--[^<>]*-->|\sxmlns(:xlink)?="[^"<>]*"', "", svg[svg.index("<svg") :])
     steps = [step for node in picture.nodes for step in node.steps]
     files = {file: index for index, file in enumerate(dict.fromkeys(step.operator.file for step in steps))}
+    name = printable(picture.program.file or "")
     return templates.get_template(template).render(
         svg=svg,
         data={
@@ -30,7 +31,7 @@ def page(picture: Picture, svg: str, template: str = "page.html", package: str =
             "statements": {_key(step): _statement(step, picture, files) for step in steps},
             "files": [printable((file or "").replace("\\", "/")) for file in files],
         },
-        summary=f"{picture.program.source} · {counted(len(steps), 'operator')}",
+        summary=" · ".join(filter(None, [name, picture.program.source, counted(len(steps), "operator")])),
         note=picture.note,
         kinds=list(dict.fromkeys(node.kind for node in picture.nodes)),
         **context,
@@ -46,7 +47,13 @@ def _details(node: Node) -> dict[str, Any]:
         step = node.steps[-1]
         operator = step.operator
         line = operator.file and f"{operator.file}:{operator.line}"
-        facts = {"phase": operator.phase, "module": operator.module, "source": line, "block": str(step.block or "")}
+        facts = {
+            "name": operator.name,
+            "phase": operator.phase,
+            "module": operator.module,
+            "source": line,
+            "block": str(step.block or ""),
+        }
         tables = {"Statement": own, "Inputs": _declared(step.reads), "Outputs": _declared(step.writes)}
     elif node.kind == "fold":
         facts = {"phase": node.phase}
@@ -75,15 +82,27 @@ def _statement(step: FlowOperator, picture: Picture, files: dict[str | None, int
     """`words` are the names that a search finds in the operator and that its `code` does not show."""
     operator, source = step.operator, picture.program.source
     code = printable(statement(operator, source, step.writes[0].variable if step.writes else None), _MAX_STATEMENT)
-    names = map(printable, [operator.type, operator.module or "", *operator.writes, *operator.reads])
+    names = map(
+        printable, [operator.type, operator.name or "", operator.module or "", *operator.writes, *operator.reads]
+    )
     row = {
         "code": code,
-        "remark": place(operator),
+        "types": _types(step),
+        "remark": ", ".join(filter(None, [printable(operator.name or "", _MAX_STATEMENT), place(operator)])),
         "words": "\n".join(name for name in names if name not in code),
         "file": files[operator.file],
         "line": operator.line,
     }
     return row | {"route": True} if step.block == 0 and step.position in picture.route.operators else row
+
+
+def _types(step: FlowOperator) -> str:
+    """Give the types of what goes in and comes out, as in `float32[8, 4], float32[4] → float32[8, 4]`."""
+    sides = [[tensor_type(value.variable) for value in values] for values in (step.reads, step.writes)]
+    if not any(map(any, sides)):
+        return ""
+    given, made = (", ".join(each or "?" for each in side) for side in sides)
+    return printable(f"{given} → {made}".strip(), _MAX_STATEMENT)
 
 
 def _declared(values: list[Value]) -> list[dict[str, str]]:

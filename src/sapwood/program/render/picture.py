@@ -35,7 +35,9 @@ class Node:
         """All that a highlight or a search looks in."""
         types = [step.operator.type for step in self.steps]
         modules = [step.operator.module for step in self.steps]
-        return [name for name in dict.fromkeys([*types, *modules, *(v.variable.name for v in self.values)]) if name]
+        own = [step.operator.name for step in self.steps]
+        variables = [value.variable.name for value in self.values]
+        return [name for name in dict.fromkeys([*types, *modules, *own, *variables]) if name]
 
 
 @dataclass(slots=True)

@@ -90,7 +90,7 @@ function element(tag, properties, ...children) {
 function table(rows, isMarked) {
   const line = (row) => element(
     "p", { className: `${row.route ? "route" : ""} ${isMarked(row) ? "marked" : ""}` },
-    element("code", {}, row.code), element("small", {}, row.remark),
+    element("code", {}, row.code), element("small", { className: "types" }, row.types ?? ""), element("small", {}, row.remark),
   );
   const part = (from, to) => [...rows.slice(from, Math.min(from + ROWS, to)).map(line), ...gap(from + ROWS, to)];
   const gap = (from, to) => from >= to ? [] : [
@@ -158,6 +158,11 @@ function find(text) {
   showMatch(0);
 }
 
+function beginSearch() {
+  search.focus();
+  search.select();
+}
+
 const endSearch = () => find((search.value = ""));
 
 search.addEventListener("input", () => find(search.value));
@@ -201,7 +206,7 @@ canvas.addEventListener("wheel", (event) => {
 
 const pan = (right, down) => () => look(view.x + (right * 120) / view.scale, view.y + (down * 120) / view.scale);
 const keys = {
-  "+": () => zoom(1.4), "=": () => zoom(1.4), "-": () => zoom(1 / 1.4), "0": fit, "/": () => search.focus(),
+  "+": () => zoom(1.4), "=": () => zoom(1.4), "-": () => zoom(1 / 1.4), "0": fit, "/": beginSearch,
   ArrowLeft: pan(-1, 0), ArrowRight: pan(1, 0), ArrowUp: pan(0, -1), ArrowDown: pan(0, 1), Escape: endSearch,
 };
 addEventListener("keydown", (event) => {
@@ -214,9 +219,8 @@ byId("zoom-in").onclick = keys["+"];
 byId("zoom-out").onclick = keys["-"];
 byId("fit").onclick = fit;
 byId("theme").onclick = () => {
-  const style = document.documentElement.style;
-  const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = dark ? "light" : "dark";
+  const root = document.documentElement;
+  root.dataset.theme = getComputedStyle(root).colorScheme === "dark" ? "light" : "dark";
 };
 
 // A link leads to a node, and marks the statements that it names there.
@@ -228,6 +232,8 @@ for (const link of document.querySelectorAll("[data-node]")) {
     goTo(nodes[link.dataset.node], (row) => named.includes(row));
     link.ariaCurrent = "true";
     link.scrollIntoView({ block: "nearest" });
+    // After a click the arrow keys are to pan. Whoever came by the keyboard keeps their place among the links.
+    if (event.detail > 0) canvas.focus({ preventScroll: true });
   });
 }
 
