@@ -88,7 +88,11 @@ def test_every_op_names_the_same_origin(case):
         (cases.all_targets_ignored, "mean over no targets", 'reduction="sum"'),
         (cases.where_unselected_nan, "hides that in the forward pass", "mask the input"),
         (cases.adam_eps_underflow_fp16, "eps = 1e-08 rounds to 0 in float16", "eps=1e-4"),
-        (cases.log_zero_times_zero, "was 0 at [1, 1], where log is infinite", "q.clamp_min(eps).log()"),
+        (
+            cases.log_zero_times_zero,
+            "was 0 at [1, 1], where log is infinite",
+            "F.logsigmoid(-z) for log(1 - sigmoid(z))",
+        ),
         (cases.entropy_zero_times_inf, "0 * -Inf at [2, 3]", "masked positions"),
         (cases.empty_partly_filled, "never written", "torch.zeros"),
         (cases.eigh_repeated_eigenvalues, "eigenvalues", "noise"),

@@ -40,21 +40,21 @@ Kind = Literal["data", "saturated", "underflow", "rounded", "cut", "equal", "con
 
 
 class Operand(NamedTuple):
-    """The element to follow: at `index` of the argument `name`, once that is broadcast to `shape`."""
+    """The element to follow: at `position` of the argument `name`, once that is broadcast to `shape`."""
 
     name: str
     shape: tuple[int, ...]
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     value: float
     is_vast: bool = False
     """Whether it is its size that is to be explained, and not its exact value."""
 
 
 class Sum(NamedTuple):
-    """A reduction on the way, whose `count` terms were all 0."""
+    """A reduction on the way, whose `terms` were all 0."""
 
     site: Site
-    count: int
+    terms: int
     is_count: bool
     """Whether it counts the ones of a mask."""
 
@@ -69,6 +69,8 @@ class Lineage:
     """What that call was given, or what the argument holds."""
     leaf: str | None = None
     index: tuple[int, ...] = ()
+    other_index: tuple[int, ...] = ()
+    """For a difference: the place in the argument that holds the same value."""
     argument: Tensor | None = None
     sum: Sum | None = None
     root: Site | None = None
@@ -154,7 +156,7 @@ class _Recent(Observer):
             return None
         if (call.site.op, call.site.place, call.site.module) != (site.op, site.place, site.module):
             return None
-        element = _broadcast(call.named().get(operand.name), operand.shape, operand.index)
+        element = _broadcast(call.named().get(operand.name), operand.shape, operand.position)
         return element if element is not None and element.value == operand.value else None
 
     def _forget(self, storage: Any) -> None:
@@ -227,7 +229,7 @@ class _Walk:
         if op == "rsub" and len(elements) == 1:  # as in `1 - p`
             return first
         if op == "sub" and len(elements) == 2 and first.value and first.value == elements[1].value:
-            return self._end("equal", call, first)
+            return self._end_in_difference(call, elements)
         if op == "mul":
             return next((element for element in elements if not element.value), None)
         if (op in _KEEP_ZERO or op == "div") and not first.value:
@@ -253,6 +255,14 @@ class _Walk:
         self.found.sum = Sum(call.site, terms.numel(), is_count=op == "sum" and is_mask)
         self.found.kind = "zeros"
         return first
+
+    def _end_in_difference(self, call: Call, elements: list[_Element]) -> _Element | None:
+        """End at a difference of equal values. If both are in one argument, as a box's corners are, name that."""
+        for name, argument in self.arguments.items():
+            first, second = (element.seen_in(argument) for element in elements)
+            if first is not None and second is not None and first.indices != second.indices:
+                self.found.leaf, self.found.index, self.found.other_index = name, first.indices, second.indices
+        return self._end("equal", call, elements[0])
 
     def _note_root(self, call: Call) -> None:
         if self.found.sum is None and self.found.root is None:

@@ -36,6 +36,7 @@ _LEAVE_OUT = Change(
     rewrites.without_zero_divisors,
 )
 _FIND_TARGETS = "find out why this batch has no target, such as a text cut off before its answer"
+USE_BFLOAT16 = "use bfloat16"
 _FINITE_MASK = "mask with torch.finfo(dtype).min in place of -inf"
 
 
@@ -123,6 +124,8 @@ class Facts:
         name, source = r"([A-Za-z_][\w.]*)", "".join(quote(*self.site.place))
         calls = re.findall(rf"{name}\.{self.op}_?\(", source)
         operands = [c for c in calls if c not in ("torch", "F")] or re.findall(rf"\b{self.op}\({name}[,)]", source)
+        if len(re.findall(rf"\b{self.op}_?\(", source)) != 1:  # which of them it is, the line does not show
+            operands = []
         call = f"{operands[0] if operands else 'x'}.{clamp}.{self.op}({'...' if self.op == 'pow' else ''})"
         changes = [
             Change(f"{call} with eps = {eps:g}", clamping(self.op, (low or 0) + eps, high and high - eps), call=self.op)
@@ -172,12 +175,15 @@ def _behind_where(f: Facts) -> Explanation | None:
     if f.hidden_at is None:
         return None
     cause = _outside_domain(f) or (_edge(f) or _division(f) or _overflow(f) or _inputs(f)).because
+    division = _division(f) or Explanation(cause)
     harmless = {"acosh": 2.0}.get(f.op, 0.5 if _DOMAINS.get(f.op, (0, None))[1] else 1.0)
     masked = f"torch.where(ok, x, {harmless})"
     call = f"y / {masked}" if f.op in ("div", "reciprocal") else f"{f.op}({masked})"
     return Explanation(
         f"{cause}; {f.hidden_at} hides that in the forward pass, but the backward pass still goes through it",
         changes=[Change(f"mask the input, not only the result: {call}", rewrites.masking(f.op, harmless))],
+        operand=division.operand,
+        divides=division.divides,
     )
 
 
@@ -320,6 +326,8 @@ def _domain(f: Facts) -> Explanation | None:
     low, high = _DOMAINS[f.op]
     domain = f"at least {low}" if high is None else f"between {low} and {high}"
     fix = f"{f.op} needs an input that is {domain}. If this one may lie outside by design, map it into that range first"
+    if made is not None:
+        fix += f"; it is made {f.where_input_is_made()}"
     return Explanation(because, fix, operand=f.operand("self", f.argument("self")))
 
 
@@ -366,7 +374,7 @@ def _too_large(f: Facts) -> Explanation | None:
     if f.dtype is torch.float16 and f.backward:
         return Explanation(because, "bfloat16, or a lower loss scale")
     if f.dtype is torch.float16:
-        return Explanation(because, "use bfloat16", [_IN_FLOAT32])
+        return Explanation(because, USE_BFLOAT16, [_IN_FLOAT32])
     if f.operator == "exp":
         changes = [Change(f"x.clamp(max={m}).exp()", clamping("exp", None, m), site=f.site.inner) for m in (20, 10)]
         return Explanation(because, "stay in log space (logsumexp, softplus), or subtract the maximum first", changes)

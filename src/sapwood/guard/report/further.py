@@ -19,7 +19,7 @@ from sapwood.guard.history.steps import Step
 from sapwood.guard.replay.replayer import Replayer
 from sapwood.guard.report import advice, rewrites
 from sapwood.guard.report.advice import Change
-from sapwood.guard.report.causes import Explanation
+from sapwood.guard.report.causes import USE_BFLOAT16, Explanation
 from sapwood.guard.report.places import first_indices, number, positions
 from sapwood.guard.report.sizes import Sizes
 from sapwood.guard.step.damage import Damage
@@ -48,7 +48,7 @@ def advised(
     lineage = Lineage()
     if cause.operand is not None:
         lineage = lineage_of(replayer, origin, cause.operand)
-        cause = _with_lineage(cause, cause.operand, lineage)
+        cause = _with_lineage(cause, origin.site.op, cause.operand, lineage)
     if cause.is_overflow and lineage.kind != "data" and finding.rows:
         cause = _with_outlier(cause, replayer, finding.rows)
 
@@ -63,17 +63,22 @@ def advised(
     return replace(finding, because=cause.because, fix=cause.advice(change))
 
 
-def _with_lineage(cause: Explanation, operand: Operand, lineage: Lineage) -> Explanation:
+def _with_lineage(cause: Explanation, op: str, operand: Operand, lineage: Lineage) -> Explanation:
     if operand.is_vast:
         return _with_vast_data(cause, lineage)
     reason = _reason(lineage)
-    if reason is None:
-        return cause
-    cause = cause._replace(because=f"{cause.because}; {reason}")
+    if reason is not None:
+        cause = cause._replace(because=f"{cause.because}; {reason}")
     if lineage.kind == "data" and lineage.sum is None:
         value = number(lineage.value)
         fix = f"if {value} marks a missing value in {_name(lineage.leaf)}, mask those elements out before this line"
         return cause._replace(fix=f"{fix}; if not, mend or drop these samples", blames_data=True)
+    if lineage.kind == "equal" and lineage.leaf is not None and lineage.sum is None:
+        return cause._replace(fix="mend or drop the samples in which these two are equal", blames_data=True)
+    is_stable_in_logs = lineage.site is not None and lineage.site.op in _HAS_STABLE_FORM
+    if is_stable_in_logs and op.startswith("log"):
+        fix = "stay in log space (logsigmoid, log_softmax, logsumexp); a clamp would leave these values no gradient"
+        return cause._replace(fix=fix, changes=())
     if not cause.divides:
         return cause
     if lineage.sum is not None and lineage.sum.is_count:
@@ -102,9 +107,9 @@ def _reason(lineage: Lineage) -> str | None:
         return source
     total = lineage.sum
     if total.is_count:
-        reason = f"{_at(total.site)} counted none among {counted(total.count, 'element')}"
+        reason = f"{_at(total.site)} counted none among {counted(total.terms, 'element')}"
     else:
-        reason = f"{_at(total.site)} took {counted(total.count, 'term')}, all 0"
+        reason = f"{_at(total.site)} took {counted(total.terms, 'term')}, all 0"
     if lineage.kind == "data":
         return f"{reason}, the first from {_name(lineage.leaf)}{_index(lineage.index)}"
     return reason if source is None else f"{reason}; for the first, {source}"
@@ -114,6 +119,9 @@ def _source(lineage: Lineage) -> str | None:
     value = number(lineage.value)
     if lineage.kind == "data":
         return f"that comes from the data: {_name(lineage.leaf)} holds {value}{_index(lineage.index)}"
+    if lineage.kind == "equal" and lineage.leaf is not None:
+        places = f"{_index(lineage.index)} and{_index(lineage.other_index)}"
+        return f"that is the difference of two values of the data: {_name(lineage.leaf)} holds {value}{places}"
     if lineage.site is None:
         return None
     sentences = {
@@ -160,9 +168,9 @@ def _with_outlier(cause: Explanation, replayer: Replayer, rows: list[int]) -> Ex
 
 
 def _blaming_data(cause: Explanation, reason: str, value: float) -> Explanation:
-    fix = (
-        f"look at the data: if {number(value, 7)} marks a missing value, mask it out; if it is real, rescale or clip it"
-    )
+    fix = f"look at the data: if {number(value, 7)} is a mark for missing data, mask it out; if it is real, rescale it"
+    if cause.fix == USE_BFLOAT16:
+        fix += f", or {USE_BFLOAT16}"
     return cause._replace(because=f"{cause.because}; {reason}", fix=fix, blames_data=True)
 
 

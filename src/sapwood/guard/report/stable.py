@@ -28,11 +28,14 @@ _ADVICE = {
     "softmax": "log_softmax(z) for log(softmax(z))",
     "exp": "z itself for log(exp(z))",
     "sum": "torch.logsumexp(z, dim) for log(exp(z).sum(dim))",
+    "masked sum": "torch.logsumexp(z + mask.log(), dim) for log((exp(z) * mask).sum(dim))",
+    "masked": "z + mask.log() for log(exp(z) * mask)",
     "softplus": "F.softplus(z) for log(1 + exp(z))",
     "add": "torch.logaddexp(a, b) for log(exp(a) + exp(b))",
     "share": "a - torch.logsumexp(z, dim) for log(exp(a) / exp(z).sum(dim)), as cross_entropy does",
     "division": "(a - torch.logsumexp(z, dim)).exp() for exp(a) / exp(z).sum(dim), as softmax does",
 }
+_SUMS = {"exp": "sum", "masked": "masked sum"}
 _MOVES = {"getitem", "gather", "index_select", "view", "reshape", "squeeze", "unsqueeze", "flatten", "diag", "diagonal"}
 _MOVES |= {"transpose", "permute", "contiguous", "float", "view_as", "expand", "expand_as"}
 
@@ -106,8 +109,8 @@ class StableForms:
         if name in _MOVES:
             logits = None if first.logits is None else function(first.logits, *rest, **kwargs)
             return first._replace(log=lambda: function(first.log(), *rest, **kwargs), logits=logits)
-        if name == "sum" and first.form == "exp":
-            return _Known("sum", lambda: _logsumexp(first.log(), *rest, **kwargs), first.places)
+        if name == "sum" and first.form in _SUMS:
+            return _Known(_SUMS[first.form], lambda: _logsumexp(first.log(), *rest, **kwargs), first.places)
         if len(rest) != 1 or kwargs:
             return None
         return self._of_arithmetic(name, first, rest[0])
@@ -120,6 +123,8 @@ class StableForms:
                 return _plus_one(first)
             return None
         second: _Known | None = self._known.get(other)
+        if name == "mul" and first.form == "exp" and second is None and not other.requires_grad:
+            return _Known("masked", lambda: first.log() + other.log(), first.places)
         if second is None or not {first.form, second.form} <= {"exp", "sum", "add"}:
             return None
         if name == "add":

@@ -4,7 +4,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,11 +26,21 @@ _INDEX = re.compile(r"(.*[._])?(idx|index|indices|indexes)", re.IGNORECASE)
 _ID = re.compile(r"(.*[._])?(ids?|idx|index|indices|indexes|uids?|keys?)", re.IGNORECASE)
 
 
+class Seen(NamedTuple):
+    """The numbers of rows that modules took, or the one number of samples that a loader has `drawn`."""
+
+    sizes: Collection[int] = ()
+    is_drawn: bool = False
+
+
+_NOTHING_SEEN = Seen()
+
+
 class Batch:
     """The arguments as `size` rows: of lists, and of arrays along their first dimension, or second after time."""
 
     def __init__(
-        self, arguments: Arguments, size: int, time: Collection[int | None] = (), seen: Collection[int] = ()
+        self, arguments: Arguments, size: int, time: Collection[int | None] = (), seen: Seen = _NOTHING_SEEN
     ) -> None:
         self.arguments, self.size, self._time, self._seen = arguments, size, time, seen
         self._columns = _columns(arguments, seen)
@@ -41,7 +51,7 @@ class Batch:
 
         The number of samples that a loader has `drawn` comes first, and then the size that the most parts agree on.
         """
-        seen = layouts.sizes if drawn is None else {drawn}
+        seen = Seen(layouts.sizes) if drawn is None else Seen({drawn}, is_drawn=True)
         columns = [column for _, column in _columns(arguments, seen) if not _is_one_sample(column, layouts)]
         columns = [column for column in columns if not _is_lone_vector(column, columns, seen)]
         sequences = layouts.sequences
@@ -162,7 +172,7 @@ def micro_batches(rerun: Rerun, layouts: Layouts) -> list[Arguments]:
         is_likely = (
             not rerun.fixed_shapes and _are_alike_records(value) and (len(value) > 2 or not layouts.backward_passes)
         )
-        if is_sure or (is_likely and not _is_column(value, layouts.sizes)):
+        if is_sure or (is_likely and not _is_column(value, Seen(layouts.sizes))):
             lists = [(_MicroBatches if is_sure else type(value))([entry] * len(value)) for entry in value]
             if isinstance(key, str):
                 return [(args, kwargs | {key: each}) for each in lists]
@@ -188,33 +198,36 @@ def _form_of(entry: Any) -> tuple[Any, ...]:
     return tuple((path, leaf.ndim, leaf.dtype) for path, leaf in tree.items(entry) if _is_array(leaf))
 
 
-def _columns(arguments: Arguments, seen: Collection[int]) -> list[tuple[Path, Any]]:
-    """List the parts that have rows. `seen` are the numbers of rows that a loader gave or a module took."""
+def _columns(arguments: Arguments, seen: Seen) -> list[tuple[Path, Any]]:
+    """List the parts that have rows."""
     args, kwargs = arguments
     is_column = functools.partial(_is_column, seen=seen)
     columns, spec = flatten((dict(enumerate(args)), kwargs), is_leaf=is_column, sort=False)
     return [(path, column) for path, column in zip(spec.paths(), columns, strict=True) if is_column(column)]
 
 
-def _is_column(value: Any, seen: Collection[int] = ()) -> bool:
+def _is_column(value: Any, seen: Seen = _NOTHING_SEEN) -> bool:
     if _is_array(value) or _is_plain_list(value):
         return True
     return _is_list_of_samples(value) and not _are_fields(value, seen)
 
 
-def _are_fields(entries: Sequence[Any], seen: Collection[int]) -> bool:
+def _are_fields(entries: Sequence[Any], seen: Seen) -> bool:
     """Tell whether a list's entries are the fields of one batch, as in `(users, items, others, ratings)`."""
     if len(set(map(_form_of, entries))) > 1:
         return True
     lengths = {len(leaf) for leaf in tree.leaves(entries) if _is_array(leaf)}
     if len(lengths) > 1 or not _is_array(entries[0]):
         return False
-    return len(entries) not in seen and lengths <= set(seen)
+    # A module that is given one sequence or one image at a time takes its steps or its channels as rows.
+    if entries[0].ndim in (2, 3) and not seen.is_drawn:
+        return False
+    return len(entries) not in seen.sizes and lengths <= set(seen.sizes)
 
 
-def _is_lone_vector(column: Any, columns: Sequence[Any], seen: Collection[int]) -> bool:
+def _is_lone_vector(column: Any, columns: Sequence[Any], seen: Seen) -> bool:
     """Tell whether nothing says that this vector of real numbers counts samples. It may be a camera's position."""
-    if not _is_array(column) or column.ndim != 1 or _is_integral(column) or len(column) in seen:
+    if not _is_array(column) or column.ndim != 1 or _is_integral(column) or len(column) in seen.sizes:
         return False
     others = [other for other in columns if other is not column]
     lengths = {len(other) for other in others} | {other.shape[1] for other in others if _may_be_time_first(other)}

@@ -111,7 +111,7 @@ def _refused_by_distribution(error: BaseException, tape: Tape) -> Condition | No
     ):
         return None
     slot = tape.known(value)
-    if slot is None or exact.find([value])[0]:
+    if slot is None or not isinstance(value, Tensor) or exact.find([value])[0]:
         return None
     # Bounds for each row would stay those of the live batch, and so a replay on other rows could blame any.
     if any(isinstance(bound, Tensor) and bound.numel() > 1 for bound in vars(constraint).values()):
