@@ -310,7 +310,7 @@ def test_a_large_batch_from_a_loader_is_replayed_from_before_the_loop_has_change
         model(next(loader)[:, :4].reciprocal()).backward()
         optimizer.step()
 
-    loader = DataLoader(range(8), 8, collate_fn=lambda _: batches(1, 0, 66)[0])
+    loader = DataLoader(batches(1, 0, 66)[0], 8)
     finding = failure(loop, iter(loader), core_dir=None)
     assert (finding.op, finding.indices) == ("reciprocal", [5])
 

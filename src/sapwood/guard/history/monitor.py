@@ -167,7 +167,9 @@ class Monitor:
         safe = {}
         surge = rates.surge_in(history := list(self.history))
         if surge is not None:
-            safe[surge.first.optimizer] = SafeRate(surge.group, 2 * surge.usual)
+            own = [step for step in history if step.optimizer == surge.first.optimizer]
+            if not rates.rates_of(own, surge.group)[-1] <= 2 * surge.usual:  # it may have ended in skipped steps
+                safe[surge.first.optimizer] = SafeRate(surge.group, 2 * surge.usual)
         state, undone = rollback.go_back(record.training)
         rollback.safe_rates, self._detector = safe, Detector(**state.detector)
         for position, step in enumerate(history):
@@ -177,9 +179,10 @@ class Monitor:
             f"rolled back {counted(undone, 'update')}: weights and optimizer state are as before step {state.step}"
         ]
         goes_on = rollback.in_a_row <= MOST_IN_A_ROW
-        if goes_on and surge is not None and rollback.held < MOST_HELD:
+        if goes_on and safe and rollback.held < MOST_HELD:
+            highest = max(each.rate for each in safe.values())
             most = counted(MOST_HELD - rollback.held, "update")
-            lines.append(f"up to {most} will be left out while the learning rate is above {2 * surge.usual:.3g}")
+            lines.append(f"up to {most} will be left out while the learning rate is above {highest:.3g}")
         if goes_on and finding.diverged_since is not None:
             finding = dataclasses.replace(finding, fix="if this comes again, lower the learning rate")
         finding = dataclasses.replace(finding, undone=tuple(lines), rolled_back_to=state.step)
