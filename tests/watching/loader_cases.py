@@ -234,7 +234,7 @@ def logarithm_of_the_identity_rotation():
 
     def loss_of(batch):
         q = F.normalize(batch * model[0], dim=1)
-        angle = torch.acos(q[:, :1].clamp(-1, 1))  # <- origin
+        angle = torch.acos(q[:, :1])  # <- origin
         return (q[:, 1:] * angle / q[:, 1:].norm(dim=1, keepdim=True).clamp_min(1e-8)).square().mean()
 
     return model, loss_of, pose
