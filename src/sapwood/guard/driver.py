@@ -467,6 +467,7 @@ class Driver(Listener):
             live=live,
             may_undo=self.options.on_fault != "warn",
             dumps_errors=self.options.dump_errors,
+            history=self._monitor.history,
         )
 
     def _survive(self, opened: _Open, survived: Survived) -> None:

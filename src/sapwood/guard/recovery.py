@@ -41,6 +41,8 @@ def undo(record: StepRecord, fault: Fault, *, was_cut_short: bool) -> Recovery:
 def is_hit_by_update(record: StepRecord) -> bool:
     """Tell whether the damage lies in what an optimizer has just written."""
     stepped = {id(parameter) for update in record.updates for parameter in update.parameters}
+    # One that the step itself is known to write, such as a table of centroids, has a copy to go back to.
+    stepped -= {id(parameter) for parameter, _ in record.start.parameters}
     return any(d.kind == "optimizer state" or id(tensor) in stepped for d, tensor in record.damaged.items())
 
 

@@ -81,10 +81,12 @@ def scaled(signalled_run, number=signal.SIGTERM):
 
     def step(values, factor=1.0):
         runs.append(None)
-        with torch.autocast("cpu", dtype=torch.float16):
-            loss = model(values).float()
-        if len(runs) == signalled_run:
-            signal.raise_signal(number)
+        try:
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = model(values).float()
+        finally:  # a replay may end at the origin
+            if len(runs) == signalled_run:
+                signal.raise_signal(number)
         scaler.scale(loss * factor).backward()
         scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
 

@@ -1,12 +1,13 @@
 """What an explainer is given of a step that has failed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from sapwood.guard.blame import raised
 from sapwood.guard.blame.trace import Trace
 from sapwood.guard.core.write import CoreDirectory
 from sapwood.guard.finding import Finding
+from sapwood.guard.history.steps import Step
 from sapwood.guard.step.record import StepRecord
 from sapwood.guard.step.verdict import Fault
 
@@ -26,6 +27,7 @@ class Failure:
     """The trace of the live step, under `every_op`."""
     may_undo: bool = True
     dumps_errors: bool = False
+    history: Sequence[Step] = ()
 
     @property
     def replayable_error(self) -> BaseException | None:

@@ -22,7 +22,7 @@ from sapwood.guard.core.write import Evidence
 from sapwood.guard.explain.failure import Failure
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.replay.replayer import Replayer, assist
-from sapwood.guard.report import advice, errors, unknown, wording
+from sapwood.guard.report import errors, further, unknown, wording
 from sapwood.guard.report.causes import Explanation
 from sapwood.guard.samples.search import Narrowed, Samples, SampleSearch, narrowed
 
@@ -266,9 +266,9 @@ class Inquiry:
         if origin.meets_a_mask and self._fault.error is None:
             finding = self._with_element_that_reaches(finding, origin, replayer)
         cause = self._explanation
-        if cause is None or not cause.changes or origin.site is None or replayer.ends_at_backward:
+        if cause is None or origin.site is None or replayer.ends_at_backward:
             return finding
-        return replace(finding, fix=cause.advice(advice.tried(replayer, origin.site, cause.changes, self._damage)))
+        return further.advised(finding, cause, origin, replayer, self._damage, self.failure.history)
 
     def _with_element_that_reaches(self, finding: Finding, origin: Origin, replayer: Replayer) -> Finding:
         """Explain the one element that does the damage, where a mask hides the origin's others."""
@@ -289,7 +289,7 @@ class Inquiry:
             search = SampleSearch(
                 self._replayer, self.trace, self._damage, self._fault.error, self._may_replay(), self._has_rivals
             )
-            found = search.run()
+            found = search.run(may_fetch=self._fault.survival is None)
             self.samples = self._part.in_whole_batch(found) if self._part else found
         return replace(finding, rows=self.samples.rows, indices=self.samples.indices, samples=self.samples.lines)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood._loop.index import ModelIndex
+from sapwood.guard.samples.draws import Draw
 from sapwood.tree.walk import flatten
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -27,8 +28,8 @@ class Rerun(NamedTuple):
     """Gives a row's text, where the batch itself has none."""
     fixed_shapes: bool = False
     """Whether the step runs only on arguments of these very shapes."""
-    indices: Sequence[list[int]] = ()
-    """For the batch, or for each micro-batch, the dataset's index of each row."""
+    draws: Sequence[Draw] = ()
+    """For the batch, or for each micro-batch, what its loader drew."""
     is_long: bool = False
     """Whether one replay takes so long that only the origin is worth it."""
     micro_batches: int | str | None = None

@@ -353,6 +353,7 @@ class OpenStep:
                 lr=numbers.rates[0] if numbers.rates else None,
                 parameters=request.parameters,
                 squares=numbers.squares,
+                rates=numbers.rates,
             )
             progress.measures.append(measure)
             if self._screen is not None and self._screen(measure):
@@ -607,13 +608,10 @@ class OpenStep:
         elif progress.loss is None:
             progress.loss = numbers.own_returned if agreed is None else agreed
         if progress.measures and progress.measures[-1].loss is None and agreed is not None:
-            last = progress.measures[-1]
-            progress.measures[-1] = Measure(last.optimizer, agreed, last.norm, last.lr, last.parameters, last.squares)
+            progress.measures[-1] = progress.measures[-1]._replace(loss=agreed)
 
     def _record(self, verdict: Verdict, found: DamagedTensors, group: Group | None, largest: float = 0.0) -> StepRecord:
         progress = self._progress
-        if progress.start.parameters:
-            progress.start.release({id(parameter) for update in progress.updates for parameter in update.parameters})
         progress.damaged = {}  # a replay needs their memory
         return StepRecord(
             training=self.training,

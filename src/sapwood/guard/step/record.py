@@ -40,6 +40,8 @@ class Measure(NamedTuple):
     lr: float | None = None
     parameters: Sequence[Tensor] = ()
     squares: Sequence[float] = ()
+    rates: Sequence[float] = ()
+    """The learning rate of each group. `lr` is the first."""
 
 
 class StepRecord(NamedTuple):
