@@ -90,6 +90,21 @@ class ZeroGrad(NamedTuple):
     call: Invocation
 
 
+class LoadState(NamedTuple):
+    """A call of a module's `load_state_dict`. The result names the missing and the unexpected keys."""
+
+    module: nn.Module
+    state: Any
+    call: Invocation
+
+
+class SchedulerStep(NamedTuple):
+    """A scheduler of the learning rate is stepped, as it also is when it is made."""
+
+    scheduler: torch.optim.lr_scheduler.LRScheduler
+    call: Invocation
+
+
 class Scaling(NamedTuple):
     """A method of a GradScaler that is enabled."""
 
@@ -161,6 +176,8 @@ Event = (
     | Backward
     | Clip
     | ZeroGrad
+    | LoadState
+    | SchedulerStep
     | Scaling
     | OptimizerStep
     | Closure

@@ -32,6 +32,8 @@ CallEvent = (
     | events.Backward
     | events.Clip
     | events.ZeroGrad
+    | events.LoadState
+    | events.SchedulerStep
     | events.Scaling
     | events.Opaque
 )
@@ -208,6 +210,14 @@ def _read_zero_grad(tracker: Tracker, call: Invocation) -> events.ZeroGrad:
     return events.ZeroGrad(call.args[0], call)
 
 
+def _read_load(tracker: Tracker, call: Invocation) -> events.LoadState:
+    return events.LoadState(call.args[0], call.args[1] if len(call.args) > 1 else call.kwargs.get("state_dict"), call)
+
+
+def _read_scheduler(tracker: Tracker, call: Invocation) -> events.SchedulerStep:
+    return events.SchedulerStep(call.args[0], call)
+
+
 def _read_scaling(tracker: Tracker, call: Invocation) -> events.Scaling | None:
     scaler = call.args[0]
     if not scaler.is_enabled():
@@ -328,6 +338,8 @@ _HOOKS: dict[type, tuple[_Hook, ...]] = {
     events.Backward: (_patch(torch.autograd, _torch.RUN_ENGINE, _read_backward),),
     events.Clip: tuple(_patch(cell, "cell_contents", _read_clip) for cell in _torch.CLIP_CELLS),
     events.ZeroGrad: (_patch(nn.Module, "zero_grad", _read_zero_grad), _patch(Optimizer, "zero_grad", _read_zero_grad)),
+    events.LoadState: (_patch(nn.Module, "load_state_dict", _read_load),),
+    events.SchedulerStep: (_patch(torch.optim.lr_scheduler.LRScheduler, "step", _read_scheduler),),
     events.Scaling: tuple(
         _patch(torch.amp.GradScaler, name, _read_scaling) for name in ("scale", "unscale_", "step", "update")
     ),
