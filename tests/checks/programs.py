@@ -4,6 +4,7 @@ A program trains and returns its model. One with a bug takes `bug`, and is healt
 `# <- here` marks the line that must be named.
 """
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -11,8 +12,12 @@ import warnings
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import sapwood as sw
+from sapwood.checks import session
+from sapwood.checks.listener import Enough
+from sapwood.checks.meeting import Meeting
 
 N, T, D, H, C, V, STEPS = 6, 9, 7, 12, 3, 19, 8
 
@@ -67,7 +72,7 @@ def checked(program, *args, **options):
             model = program(*args)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), state)
-    assert "the check failed" not in str(report.not_checked)
+    assert "the check failed" not in str(report.not_checked), report.not_checked
     return report
 
 
@@ -99,3 +104,36 @@ def healthy(program):
         assert report.problems == [] and report.updates >= 3, report.problems
 
     return test
+
+
+def table(size=24, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return TensorDataset(torch.randn(size, D, generator=generator), torch.randint(C, (size,), generator=generator))
+
+
+def epochs(loader, count=3, model=None, optimizer=None, before=None, after_batch=None, after=None):
+    """Train for some passes over a loader. `before` takes the epoch's number, and `after` the model."""
+    model = model or mlp()
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), 0.01)
+    for epoch in range(count):
+        if before:
+            before(epoch)
+        train(model, data=loader, optimizer=optimizer, after=after_batch)
+        if after:
+            after(model)
+    return model
+
+
+def validate(model, loader):
+    model.eval()
+    with torch.no_grad():
+        for x, y in loader:
+            F.cross_entropy(model(x), y).item()
+    model.train()
+
+
+def cut_short(program, steps):
+    """The report on a program that is stopped as the command stops it."""
+    with session.checking(None, (), Meeting("test"), steps) as report, contextlib.suppress(Enough):
+        program()
+    return report

@@ -1,6 +1,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.checks.programs import C, D, H, N, Net, T, batches, bug, healthy, mlp, train
 
@@ -36,14 +37,28 @@ def test_a_validation_loss_in_train_mode(bug):
     return validated(nn.Dropout(), bug, F.cross_entropy)
 
 
-@bug("train-mode-in-eval", says="BatchNorm")
+@bug("train-mode-in-eval", "2", "BatchNorm")
 def test_an_accuracy_in_train_mode(bug):
     return validated(nn.BatchNorm1d(H), bug, lambda out, y: (out.argmax(1) == y).sum())
 
 
 @healthy
 def test_dropout_that_is_asked_for():
-    return train(Net(lambda m, x: m.head(F.dropout(x, 0.5, training=True)), head=mlp()))
+    def forward(m, x):
+        x = F.dropout(x, 0.5, training=True)
+        x = F.dropout(x, 0.5, True)
+        x = torch.dropout(x, 0.5, True)
+        return m.head(x * torch.empty_like(x).bernoulli_(0.5))
+
+    return train(Net(forward, head=mlp()))
+
+
+@bug("train-mode-in-eval", says="Dropout was active")
+def test_dropout_that_is_not_told_the_mode(bug):
+    def forward(m, x):
+        return m.head(F.dropout(x, 0.5) if bug else F.dropout(x, 0.5, m.training))  # <- here
+
+    return train(Net(forward, head=mlp()))
 
 
 @healthy
@@ -87,3 +102,11 @@ def test_a_validation_whose_batches_are_stacked(bug):
         model.train()
 
     return train(model, after=validate)
+
+
+@healthy
+def test_flops_that_are_counted_in_eval_mode():
+    model = mlp(C, D, nn.BatchNorm1d(H)).eval()
+    with torch.no_grad(), FlopCounterMode(display=False):
+        model(torch.randn(N, D))
+    return train(model.train())

@@ -244,3 +244,42 @@ def test_a_model_that_has_gone_nan_is_not_said_to_be_checked():
 def test_a_support_set_as_large_as_its_queries():
     model = Net(lambda m, shots, x: -torch.cdist(m.body(x), m.body(shots).view(C, 2, H).mean(1)), body=mlp(H))
     return train(model, lambda x, y: F.cross_entropy(model(x, torch.randn(N, D) / 9), y))
+
+
+@pytest.mark.parametrize("block", [2, 3, 4, 6])
+@pytest.mark.parametrize("bug", [True, False])
+def test_a_summary_of_a_block_of_tokens(block, bug):
+    def mix(m, x):
+        summaries = x.unflatten(1, (-1, block)).mean(2)
+        summaries = summaries if bug else F.pad(summaries, (0, 0, 1, -1))
+        return x + summaries.repeat_interleave(block, 1)
+
+    report = checked(lambda: next_token(language_model(mix), length=12))
+    assert [problem.kind for problem in report.problems] == ["future-leak"] * bug
+
+
+class FusedHead(torch.autograd.Function):
+    """Gives each target's log-probability, and keeps the logits to itself."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight, targets):
+        logits, chosen = hidden @ weight.T, targets[:, None] == torch.arange(V)
+        ctx.save_for_backward(hidden, weight, chosen.float() - logits.softmax(1))
+        return (logits * chosen).sum(1) - logits.logsumexp(1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight, slopes = ctx.saved_tensors
+        slopes = gradient[:, None] * slopes
+        return slopes @ weight, slopes.T @ hidden, None
+
+
+@bug("future-leak")
+def test_a_head_that_is_fused_with_its_loss(bug):
+    def forward(m, ids, labels):
+        x = m.embed(ids)
+        x = x + F.scaled_dot_product_attention(x, x, x, is_causal=not bug)  # <- here
+        return FusedHead.apply(x[:, :-1].flatten(0, 1), m.weight, labels[:, 1:].clamp(min=0).flatten()).view(N, -1)
+
+    model = Net(forward, embed=nn.Embedding(V, H), weight=nn.Parameter(torch.randn(V, H)))
+    return train(model, lambda ids, _: -model(ids, ids).mean(), texts())

@@ -115,3 +115,13 @@ def test_pairs_that_are_wanted():
         return ranking + energy + nearest + masked + density + kernel
 
     return with_loss(loss)
+
+
+@bug("loss-broadcast")
+def test_the_residual_of_a_physics_informed_net(bug):
+    def loss(x, _):
+        (slopes,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        residual = slopes[:, :1] - (x[:, 0] if bug else x[:, :1]).cos()  # <- here
+        return residual.square().mean() + model(x).square().mean()
+
+    return train(model := mlp(1), loss)

@@ -152,3 +152,26 @@ def test_a_part_that_is_held_at_a_rate_of_zero():
     return train(
         model, optimizer=torch.optim.SGD(model[2].parameters(), 0.1), after=lambda: (held.step(), held.zero_grad())
     )
+
+
+@bug("optimizer-params", "gate", "the result of .to()")
+def test_a_parameter_that_was_moved(bug):
+    gate = nn.Parameter(torch.ones(C, dtype=torch.float64)).to(torch.float32) if bug else nn.Parameter(torch.ones(C))
+    return train(Net(lambda m, x: m.body(x) * m.gate, body=mlp(), gate=gate))
+
+
+def with_two_groups(first_rule):
+    model = mlp()
+    optimizer = torch.optim.SGD([{"params": model[0].parameters()}, {"params": model[2].parameters()}], 0.1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [first_rule, lambda _: 1])
+    return train(model, optimizer=optimizer, after=schedule.step)
+
+
+@bug("lr-zero", "0.weight", "group 0")
+def test_a_rate_that_collapses_in_one_group(bug):
+    return with_two_groups(lambda at: (0.05 if bug else 0.9) ** at)
+
+
+@healthy
+def test_a_group_that_is_frozen_later():
+    return with_two_groups(lambda at: float(at < 3))

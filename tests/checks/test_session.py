@@ -41,7 +41,7 @@ def test_kinds_and_names_can_be_ignored(ignore, left):
 @pytest.mark.parametrize(
     ("options", "error", "says"),
     [
-        ({"ignore": ["loss-inputs"]}, ValueError, "'loss-inputs', which is no kind of problem; choose from optimizer"),
+        ({"ignore": ["loss-inputs"]}, ValueError, "'loss-inputs', which is no kind of problem; choose from no-update"),
         ({"ignore": [nn.ReLU()]}, TypeError, "not a ReLU"),
         ({"model": "net"}, TypeError, "not a str"),
     ],
@@ -59,10 +59,11 @@ def test_names_come_from_the_model_or_else_from_the_variables():
         assert [problem.name for problem in report.problems] == [name]
 
 
-def test_a_block_without_training_claims_nothing():
+def test_a_block_without_training_claims_nothing_and_fails():
     with sw.check() as report:
         mlp()(torch.ones(D))
-    assert "saw no update" in str(report) and set(report.checked) <= {"train-mode-in-eval"}
+    assert "saw no update" in str(report) and set(report.checked) <= {"no-update", "train-mode-in-eval"}
+    assert [problem.kind for problem in report.problems] == ["no-update"]
 
 
 @pytest.mark.parametrize("method", ["after", "problems"])

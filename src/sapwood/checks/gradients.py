@@ -1,8 +1,7 @@
 """Parameters that shape the loss and learn nothing from it: where their gradient is cut, or turns to zero."""
 
-import linecache
-import re
-from collections import Counter
+import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import Site, users_frame
 from sapwood.checks import stack
 from sapwood.checks.marks import Marks, inputs, is_all_zero, sampled_rows, tensors_of
+from sapwood.checks.probe import Probe
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, BackwardPass, Check, Run, WeightUpdate
 from sapwood.checks.stack import Place
@@ -120,6 +120,7 @@ class NoGradient(Check):
             reason = "its module is called here, but nothing reads the result"
             dropped = _Cause(self._called_at[module], reason, "Use the result, or remove the call.")
             self._causes = dict.fromkeys(map(id, module.parameters()), dropped) | self._causes
+        self._try_exits()
         teachers = self._teachers() if any(cause.may_freeze for cause in self._causes.values()) else set()
         adapters = self._are_adapters()
         for key, parameter in self._starved.items():
@@ -131,6 +132,16 @@ class NoGradient(Check):
                 state = "exactly zero" if key in self._reached else "None"
                 message = f"Its gradient was {state} in all {self._steps[key]} updates: {cause.reason}."
                 yield self.problem(parameter, cause.place, message, cause.fix)
+
+    def _try_exits(self) -> None:
+        """Find by experiment the values that go through Python's arithmetic, and come back into a model's output."""
+        suspects = defaultdict[Site, list[Tensor]](list)
+        for key, site in self._cuts.exits.items():
+            if key in self._starved and key not in self._causes and key not in self._reached:
+                suspects[site].append(self._starved[key])
+        for site, parameters in suspects.items():
+            if any(_depends_unseen(probe, parameters) for probe in self.run.probes.values()):
+                self._causes |= dict.fromkeys(map(id, parameters), _lost(site, "a trip through Python"))
 
     def _are_adapters(self) -> bool:
         """Whether the parameters without a gradient are a few that were picked for the optimizer from frozen ones."""
@@ -146,23 +157,35 @@ class NoGradient(Check):
         return {id(p) for m in networks if self._is_starved(m) and shapes[m] in students for p in m.parameters()}
 
 
-class _Exit(NamedTuple):
-    """A tensor of `size` elements that may have left for Python, where no operator shows what becomes of it."""
+def _depends_unseen(probe: Probe, parameters: list[Tensor]) -> bool:
+    """Tell whether changing `parameters` moves an output whose graph does not hold them.
 
-    site: Site
-    flows: _Flows
-    size: int
+    An output whose graph does hold them is merely unused (test_heads_that_are_unused_or_switched_off).
+    """
+    if set(map(id, parameters)).isdisjoint(map(id, probe.module.parameters())):
+        return False
+    with contextlib.suppress(Exception):  # batch-mixing gives the reason
+        before = probe.outputs(apart_from=parameters)
+        if _are_equal(before, probe.outputs(apart_from=parameters)):  # else it is not repeatable
+            with _nudged(parameters):
+                return not _are_equal(before, probe.outputs(apart_from=parameters))
+    return False
 
-    def comes_back_in(self, call: Call) -> bool:
-        """Whether a call's new tensor or float is on the same line, is read from its variable, or is like it."""
-        file, first, line = self.site.file, self.site.line or 0, call.site.line or 0
-        is_new, is_number = call.site.op == "lift_fresh", self.site.op == "local_scalar_dense"
-        if file is None or file != call.site.file or not (is_new or is_number):
-            return False
-        variable = re.match(r"\s*([\w.]+) = ", linecache.getline(file, first)) if is_number else None
-        is_read = variable is not None and variable[1] in re.findall(r"[\w.]+", linecache.getline(file, line))
-        is_like = is_new and call.args[0].numel() == self.size > 1
-        return line == first or (0 < line - first <= 10 and (is_read or is_like))
+
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+@contextlib.contextmanager
+def _nudged(parameters: list[Tensor]) -> Iterator[None]:
+    originals = [parameter.data for parameter in parameters]
+    try:
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = 1.1 * original + 0.1
+        yield
+    finally:
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = original
 
 
 class _Cuts:
@@ -172,7 +195,8 @@ class _Cuts:
         self.sources = Marks[int]()
         self._flows = Marks[tuple[Site | None, _Flows]]()  # with the operator that made the tensor
         self._numbers: dict[float, tuple[Site, _Flows]] = {}  # by a tensor's first value, which may leave for Python
-        self._left: _Exit | None = None
+        self.exits: dict[int, Site] = {}
+        """For a parameter: where a value that was made from it left for Python, in which no operator follows it."""
 
     def start_at(self, parameters: list[Tensor]) -> None:
         self.sources = Marks()
@@ -195,21 +219,20 @@ class _Cuts:
                     continue
                 flows[cause] = flows.get(cause, frozenset()) | keys
         flows.pop(_ON_PURPOSE, None)
-        if flows and site.op in _LEAVING:
-            self._left = _Exit(site, flows, call.args[0].numel())
+        is_plain_detach = site.op == "detach" and call.args[0].requires_grad
+        if site.op in _LEAVING and not is_plain_detach:
+            for keys in flows.values():
+                self.exits = dict.fromkeys(keys, site) | self.exits
         if flows and (number := _telling_number(next(tensors_in(result), result))):
             self._numbers[number] = site, flows
-        detaches = site.op == "detach" and call.args[0].requires_grad
-        if flows and (detaches or not call.schema.is_view or site.op == "lift_fresh"):
+        if flows and (is_plain_detach or not call.schema.is_view or site.op == "lift_fresh"):
             self._flows.set(result, (site, flows))
 
     def _from_python(self, call: Call) -> _Flows:
-        """What comes back as the very same number, or as something that was computed from the latest to leave."""
+        """Give the flows of a number that left for Python, and comes back unchanged."""
         is_new = call.site.op == "lift_fresh"
         numbers = [_telling_number(value) for value in call.args if is_new or type(value) is float]
         site, flows = next((self._numbers[number] for number in numbers if number in self._numbers), (call.site, {}))
-        if numbers and self._left is not None and self._left.comes_back_in(call):
-            site, flows = self._left.site, self._left.flows
         site = site if site.op in _LEAVING else call.site
         return {cause or _lost(site, "a trip through Python"): keys for cause, keys in flows.items()}
 

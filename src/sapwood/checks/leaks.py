@@ -10,7 +10,7 @@ from torch import Tensor
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.sites import Site
 from sapwood._text import counted
-from sapwood.checks.marks import sampled_rows
+from sapwood.checks.marks import Marks, inputs, sampled_rows
 from sapwood.checks.probe import Probe, Unsafe
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import Check, NotMade, Run
@@ -63,7 +63,7 @@ def _differences(probe: Probe, *changes: dict[Any, Tensor]) -> Iterator[tuple[_S
         yield plain, [(other.value != plain.value) & (plain.value == plain.value) for other in others]
 
 
-def _moved(probe: Probe, changed: dict[Any, Tensor]) -> list[Tensor]:
+def moved(probe: Probe, changed: dict[Any, Tensor]) -> list[Tensor]:
     """How far each element of each output moves, as a share of the output's size. Rounding counts as 0."""
     moves = []
     coarse = [p.dtype for p in probe.module.parameters() if p.is_floating_point()] + [probe.autocast or torch.float32]
@@ -101,13 +101,35 @@ class _Leak(Check):
         self._targets = deque[Tensor](maxlen=8)
         self.classes: set[int] = set()
         self.sizes: set[int] = set()
+        self._shifted = Marks[Tensor]()
+        self.is_fused = False
+        """Whether a custom Function has taken the targets, so that there may be no logits to look at."""
 
     def after(self, call: Call, result: Any) -> None:
+        if self.run.updates >= 2 or call.site.phase != "forward":
+            return
+        self._follow_into_functions(call, result)
         argument = _TARGETS.get(call.schema.name)
-        if argument and self.run.updates < 2 and call.site.phase == "forward" and call.args[0].requires_grad:
+        if argument and call.args[0].requires_grad and not call.site.function:
             self._targets.append(call.named()[argument].clone())
             self.sizes.add(self._targets[-1].numel())
             self.classes.add(call.args[0].shape[call.named().get("dim", min(1, call.args[0].ndim - 1))])
+
+    def _follow_into_functions(self, call: Call, result: Any) -> None:
+        """Keep `labels[:, 1:]` as targets once a custom Function reads them, as the fused head of TRL does."""
+        if not isinstance(result, Tensor):
+            return
+        behind = self._shifted.on(inputs(call))
+        if call.site.function:
+            if behind and not any(behind[0] is target for target in self._targets):
+                self._targets.append(behind[0])
+                self.is_fused = True
+        elif result.dtype is not torch.int64:
+            return
+        elif call.site.op == "slice" and result.ndim == 2 and call.args[1:3] in ((1, 1), (-1, 1)):
+            self._shifted.set(result, result.clone())
+        elif behind:
+            self._shifted.set(result, behind[0])
 
     def predicted(self, ids: Tensor, axis: int) -> Tensor | None:
         """If the targets are `ids` shifted along `axis`: which positions have one, as [sequences, length - 1]."""
@@ -152,7 +174,7 @@ class BatchMixing(_Leak):
             row = (len(x) - 1) // 2  # a recurrence reaches only the rows after it
             if (changed := _replaced(x, 0, row)) is None:
                 continue
-            moves = [move for move in _moved(probe, {path: changed}) if move.shape[:1] == x.shape[:1] and move.any()]
+            moves = [move for move in moved(probe, {path: changed}) if move.shape[:1] == x.shape[:1] and move.any()]
             if not moves:
                 continue
             mixed = [move for move in moves if not _is_alone(move, len(x), row)]
@@ -171,7 +193,7 @@ class BatchMixing(_Leak):
         column = (x.shape[1] - 1) // 2
         if (changed := _replaced(x, 1, column)) is None:
             return x.shape[1] == 1
-        return any(_is_alone(move, x.shape[1], column) for move in _moved(probe, {path: changed}))
+        return any(_is_alone(move, x.shape[1], column) for move in moved(probe, {path: changed}))
 
     def _explain(self, probe: Probe, path: Any, changed: Tensor, row: int, rows: Tensor) -> Problem | None:
         """The first operator with an element that depends on the sample and on the others, unless that is its job."""
@@ -260,26 +282,53 @@ class FutureLeak(_Leak):
             raise NotMade
         return found[0] if all(found) else None
 
-    def _try(self, probe: Probe, path: Any, axis: int, counts: Tensor) -> Iterator[Problem | None]:
-        """Change the later tokens of one sequence. It gives nothing if that tells nothing."""
-        ids, row = probe.inputs[path], int(counts.sum(1).argmax())
+    def _try(self, probe: Probe, path: Any, axis: int, counts: Tensor) -> list[Problem | None]:
+        """Change the later tokens of one sequence. Give nothing if that tells nothing.
+
+        It cuts at two places in a row, since a summary of a block leaks nothing across the block's edge.
+        """
+        row = int(counts.sum(1).argmax())
         positions = counts[row].nonzero().flatten()  # a prefix without targets may see all of itself
-        start, length = int(positions[(len(positions) - 1) // 2]) + 1, ids.shape[axis]
+        middle = (len(positions) - 1) // 2
+        verdicts: list[Problem | None] = []
+        for last_kept in positions[middle : middle + 2].tolist():
+            if not any(verdicts):
+                verdicts += self._cut(probe, path, axis, row, positions, last_kept + 1)
+        return verdicts[-1:]
+
+    def _cut(self, probe: Probe, path: Any, axis: int, row: int, positions: Tensor, start: int) -> list[Problem | None]:
+        ids = probe.inputs[path]
         changed = ids.clone()
         later, known = changed.movedim(axis, 1)[row, start : int(positions[-1]) + 2], ids[ids >= 0].unique()
         later.copy_(known[(torch.searchsorted(known, later.contiguous()) + 1) % len(known)])
-        outputs = [_by_position(move, ids.shape, axis) for move in _moved(probe, {path: changed})]
+        scores = self._scores(probe, path, changed, axis, row)
+        if not scores:
+            return []
+        # Of several outputs, one may be for another loss, such as that of the previous token.
+        earlier = min((move.amax(-1)[positions[positions < start]] for move in scores), key=torch.count_nonzero)
+        site = self._locate(probe, {path: changed}, ids.shape[axis], start) if earlier.any() else None
+        if site is None:
+            return [None]
+        message = f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
+        message += f"predictions at {counted(int(earlier.count_nonzero()), 'earlier position')}, by up to "
+        message += f"{earlier.max():.2g} times the largest score."
+        fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
+        return [self.problem(probe.module_at(site), site, message, fix)]
+
+    def _scores(self, probe: Probe, path: Any, changed: Tensor, axis: int, row: int) -> list[Tensor]:
+        """Give how far the predictions of one sequence move, as [positions, scores], for each output that has some."""
+        everything = moved(probe, {path: changed})
+        outputs = [_by_position(move, changed.shape, axis) for move in everything]
         moves = [move[row] for move in outputs if move is not None and move[row].any()]
-        is_shifted_outside = ids.numel() in self.sizes
-        scores = [move for move in moves if move.shape[-1] in self.classes] or (moves if is_shifted_outside else [])
-        if scores:  # of several, one may be for another loss, such as that of the previous token
-            earlier = min((move.amax(-1)[positions[positions < start]] for move in scores), key=torch.count_nonzero)
-            site = self._locate(probe, {path: changed}, length, start) if earlier.any() else None
-            message = f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
-            message += f"predictions at {counted(int(earlier.count_nonzero()), 'earlier position')}, by up to "
-            message += f"{earlier.max():.2g} times the largest score."
-            fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
-            yield site and self.problem(probe.module_at(site), site, message, fix)
+        if scores := [move for move in moves if move.shape[-1] in self.classes]:
+            return scores
+        if changed.numel() in self.sizes:  # the targets were shifted outside the model
+            return moves
+        if not self.is_fused or axis != 1 or not _is_embedded(probe, {path: changed}):
+            return []
+        # A token's own log-probability may depend on that token, so it stands one place later than its prediction.
+        log_probs = [move[row] for move in everything if move.shape == changed[:, 1:].shape]
+        return [torch.cat([move.new_zeros(1), move])[:, None] for move in log_probs if move.any()]
 
     def _locate(self, probe: Probe, changed: dict[Any, Tensor], length: int, start: int) -> Site | None:
         """The first operator that the change reaches before `start`, or the triangle that should have masked it."""
@@ -298,6 +347,11 @@ class FutureLeak(_Leak):
                 leak = triangle if attends and triangle and not is_crosswise else step.site
             triangle = step.site if op in ("tril", "triu") else None if attends else triangle
         return leak or Site("forward", "", *probe.place)
+
+
+def _is_embedded(probe: Probe, changed: dict[Any, Tensor]) -> bool:
+    """Tell the tokens that a model reads from the labels that it is given."""
+    return any(step.site.op == "embedding" and reached.any() for step, (reached,) in _differences(probe, changed))
 
 
 def _by_position(move: Tensor, shape: torch.Size, axis: int) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from sapwood._observe.calls import Call, Observer
 from sapwood._observe.mode import Watcher
 from sapwood._patches import replaced
 from sapwood.checks import stack
+from sapwood.checks.meeting import Meeting
 from sapwood.checks.probe import Probe
-from sapwood.checks.run import BackwardPass, Check, Run, WeightUpdate
+from sapwood.checks.run import BackwardPass, Check, Run, StateLoad, WeightUpdate
 
 _MOST_PROBES = 16
 _PASSES_IN_AN_UPDATE = 2048
@@ -40,6 +41,9 @@ class CheckListener(Listener):
 
     wants = frozenset(
         {
+            events.Batch,
+            events.LoadState,
+            events.SchedulerStep,
             events.Forward,
             events.InnerForward,
             events.Backward,
@@ -50,8 +54,10 @@ class CheckListener(Listener):
         }
     )
 
-    def __init__(self, run: Run, checks: list[Check], steps: int | None) -> None:
-        self.run, self.checks, self._steps = run, checks, steps
+    def __init__(self, run: Run, checks: list[Check], steps: int | None, meeting: Meeting) -> None:
+        self.run, self.checks, self._steps, self._meeting = run, checks, steps, meeting
+        self._hearers: dict[str, list[Check]] = {}
+        """For each method, the checks that override it."""
         self.failures: dict[str, str] = {}
         self.tracker: Tracker | None = None
         self._passes: list[tuple[Event, BackwardPass]] = []
@@ -82,7 +88,10 @@ class CheckListener(Listener):
         return self.tracker is not None and current.tracker is self.tracker
 
     def tell(self, method: str, *what: Any) -> None:
-        for check in self.checks:
+        if method not in self._hearers:
+            idle = getattr(Check, method)
+            self._hearers[method] = [check for check in self.checks if getattr(type(check), method) is not idle]
+        for check in self._hearers[method]:
             try:
                 getattr(check, method)(*what)
             except Exception as error:
@@ -97,6 +106,7 @@ class CheckListener(Listener):
     def _drop(self, checks: list[Check], error: Exception) -> None:
         self.failures |= {check.kind: describe(error) for check in checks}
         self.checks = [check for check in self.checks if check not in checks]
+        self._hearers = {}
 
     def before(self, event: Event) -> None:
         with _torch.unwatched():
@@ -121,6 +131,13 @@ class CheckListener(Listener):
                     self.tell("after_backward", self._passes.pop()[1])
                 case events.Clip():
                     self.tell("after_clip", event, event.norm(result))
+                case events.Batch():
+                    self.run.passes.note_batch(event.iterator, result, stack.here(), self.run.updates)
+                case events.LoadState(state=Mapping()):
+                    missing, unexpected = list(result.missing_keys), list(result.unexpected_keys)
+                    self.tell("loaded", StateLoad(event.module, event.state, missing, unexpected, stack.here()))
+                case events.SchedulerStep():
+                    self.tell("scheduled", event.scheduler, stack.here())
                 case events.ZeroGrad():
                     self.tell("cleared", stack.here())
                 case events.OptimizerStep():
@@ -133,6 +150,8 @@ class CheckListener(Listener):
                 self.run.running.pop()
             case events.Backward() if self._passes and self._passes[-1][0] is event:
                 self._passes.pop()
+            case events.Batch() if isinstance(error, StopIteration):
+                self.run.passes.note_end(event.iterator)
             case events.OptimizerStep():
                 self.run.stepping = None
 
@@ -151,6 +170,8 @@ class CheckListener(Listener):
         run, arguments = self.run, (event.call.args[1:], event.call.kwargs)
         run.running.pop()
         self.tell("returned", event.module, arguments, result)
+        if not run.running and not event.module.training and not torch.is_grad_enabled() and run.trains(event.module):
+            run.passes.note_evaluation()
         is_whole_step = run.backwards != self._passes_at_call
         if not run.running and not is_whole_step:
             self._keep_probe(event.module, *arguments)
@@ -179,6 +200,7 @@ class CheckListener(Listener):
         _torch.hide_products(nodes)
         if event.trains:
             self._backward_place = stack.here()
+            self._meeting.join()
         if not event.accumulates:  # `autograd.grad` leaves no `.grad` for a check to follow
             if event.trains:
                 self._stop_if_enough()
@@ -207,12 +229,14 @@ class CheckListener(Listener):
             self._updated.clear()
         self._updated.add(update.optimizer)
         self._passes_at_update = run.backwards
+        run.passes.note_update(update.optimizer, run.updates)
         self.tell("update", update)
 
     def _stop_if_enough(self) -> None:
         if self._steps is None:
             return
         if self.run.updates >= self._steps or self.run.backwards - self._passes_at_update >= _PASSES_IN_AN_UPDATE:
+            self.run.is_cut_short = True
             raise Enough
 
 

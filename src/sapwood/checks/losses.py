@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood._loop.by_hand import graph_of, leaves_of
 from sapwood._observe.calls import Call
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import Site
@@ -153,21 +154,22 @@ class LossBroadcast(Check):
             return None
         if torch.broadcast_shapes(vector.shape, column.shape).numel() == vector.numel():
             return None
-        if frame is None:  # written by hand, where the pairs may be wanted
-            asked = vector.ndim == column.ndim or (
-                column.requires_grad and self._unsqueezed.get(column) == column.shape
-            )
-            weights = isinstance(vector, nn.Parameter) or any(
-                vector is b for m in self.run.running for b in m.buffers()
-            )
-            if (
-                asked
-                or weights
-                or storage(column) is storage(vector)
-                or (column.requires_grad and vector.requires_grad)
-            ):
-                return None
+        if frame is None and self._may_be_wanted(column, vector):
+            return None
         return _Pairs(site, self.module, (column.shape, vector.shape))
+
+    def _may_be_wanted(self, column: Tensor, vector: Tensor) -> bool:
+        """Tell whether pairs that were written by hand look meant (test_pairs_that_are_wanted)."""
+        if vector.ndim == column.ndim or storage(column) is storage(vector):
+            return True
+        if column.requires_grad and self._unsqueezed.get(column) == column.shape:
+            return True
+        buffers = (buffer for module in self.run.running for buffer in module.buffers())
+        if isinstance(vector, nn.Parameter) or any(vector is buffer for buffer in buffers):
+            return True
+        if not (column.requires_grad and vector.requires_grad):
+            return False
+        return _is_learnt(column) == _is_learnt(vector)  # the input of a physics-informed net has a gradient too
 
     def _followed(self, call: Call, pairs: _Pairs, tensors: list[Tensor]) -> _Pairs | None:
         op = call.site.op
@@ -189,3 +191,8 @@ class LossBroadcast(Check):
             message = f"Shapes {column} and {vector} met in {pairs.site.op} and became {both}, all of which went into "
             message += "the loss: each sample is paired with every other sample's value."
             yield self.problem(pairs.module, pairs.site, message, "Give both one shape, with squeeze or unsqueeze.")
+
+
+def _is_learnt(tensor: Tensor) -> bool:
+    """Tell whether a tensor is, or was computed from, a parameter."""
+    return any(isinstance(leaf, nn.Parameter) for leaf in (tensor, *leaves_of(graph_of([tensor]))))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sapwood._loop.by_hand import graph_of, leaves_of
 from sapwood._observe.calls import Call
 from sapwood._text import counted
 from sapwood.checks import stack
@@ -16,6 +17,8 @@ from sapwood.checks.marks import Marks, checksum, is_all_zero
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run, WeightUpdate
 from sapwood.checks.stack import Place
+
+_MEND_THE_SCHEDULE = "Give the schedule its length in the unit in which it is stepped: batches or epochs."
 
 
 @dataclass
@@ -104,8 +107,26 @@ class OptimizerParams(Check):
         for parameter in self.run.in_order(left_out):
             shape, seen = list(parameter.shape), counted(len(self._seen[id(parameter)].updates), "update")
             message = f"This tensor of shape {shape} had a gradient in {seen}, but no optimizer holds it."
-            if advice := self._fix(parameter):
+            advice = self._fix(parameter)
+            if advice is None:
+                continue
+            if (holder := self._holder_of_copy(parameter)) is not None:
+                module, attribute = holder
+                name = ".".join(filter(None, (self.run.name(module), attribute)))
+                message += " The module holds the result of .to() on it, which is a plain tensor."
+                advice = "Call .to() on the model, or on the tensor before it goes into nn.Parameter."
+                yield Problem(self.kind, name, *self._place, message, advice)
+            else:
                 yield self.problem(parameter, self._place, message, advice)
+
+    def _holder_of_copy(self, parameter: Tensor) -> tuple[nn.Module, str] | None:
+        """Find the module and the attribute that hold `parameter.to(...)` in the parameter's place."""
+        for model in self.run.called.values():
+            for module in model.modules():
+                for attribute, value in vars(module).items():
+                    if isinstance(value, Tensor) and _is_copy_of(value, parameter):
+                        return module, attribute
+        return None
 
     def _is_left_out(self, unheld: _Unheld) -> bool:
         key = id(unheld.parameter)
@@ -138,16 +159,30 @@ class OptimizerParams(Check):
         return not self.run.trains(model) and any(start(m) == start(model) and self.run.trains(m) for m in trained)
 
 
+def _is_copy_of(tensor: Tensor, parameter: Tensor) -> bool:
+    if tensor.grad_fn is None or not tensor.grad_fn.name().startswith("ToCopyBackward"):
+        return False
+    return any(leaf is parameter for leaf in leaves_of(graph_of([tensor])))
+
+
 class LrZero(Check):
+    """Follows the highest rate of each optimizer, and the rate of each of its groups."""
+
     kind = "lr-zero"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._rates: dict[Optimizer, tuple[Place, list[float]]] = {}
+        self._group_rates = defaultdict[tuple[Optimizer, int], list[float]](list)
 
     def update(self, update: WeightUpdate) -> None:
-        if update.optimizer is not None and (rate := learning_rate(update.optimizer)) is not None:
-            self._rates.setdefault(update.optimizer, (update.place, []))[1].append(rate)
+        optimizer = update.optimizer
+        if optimizer is None or (rate := learning_rate(optimizer)) is None:
+            return
+        self._rates.setdefault(optimizer, (update.place, []))[1].append(rate)
+        for number, group in enumerate(optimizer.param_groups):
+            if group.get("lr") is not None and any(parameter.grad is not None for parameter in group["params"]):
+                self._group_rates[optimizer, number].append(float(group["lr"]))
 
     def problems(self) -> Iterator[Problem]:
         self.need_updates()
@@ -155,19 +190,42 @@ class LrZero(Check):
             raise NotMade("no optimizer with a learning rate stepped")
         any_learns = any(any(rates) for _, rates in self._rates.values())
         for optimizer, (place, rates) in self._rates.items():
-            peak, name = max(rates), type(optimizer).__name__
-            dead = next((count for count, rate in enumerate(reversed(rates)) if rate > 1e-4 * peak), len(rates))
-            if dead < max(ENOUGH, len(rates) / 4) or rates[-1] > rates[-dead]:  # a schedule may end at 0, or restart
-                continue
-            if peak:
-                message = f"{name}'s rate fell from {peak:.3g} to {rates[-dead]:.3g} by its update "
-                message += f"{len(rates) - dead + 1}, and was {rates[-1]:.3g} at update {len(rates)}."
-                fix = "Give the schedule its length in the unit in which it is stepped: batches or epochs."
-                yield self.problem(None, place, message, fix)
-            elif not any_learns:  # else this part is held still while another trains
+            name = type(optimizer).__name__
+            if fall := _fall(rates):
+                yield self.problem(None, place, f"{name}'s rate {fall}.", _MEND_THE_SCHEDULE)
+            elif any(rates):
+                yield from self._fallen_groups(optimizer, place)
+            elif not any_learns and len(rates) >= ENOUGH:  # test_a_part_that_is_held_at_a_rate_of_zero
                 message = f"{name}'s rate was 0 in all {len(rates)} updates."
                 fix = "Set a rate above 0. If a schedule sets it, check its length, and that it is stepped."
                 yield self.problem(None, place, message, fix)
+
+    def _fallen_groups(self, optimizer: Optimizer, place: Place) -> Iterator[Problem]:
+        for number, group in enumerate(optimizer.param_groups):
+            rates = self._group_rates[optimizer, number]
+            if not _is_switched_off(rates) and (fall := _fall(rates)):
+                message = f"The rate of group {number} of {type(optimizer).__name__} {fall}, while others went on."
+                yield self.problem(group["params"][0], place, message, _MEND_THE_SCHEDULE)
+
+
+def _is_switched_off(rates: list[float]) -> bool:
+    """Tell whether a rate was set to 0 at one stroke, which freezes a group (test_a_group_that_is_frozen_later)."""
+    living = [rate for rate in rates if rate]
+    return bool(living) and rates[-1] == 0 and living[-1] > 0.9 * max(living)
+
+
+def _fall(rates: list[float]) -> str | None:
+    """Describe how a rate fell to nothing and stayed there, if it did."""
+    if not any(rates):
+        return None
+    peak = max(rates)
+    dead = next(count for count, rate in enumerate(reversed(rates)) if rate > 1e-4 * peak)
+    if dead < max(ENOUGH, len(rates) / 4):  # test_a_schedule_that_ends_at_zero
+        return None
+    if rates[-1] > rates[-dead]:  # it has begun a new warm-up
+        return None
+    fall = f"fell from {peak:.3g} to {rates[-dead]:.3g} by its update {len(rates) - dead + 1}"
+    return f"{fall}, and was {rates[-1]:.3g} at update {len(rates)}"
 
 
 def learning_rate(optimizer: Optimizer) -> float | None:

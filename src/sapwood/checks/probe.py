@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood import _random, _torch, tree
+from sapwood._loop.by_hand import graph_of, leaves_of
 from sapwood._observe.calls import Call, Observer
 from sapwood._observe.mode import Watcher
 from sapwood._observe.sites import Site
@@ -44,8 +45,16 @@ class Probe:
         self.device = next(module.parameters()).device.type
         self.autocast = torch.get_autocast_dtype(self.device) if torch.is_autocast_enabled(self.device) else None
 
-    def outputs(self, changed: dict[Any, Tensor] | None = None, observers: Sequence[Observer] = ()) -> list[Tensor]:
-        """The outputs that take part in training, with `changed` in place of the inputs at those paths."""
+    def outputs(
+        self,
+        changed: dict[Any, Tensor] | None = None,
+        observers: Sequence[Observer] = (),
+        apart_from: Sequence[Tensor] = (),
+    ) -> list[Tensor]:
+        """Give the outputs that take part in training, with `changed` in place of the inputs at those paths.
+
+        Those whose graph holds a parameter of `apart_from` are left out.
+        """
         self._refuse_if_unsafe()
         arguments = self.arguments
         for path, tensor in (changed or {}).items():
@@ -62,7 +71,7 @@ class Probe:
         ):
             self.module.eval()
             outputs = [t for t in tensors_of(self.module(*args, **kwargs)) if t.requires_grad and t.numel() > 1]
-            return [tensor.detach().clone() for tensor in outputs or scores]
+            return [tensor.detach().clone() for tensor in outputs or scores if not _reaches(tensor, apart_from)]
 
     @functools.cached_property
     def plain(self) -> list[Tensor]:
@@ -82,6 +91,12 @@ class Probe:
         for leaf in tree.leaves(self.arguments):
             if not isinstance(leaf, _PLAIN):
                 raise Unsafe(f"it takes a {type(leaf).__name__}, which a call might change")
+
+
+def _reaches(output: Tensor, parameters: Sequence[Tensor]) -> bool:
+    if not parameters:
+        return False
+    return not set(map(id, parameters)).isdisjoint(map(id, (output, *leaves_of(graph_of([output])))))
 
 
 class _Scores(Observer, list[Tensor]):

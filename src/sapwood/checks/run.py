@@ -1,6 +1,6 @@
 """What all checks know about a run, and the interface of a check."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from sapwood._loop.events import Clip
 from sapwood._loop.members import Members
@@ -15,12 +16,16 @@ from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
 from sapwood._state.names import plain_name
+from sapwood._text import counted
+from sapwood.checks.passes import Passes
 from sapwood.checks.probe import Probe
 from sapwood.checks.problem import Problem
 from sapwood.checks.stack import Place
 
 ENOUGH = 3
 """What happens in fewer updates than this may be a start or an accident, and is no evidence."""
+_AFTER_A_PASS = 10
+"""The updates of a second pass that are enough for every check, even with one sample in a batch."""
 
 
 class NotMade(Exception):
@@ -46,6 +51,17 @@ class WeightUpdate:
     place: Place
 
 
+@dataclass(frozen=True)
+class StateLoad:
+    """A call of `load_state_dict` that has returned, with the keys that it did not match. It must not be kept."""
+
+    module: nn.Module
+    state: Mapping[str, Any]
+    missing: list[str]
+    unexpected: list[str]
+    place: Place
+
+
 class Run:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
@@ -54,6 +70,9 @@ class Run:
         """They are kept, since the checks look at them after the script has returned."""
         self.updates = 0
         self.backwards = 0
+        self.is_cut_short = False
+        """Whether the check has stopped the script."""
+        self.passes = Passes()
         self.stepping: Optimizer | None = None
         self.running: list[nn.Module] = []
         """The modules that are being called, from the outermost inwards."""
@@ -103,6 +122,8 @@ class Check(Observer):
     """Looks for one kind of bug. It overrides the events that it needs, and is asked for its problems at the end."""
 
     kind: ClassVar[str]
+    explained_by: ClassVar[tuple[str, ...]] = ()
+    """The kinds that name the cause of this one. It is reported only if none of them is."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -126,6 +147,11 @@ class Check(Observer):
 
     def update(self, update: WeightUpdate) -> None: ...
 
+    def scheduled(self, scheduler: LRScheduler, place: Place) -> None:
+        """Hear that a scheduler has been made or stepped."""
+
+    def loaded(self, load: StateLoad) -> None: ...
+
     def problems(self) -> Iterator[Problem]:
         """What was found. Raises NotMade if the run gave nothing to judge."""
         raise NotImplementedError
@@ -135,7 +161,16 @@ class Check(Observer):
 
     def need_updates(self, least: int = ENOUGH) -> None:
         if self.run.updates < least:
-            raise NotMade(f"it takes at least {least} updates")
+            raise NotMade(f"it takes at least {counted(least, 'update')}")
+
+    def too_short(self, reason: str) -> NotMade:
+        """Make the error for evidence that comes after the first pass over the data, with the steps that reach it."""
+        if not self.run.is_cut_short:
+            return NotMade(reason)
+        end = self.run.passes.end_of_first()
+        if end is None or end + _AFTER_A_PASS <= self.run.updates:
+            return NotMade(f"{reason} in {counted(self.run.updates, 'update')}; more --steps may reach it")
+        return NotMade(f"{reason}; --steps {end + _AFTER_A_PASS} goes past the first epoch")
 
     def need_optimizer(self) -> None:
         self.need_updates()

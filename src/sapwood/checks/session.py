@@ -1,36 +1,75 @@
 """`sw.check`: tells the checks what a run does, and gathers what they find."""
 
 import contextlib
-import dataclasses
-import fnmatch
 import sys
 from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from sapwood._text import listed
-from sapwood.checks import clearing, clipping, data, evaluation, gradients, leaks, losses, memory, optimizers, precision
-from sapwood.checks.listener import CheckListener, describe
-from sapwood.checks.problem import Problem, Report
-from sapwood.checks.run import NotMade, Run
+from sapwood.checks import (
+    attention,
+    clearing,
+    clipping,
+    data,
+    dead,
+    discarded,
+    evaluation,
+    gradients,
+    leaks,
+    loading,
+    losses,
+    memory,
+    modes,
+    optimizers,
+    order,
+    precision,
+    ranks,
+    schedules,
+    stack,
+    tokens,
+    validation,
+)
+from sapwood.checks.listener import CheckListener
+from sapwood.checks.meeting import Meeting
+from sapwood.checks.problem import Report
+from sapwood.checks.reporting import Reporter
+from sapwood.checks.run import Run
 
 CHECKS = (
+    dead.NoUpdate,
+    dead.WeightsNotFinite,
     optimizers.OptimizerParams,
     gradients.NoGradient,
     clearing.ZeroGrad,
+    dead.AllGradientsZero,
     clipping.BadClipping,
     optimizers.LrZero,
+    schedules.SchedulerRate,
     losses.LossInput,
     losses.LossBroadcast,
+    discarded.ResultDiscarded,
+    attention.SoftmaxAxis,
     leaks.BatchMixing,
     leaks.FutureLeak,
+    tokens.LabelShift,
+    tokens.PaddingInLoss,
     evaluation.TrainModeInEval,
+    modes.EvalModeInTraining,
+    validation.ValidationOverlap,
+    validation.EvalInputScale,
+    loading.WeightsLost,
+    loading.SelfCopy,
     precision.UpdateRounded,
     precision.PositionsRounded,
     data.RepeatedData,
+    order.SameOrder,
     memory.GraphKept,
+    ranks.RanksDiverge,
+    ranks.RanksRepeat,
 )
 KINDS = [cls.kind for cls in CHECKS]
+_GRACE = 2.0
+"""The seconds to wait for a rank to show that it is in the block too (test_a_block_on_one_rank_alone)."""
 
 
 @contextlib.contextmanager
@@ -39,13 +78,17 @@ def check(model: nn.Module | None = None, *, ignore: Iterable[str] = ()) -> Iter
 
     `model` is the root for names. `ignore` takes kinds, and names of parameters or modules, with * for any text.
     """
-    with checking(model, ignore) as report:
+    meeting = Meeting(f"line {stack.here().line}", _GRACE)
+    with checking(model, ignore, meeting) as report:
         yield report
-    print(report, file=sys.stderr)
+    if not meeting.is_reported_by_first:
+        print(report, file=sys.stderr)
 
 
 @contextlib.contextmanager
-def checking(model: nn.Module | None, ignore: Iterable[str], steps: int | None = None) -> Iterator[Report]:
+def checking(
+    model: nn.Module | None, ignore: Iterable[str], meeting: Meeting, steps: int | None = None
+) -> Iterator[Report]:
     """As `check`, without printing. After `steps` updates, it raises `Enough` through the training loop."""
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"check: model must be an nn.Module or None, not a {type(model).__name__}")
@@ -56,34 +99,13 @@ def checking(model: nn.Module | None, ignore: Iterable[str], steps: int | None =
         if "-" in word and "." not in word and word not in KINDS:
             raise ValueError(f"cannot ignore {word!r}, which is no kind of problem; choose from {', '.join(KINDS)}")
     run, report = Run(model), Report()
-    listener = CheckListener(run, [cls(run) for cls in CHECKS if cls.kind not in ignored], steps)
+    listener = CheckListener(run, [cls(run) for cls in CHECKS if cls.kind not in ignored], steps, meeting)
+    has_failed = False
     try:
         with listener.watching():
             yield report
+    except BaseException as error:
+        has_failed = not isinstance(error, SystemExit) or error.code not in (None, 0)
+        raise
     finally:
-        report.updates = run.updates
-        reasons = listener.failures | dict.fromkeys(ignored, "ignored")
-        for each in listener.checks:
-            try:
-                report.problems += _merged(p for p in each.problems() if not _is_ignored(p.name, ignored))
-            except Exception as error:
-                reasons[each.kind] = str(error) if isinstance(error, NotMade) else describe(error)
-        report.checked = [kind for kind in KINDS if kind not in reasons]
-        report.not_checked = {kind: reasons[kind] for kind in KINDS if kind in reasons}
-
-
-def _is_ignored(name: str | None, patterns: list[str]) -> bool:
-    return name is not None and any(fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
-
-
-def _merged(problems: Iterable[Problem]) -> list[Problem]:
-    """One problem for each line and fix, under the first name that it concerns."""
-    groups: dict[object, list[Problem]] = {}
-    for problem in problems:
-        groups.setdefault((problem.file, problem.line, problem.fix), []).append(problem)
-    merged = []
-    for first, *rest in groups.values():
-        others = dict.fromkeys(other.name for other in rest if other.name not in (None, first.name))
-        more = f" The same holds for {listed(others, 4)}." if others else ""
-        merged.append(dataclasses.replace(first, message=first.message + more))
-    return merged
+        Reporter(listener, KINDS, ignored).fill(report, meeting, has_failed=has_failed)

@@ -13,6 +13,7 @@ from sapwood.cli import script
 
 if TYPE_CHECKING:
     from sapwood.checks import Report
+    from sapwood.checks.meeting import Meeting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    reports: list[Report] = []
+    begun: list[tuple[Report, Meeting]] = []
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
-        from sapwood.checks import listener, session
+        from sapwood.checks import listener, meeting, session
 
-        with session.checking(None, args.ignore, args.steps) as report, contextlib.suppress(listener.Enough):
-            reports.append(report)
+        ranks = meeting.Meeting("command")
+        with session.checking(None, args.ignore, ranks, args.steps) as report, contextlib.suppress(listener.Enough):
+            begun.append((report, ranks))
             yield
 
     # The script may close or replace sys.stdout, and its children write to the descriptor.
@@ -52,6 +54,8 @@ def run(args: argparse.Namespace) -> int:
         finally:  # after Ctrl-C too
             with contextlib.suppress(ValueError, OSError):
                 sys.stdout.flush()
+            # Rank 0 alone prints and fails. If another failed first, torchrun would end rank 0 before it had printed.
+            reports = [report for report, ranks in begun if not ranks.is_reported_by_first]
             for report in reports:
                 out.write(f"{json.dumps(dataclasses.asdict(report))}\n" if args.json else f"\n{report}\n")
     return status or int(any(report.problems for report in reports))
