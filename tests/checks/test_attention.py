@@ -42,7 +42,7 @@ def test_weights_that_are_read_in_both_directions():
 
 @healthy
 def test_tokens_that_are_pooled_into_clusters():
-    return attending(lambda m, q, k, v: (q[:, :4] @ k.mT).softmax(1) @ v)
+    return attending(lambda m, q, k, v: (k @ q[:, :4].mT).softmax(2).mT @ v)
 
 
 @healthy

@@ -9,6 +9,7 @@ from tests.checks.programs import (
     checked,
     healthy,
     mlp,
+    train,
 )
 
 
@@ -99,4 +100,23 @@ def test_gradients_that_are_put_in_place_by_hand():
             parameter.grad.copy_(gradient)
         clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
+    return model
+
+
+@healthy
+def test_a_high_limit_that_only_reads_the_norm():
+    model = mlp()
+    return train(model, after=lambda: clip_grad_norm_(model.parameters(), 1e9))
+
+
+@healthy
+def test_a_low_limit_that_is_scaled_too():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=64)
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in batches():
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        clip_grad_norm_(model.parameters(), scaler.get_scale())
+        scaler.step(optimizer)
+        scaler.update()
     return model

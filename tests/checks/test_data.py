@@ -94,3 +94,9 @@ def test_a_draw_that_the_batch_only_tells_of(bug):
 def test_labels_that_are_sorted():
     labels = torch.cat([torch.arange(N).roll(turn).repeat(5) % C for turn in range(2)])
     return train(mlp(), data=from_workers(TensorDataset(torch.randn(len(labels), D), labels)))
+
+
+@healthy
+def test_batches_of_one_class_each():
+    labels = torch.arange(C).repeat_interleave(2 * N)
+    return train(mlp(), data=from_workers(TensorDataset(torch.randn(len(labels), D), labels)))

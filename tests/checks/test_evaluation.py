@@ -110,3 +110,20 @@ def test_flops_that_are_counted_in_eval_mode():
     with torch.no_grad(), FlopCounterMode(display=False):
         model(torch.randn(N, D))
     return train(model.train())
+
+
+def scored_in_train_mode(use):
+    model = mlp(C, D, nn.Dropout())
+
+    def loss(x, y):
+        with torch.no_grad():
+            guessed = model(x).argmax(1)
+            (guessed == y).sum().item()
+        return use(model, x, y, guessed)
+
+    return train(model, loss)
+
+
+@healthy
+def test_an_accuracy_on_the_training_batch():
+    return scored_in_train_mode(lambda model, x, y, guessed: F.cross_entropy(model(x), y))

@@ -227,3 +227,49 @@ def test_a_head_whose_result_the_model_drops():
     return train(
         Net(lambda m, x: (m.extra(h := m.body(x)), m.head(h))[1], body=mlp(H), extra=mlp(2, H), head=mlp(C, H))
     )
+
+
+@healthy
+def test_a_backbone_in_eval_mode_that_is_detached():
+    model = Net(lambda m, x: m.head(m.body(x).detach()), body=mlp(H), head=nn.Linear(H, C))
+    model.body.eval()
+    return train(model)
+
+
+@healthy
+def test_a_teacher_that_is_built_like_its_student():
+    model = Net(lambda m, x: (m.student(x) - m.teacher(x).detach()).square(), student=mlp(), teacher=mlp())
+    return train(model, lambda x, _: model(x).mean())
+
+
+@healthy
+def test_a_function_that_gives_one_input_no_gradient():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, None
+
+    return train(Net(lambda m, x: Scaled.apply(m.body(x), m.t.exp()), body=mlp(), t=nn.Parameter(torch.zeros(C))))
+
+
+@healthy
+def test_a_codebook_that_is_averaged_by_hand():
+    def forward(m, x):
+        hidden = m.body(x)
+        if m.training:
+            m.codes.data.lerp_(hidden.detach().mean(0), 0.1)
+        return hidden + m.codes.detach()
+
+    return train(Net(forward, body=mlp(), codes=nn.Parameter(torch.ones(C))))
+
+
+@healthy
+def test_a_frozen_part_inside_a_reentrant_checkpoint():
+    def forward(m, x):
+        return checkpoint(lambda x: m.head(x + torch.no_grad()(m.body)(x)), m.stem(x), use_reentrant=True)
+
+    return train(Net(forward, stem=mlp(D), body=mlp(D, D, nn.Linear(H, H)), head=mlp()))

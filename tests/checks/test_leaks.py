@@ -283,3 +283,44 @@ def test_a_head_that_is_fused_with_its_loss(bug):
 
     model = Net(forward, embed=nn.Embedding(V, H), weight=nn.Parameter(torch.randn(V, H)))
     return train(model, lambda ids, _: -model(ids, ids).mean(), texts())
+
+
+ROUTED = {
+    "gather": lambda h: h.gather(0, torch.arange(N).roll(1)[:, None, None].expand_as(h)),
+    "scatter": lambda h: h.scatter_add(0, torch.arange(N).roll(1)[:, None, None].expand_as(h), h),
+    "index": lambda h: h.index_add(0, torch.arange(N).roll(1), h),
+    "sort": lambda h: h.sort(0).values,
+    "topk": lambda h: h.topk(N, 0).values,
+    "cumsum": lambda h: h.cumsum(0),
+    "a sparse graph": lambda h: torch.sparse.mm(torch.ones(N, N).tril().to_sparse(), h.flatten(1)).view_as(h),
+    "distances": lambda h: h * torch.cdist(h.flatten(1), h.flatten(1), p=1).mean(1)[:, None, None],
+    "a quantiser": lambda h: h / h.abs().max(),
+    "a scale without a gradient": lambda h: h / torch.no_grad()(torch.std)(h),
+}
+
+
+@pytest.mark.parametrize("name", ROUTED)
+def test_sequences_that_meet_on_purpose(name):
+    report = checked(lambda: over_time(lambda m, x: m.head(ROUTED[name](m.up(x)).sin().mean(1)), up=nn.Linear(D, H)))
+    assert report.problems == [] and "batch-mixing" in report.checked
+
+
+@healthy
+def test_an_autoencoder_of_text_with_a_codebook():
+    def mix(m, x):
+        code = x.mean(1, keepdim=True)
+        return x + code + m.codes((1000 * code).abs().long().sum(2) % 97)
+
+    return next_token(language_model(mix, codes=nn.Embedding(97, H)))
+
+
+@healthy
+def test_a_transformer_that_is_time_first():
+    model = Net(lambda m, x: m.layer(m.up(x)), up=nn.Linear(D, H), layer=nn.TransformerEncoderLayer(H, 2, 16))
+    return train(model, lambda x, _: model(x.transpose(0, 1).contiguous()).sin().mean(), batches(T, D))
+
+
+@healthy
+def test_weights_for_the_samples_beside_their_outputs():
+    model = Net(lambda m, x: (h := m.body(x), h.softmax(0).sum(1)), body=mlp())
+    return train(model, lambda x, _: sum(output.square().mean() for output in model(x)))

@@ -103,18 +103,19 @@ def test_weights_in_a_column(bug):
     return with_loss(loss)
 
 
-@healthy
-def test_pairs_that_are_wanted():
-    def loss(out, x, y):
-        ranking = F.softplus(out[:, :1] - 2 * out[:, 1]).mean()
-        energy = (out[:, 0][:, None] - x[:, 0]).abs().mean()
-        nearest = (out[:, :1] - x[:, 0]).abs().min(1).values.mean()
-        masked = ((out[:, :1] - x[:, 1]).square() * torch.eye(N)).mean()
-        density = -(-(out[:, :1] - x[:, 2]).square()).exp().sum(1).log().mean()
-        kernel = (-(out[:, :1] - x[:, 3]).square() / 2).exp().mean()
-        return ranking + energy + nearest + masked + density + kernel
+PAIRS = {
+    "ranking": lambda out, x: F.softplus(out[:, :1] - 2 * out[:, 1]).mean(),
+    "energy": lambda out, x: (out[:, 0][:, None] - x[:, 0]).abs().mean(),
+    "nearest": lambda out, x: (out[:, :1] - x[:, 0]).abs().min(1).values.mean(),
+    "masked": lambda out, x: ((out[:, :1] - x[:, 1]).square() * torch.eye(N)).mean(),
+    "density": lambda out, x: -(-(out[:, :1] - x[:, 2]).square()).exp().sum(1).log().mean(),
+    "kernel": lambda out, x: (-(out[:, :1] - x[:, 3]).square() / 2).exp().mean(),
+}
 
-    return with_loss(loss)
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_pairs_that_are_wanted(name):
+    assert checked(with_loss, lambda out, x, y: PAIRS[name](out, x)).problems == []
 
 
 @bug("loss-broadcast")

@@ -1,4 +1,5 @@
 import collections
+import gc
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +55,11 @@ def test_garbage_that_waits_for_the_collector():
         cycle = [loss]
         cycle.append(cycle)
 
-    return keeping(keep)
+    gc.disable()
+    try:
+        return keeping(keep)
+    finally:
+        gc.enable()
 
 
 @healthy

@@ -175,3 +175,41 @@ def test_a_rate_that_collapses_in_one_group(bug):
 @healthy
 def test_a_group_that_is_frozen_later():
     return with_two_groups(lambda at: float(at < 3))
+
+
+@healthy
+def test_a_layer_that_is_updated_by_hand_beside_an_optimizer():
+    model = mlp()
+
+    def by_hand():
+        for parameter in model[0].parameters():
+            parameter.data = parameter.data - 0.1 * parameter.grad
+            parameter.grad = None
+
+    return train(model, optimizer=torch.optim.SGD(model[2].parameters(), 0.1), after=by_hand)
+
+
+@healthy
+def test_points_that_a_model_keeps_to_take_derivatives_at():
+    def loss(*_):
+        (slopes,) = torch.autograd.grad(model().sum(), model.points, create_graph=True)
+        return slopes.square().mean()
+
+    return train(model := Net(lambda m: m.body(m.points), body=mlp(), points=torch.randn(N, D).requires_grad_()), loss)
+
+
+@healthy
+def test_an_update_by_hand_that_is_still_too_small_to_show():
+    model = mlp()
+
+    def by_hand():
+        for parameter in model[0].parameters():
+            parameter.data.add_(parameter.grad, alpha=-1e-20)
+            parameter.grad = None
+
+    return train(model, optimizer=torch.optim.SGD(model[2].parameters(), 0.1), after=by_hand)
+
+
+@healthy
+def test_a_warm_up_that_begins_again():
+    return scheduled(lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda at: 1 if at < 3 else at * 1e-6))

@@ -134,3 +134,10 @@ def test_whole_numbers_that_are_no_positions():
 def test_a_mean_over_lengths_in_bfloat16():
     model = Net(lambda m, x, lengths: m.head(x / lengths.bfloat16()[:, None]), head=mlp())
     return train(model, lambda x, y: torch.nn.functional.cross_entropy(model(x, torch.randint(300, 999, (N,))), y))
+
+
+@healthy
+def test_a_bias_that_stays_put():
+    model = nn.Linear(D, C).bfloat16()
+    nn.init.constant_(model.bias, 8)
+    return train(model, data=[(x.bfloat16(), y) for x, y in batches()])

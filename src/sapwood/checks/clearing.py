@@ -30,7 +30,7 @@ class _Pass:
     cleared_at: Place | None = None
 
     def is_lost(self) -> bool:
-        return self.missed or (self.dropped and not self.read)
+        return self.missed or (self.dropped and not self.read)  # test_gradients_that_are_taken_away_and_combined
 
 
 class ZeroGrad(Check):

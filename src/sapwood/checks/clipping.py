@@ -54,7 +54,7 @@ class BadClipping(Check):
             for clip in self._clipped.on(inputs(call)):
                 clip.scale = 1 / float(call.named()["inv_scale"])
         elif call.site.phase == "forward":  # the script puts gradients in place by itself
-            self._stepped.set(call.written(), None)
+            self._stepped.set(call.written(), None)  # test_gradients_that_are_put_in_place_by_hand
 
     def before_clip(self, clip: Clip, place: stack.Place) -> None:
         gradients = gradients_of(clip.parameters)
@@ -94,6 +94,7 @@ class BadClipping(Check):
         if not self._clips:
             raise NotMade("the run does not call clip_grad_norm_ or clip_grad_value_")
         for place, clips in self._clips.items():
+            # See test_a_high_limit_that_only_reads_the_norm.
             if clips[0].limit <= _HIGHEST_LIMIT and (found := self._judge(clips)):
                 yield self.problem(None, place, *found)
 
@@ -101,6 +102,7 @@ class BadClipping(Check):
         def is_usual(clips: list[_Clip]) -> bool:
             return len({clip.update for clip in clips}) >= ENOUGH
 
+        # See test_a_low_limit_that_is_scaled_too.
         if scaled := [clip for clip in clips if clip.scale > max(1, 4 * clip.limit)]:
             limit, scale = scaled[0].limit, scaled[0].scale
             message = f"The gradients were still scaled by {scale:g}, so the limit of {limit:g} acted as "

@@ -80,4 +80,4 @@ class RepeatedData(Check):
 def _digest(values: Tensor) -> int | None:
     """None for values so plain, such as masks, positions or sorted labels, that they may well repeat."""
     varied = len(values.unique()) >= 4 if len(values) == 1 else (values != values[0]).any()
-    return hash(values.numpy().tobytes()) if varied else None
+    return hash(values.numpy().tobytes()) if varied else None  # test_batches_of_one_class_each

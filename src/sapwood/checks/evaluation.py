@@ -106,8 +106,9 @@ class TrainModeInEval(Check):
             fix = "Make it follow eval(): pass training=self.training, or a dropout_p of 0, or use a registered layer."
             yield self.problem(module, site, f"{act} although the module was in eval mode.", fix)
         for place, each in self._inferences.items():
+            # See test_pseudo_labels_and_samples_in_train_mode, test_an_accuracy_on_the_training_batch.
             serves_training = each.teaches or any(sample in self._trained_on for sample, _ in each.samples)
-            is_monte_carlo = each.samples.total() >= 2 * len(each.samples)
+            is_monte_carlo = each.samples.total() >= 2 * len(each.samples)  # test_monte_carlo_dropout
             if each.scored and not serves_training and not is_monte_carlo and self.run.trains(each.model):
                 message = f"The model was scored under no_grad, on data that it did not train on. {each.act}."
                 yield self.problem(each.layer, place, message, "Call eval() before evaluating, and train() after.")

@@ -69,7 +69,7 @@ class NoGradient(Check):
     def after(self, call: Call, result: Any) -> None:
         if self._is_following() and call.site.phase != "optimizer":
             if call.site.phase == "forward":  # an average that is kept by hand needs no gradient
-                self._learning.update(self._cuts.sources.on(call.written()))
+                self._learning.update(self._cuts.sources.on(call.written()))  # test_a_codebook_that_is_averaged_by_hand
             self._used.update(self._outputs.on(inputs(call)))
             self._cuts.after(call, result)
             self._zeros.after(call, result)
@@ -80,6 +80,7 @@ class NoGradient(Check):
             outputs = [tensor for tensor in tensors_of(result) if tensor.numel()]
             self._used.update(self._outputs.on([*outputs, *tensors_in(list(vars(module).values()))]))
             keeps_shape = outputs and [t.shape for t in tensors_of(arguments)[:1]] == [outputs[0].shape]
+            # See test_a_head_whose_result_the_model_drops.
             if self.run.running and keeps_shape and self._is_starved(module):
                 self._outputs.set(outputs, module)
                 self._called_at[module] = stack.here()
@@ -125,8 +126,9 @@ class NoGradient(Check):
         adapters = self._are_adapters()
         for key, parameter in self._starved.items():
             cause = self._causes.get(key, _ON_PURPOSE)
-            if cause.is_unrecorded and not adapters:
+            if cause.is_unrecorded and not adapters:  # test_a_backbone_under_no_grad_that_the_optimizer_holds
                 continue
+            # See test_a_backbone_in_eval_mode_that_is_detached, test_a_teacher_that_is_built_like_its_student.
             is_frozen = cause.may_freeze and (key in teachers or self.run.is_in_eval_mode(parameter))
             if cause.reason and not is_frozen and key not in self._learning and self._steps[key] >= ENOUGH:
                 state = "exactly zero" if key in self._reached else "None"
@@ -215,6 +217,7 @@ class _Cuts:
             for cause, keys in behind.items():
                 if cause is None and not call.schema.is_view:
                     cause = _cut(tensor, made, site)
+                # See test_a_random_network_that_is_a_target.
                 if has_target and cause is not None and cause.may_freeze:  # a fixed network that another imitates
                     continue
                 flows[cause] = flows.get(cause, frozenset()) | keys
@@ -258,6 +261,7 @@ def _cut(tensor: Tensor, made: Site | None, site: Site) -> _Cause | None:
         return None if tensor.requires_grad else _lost(made or site, (made or site).op)
     for frame in stack.frames():
         if frame.f_code.co_qualname == "CheckpointFunction.forward" and (caller := users_frame(frame)):
+            # See test_a_frozen_part_inside_a_reentrant_checkpoint.
             if any(given.requires_grad for given in tensors_in(variables_of(frame)["args"])):
                 return _ON_PURPOSE
             place = Place(caller.f_code.co_filename, caller.f_lineno)
@@ -266,6 +270,7 @@ def _cut(tensor: Tensor, made: Site | None, site: Site) -> _Cause | None:
             )
     if site.op == "normal":
         return _Cause(site, "the loss depends on it only through a sample, which has no gradient", _FLAT["normal",])
+    # See test_a_function_that_gives_one_input_no_gradient.
     if site.function:  # whose own backward decides
         return _ON_PURPOSE
     return _lost(site, "no_grad")._replace(is_unrecorded=tensor.is_leaf)
@@ -294,12 +299,10 @@ class _Zeros:
 
     def _cause(self, call: Call) -> _Cause:
         site, tensors = call.site, inputs(call)
-        if not all(tensor.numel() for tensor in tensors):  # an expert without tokens
-            return _ON_PURPOSE
         if site.phase == "backward" and not self.marks.on(tensors[:1]):  # the gradient came in whole
             fix = next((fix for names, fix in _FLAT.items() if site.op in names), None)
             is_hinge = site.module is None or all(tensor.numel() == 1 for tensor in tensors)  # which may be met
-            if site.op in _SATURATING and not is_hinge:
+            if site.op in _SATURATING and not is_hinge:  # test_a_penalty_that_is_met
                 fix = "Its inputs all lie where it is flat: scale or initialise them otherwise."
             if fix:
                 return _Cause(site, f"the backward of {site.op} turns it to zero", fix)

@@ -25,10 +25,9 @@ _ACROSS_ON_PURPOSE = (
     "dist",
     "topk",
     "sort",
-    "roll",
-    "flip",
     "cum",
 )
+"""Each word has its case in test_sequences_that_meet_on_purpose or test_samples_that_meet_on_purpose."""
 _RESHAPES = ("view", "unsafe_view")
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax")
 _TARGETS = {"nll_loss_forward": "target", "nll_loss2d_forward": "target", "gather": "index"}
@@ -47,7 +46,9 @@ class _Step(NamedTuple):
 class _Steps(Observer, list[_Step]):
     def after(self, call: Call, result: Any) -> None:
         value = next(tensors_in(result), None)
-        if value is not None and (call.site.op in _RESHAPES or not (call.schema.is_view or "empty" in call.site.op)):
+        if value is None or value.layout is not torch.strided:
+            return
+        if call.site.op in _RESHAPES or not (call.schema.is_view or "empty" in call.site.op):
             shapes = [tensor.shape for tensor in tensors_in(call.args)]
             self.append(_Step(call.site, shapes, value.detach().to("cpu", copy=True), not torch.is_grad_enabled()))
 
@@ -178,9 +179,10 @@ class BatchMixing(_Leak):
             if not moves:
                 continue
             mixed = [move for move in moves if not _is_alone(move, len(x), row)]
+            # See test_weights_for_the_samples_beside_their_outputs.
             if len(mixed) < len(moves):  # beside the samples' own outputs, there may be weights or scores of pairs
                 mixed = [move for move in mixed if move.shape[1:2] not in ((), x.shape[:1])]
-            if not mixed or self._is_time_first(probe, path):
+            if not mixed or self._is_time_first(probe, path):  # test_a_transformer_that_is_time_first
                 return None
             return self._explain(probe, path, changed, row, _along(max(mixed, key=torch.count_nonzero), 0))
         raise NotMade
@@ -209,9 +211,10 @@ class BatchMixing(_Leak):
             return None
         if (op := step.site.op).endswith(_REDUCTIONS) or op.startswith(_REDUCTIONS):
             later = {each.site.op for each, _ in steps[index:]}
+            # See test_a_support_set_as_large_as_its_queries.
             if _is_statistic(step, size, later) or _are_other_rows(probe, x, others.max(), rows[row]):
                 return None
-        elif not (scrambled and op == "addmm") and _is_over_a_set(step, x):
+        elif not (scrambled and op == "addmm") and _is_over_a_set(step, x):  # test_samples_that_meet_on_purpose
             return None
         message = f"In eval mode, changing sample {row} of {size} moved the outputs of {int(others.count_nonzero())} "
         message += f"of the others, by up to {others.max():.2g} times the largest output. "
@@ -235,6 +238,7 @@ def _is_meant_to_mix(step: _Step) -> bool:
 def _is_statistic(reduction: _Step, size: int, later: set[str]) -> bool:
     """A ranking of one score for each sample, the spread that a discriminator appends, or a library's graph norm."""
     is_appended = "softmax" not in reduction.site.op and "cat" in later
+    # See test_a_norm_over_the_batch_is_trusted_in_a_library, test_samples_that_meet_on_purpose.
     return reduction.shapes[0].numel() == size or is_appended or "-packages" in (reduction.site.file or "")
 
 
@@ -280,7 +284,7 @@ class FutureLeak(_Leak):
                     found += self._try(probe, path, axis, counts)
         if not found:
             raise NotMade
-        return found[0] if all(found) else None
+        return found[0] if all(found) else None  # test_a_decoder_that_copies_its_source
 
     def _try(self, probe: Probe, path: Any, axis: int, counts: Tensor) -> list[Problem | None]:
         """Change the later tokens of one sequence. Give nothing if that tells nothing.
@@ -327,8 +331,11 @@ class FutureLeak(_Leak):
         if not self.is_fused or axis != 1 or not _is_embedded(probe, {path: changed}):
             return []
         # A token's own log-probability may depend on that token, so it stands one place later than its prediction.
-        log_probs = [move[row] for move in everything if move.shape == changed[:, 1:].shape]
-        return [torch.cat([move.new_zeros(1), move])[:, None] for move in log_probs if move.any()]
+        per_token = [move[row] for move in everything if move.shape == changed[:, 1:].shape and move[row].any()]
+        if not per_token:
+            return []
+        log_probs = max(per_token, key=lambda move: float(move.max()))  # an entropy beside them hardly moves
+        return [torch.cat([log_probs.new_zeros(1), log_probs])[:, None]]
 
     def _locate(self, probe: Probe, changed: dict[Any, Tensor], length: int, start: int) -> Site | None:
         """The first operator that the change reaches before `start`, or the triangle that should have masked it."""
@@ -336,6 +343,7 @@ class FutureLeak(_Leak):
         for step, (reached,) in _differences(probe, changed):
             op, axes = step.site.op, [axis for axis, size in enumerate(reached.shape) if size == length]
             lookups += op == "embedding" and bool(reached.any())
+            # See test_an_autoencoder_of_text_with_a_codebook, test_a_variational_autoencoder_of_text.
             if op.startswith(("randn", "normal")) or lookups > 1:
                 return None  # an autoencoder reads the whole text into its code
             early = reached

@@ -62,6 +62,7 @@ class LossInput(Check):
         elif op in ("log_softmax", "binary_cross_entropy_with_logits"):
             loss = "cross_entropy" if stack.torch_caller("cross_entropy") else op
             self._look(call.site, call.args[0], loss, "logits", call.named().get("dim"))
+        # See test_other_losses.
         elif op in ("nll_loss_forward", "nll_loss2d_forward") and call.named()["reduction"]:  # else it is a gather
             self._look(call.site, call.args[0], "nll_loss", "log-probabilities", min(1, call.args[0].ndim - 1))
         elif op in ("xlogy", "exp") and (frame := stack.torch_caller("kl_div")):
@@ -84,6 +85,7 @@ class LossInput(Check):
             got = f"the output of {origin.op}" if origin else "probabilities that sum to 1"
             fix = "Pass the raw scores: the loss turns them into probabilities itself."
             fix = fix if expected == "logits" else "Use log_softmax in place of softmax."
+        # See test_log_probabilities_weighted_by_rewards.
         elif expected == "log-probabilities" and high > 0.01 and not self._logarithms.get(given):
             got, fix = "positive numbers", "Apply log_softmax first."
         else:
@@ -173,6 +175,7 @@ class LossBroadcast(Check):
 
     def _followed(self, call: Call, pairs: _Pairs, tensors: list[Tensor]) -> _Pairs | None:
         op = call.site.op
+        # See test_pairs_that_are_wanted.
         if op == "exp" and pairs.is_squared:  # a Gaussian kernel, as in MMD
             return None
         if op in ("sum", "mean", "linalg_vector_norm"):

@@ -65,7 +65,7 @@ class GraphKept(Check):
 
     def update(self, update: WeightUpdate) -> None:
         if self._is_growing() and self._kept is None:
-            gc.collect()
+            gc.collect()  # test_garbage_that_waits_for_the_collector
         self._kept = None
         if self._is_growing():
             message = f"After {self.run.updates} updates, {len(self._graphs)} of the graphs that begin here were still "
@@ -73,6 +73,7 @@ class GraphKept(Check):
 
     def _is_growing(self) -> bool:
         alive = set(self._graphs)
+        # See test_a_window_of_losses.
         return len(alive) >= _KEPT and min(alive) <= 1 and len(alive) >= 0.45 * self.run.updates
 
     def problems(self) -> Iterator[Problem]:

@@ -70,6 +70,7 @@ class OptimizerParams(Check):
 
     def _is_parameter(self, leaf: Tensor) -> bool:
         """A module's plain tensor was meant for one, unless the loss holds derivatives by it."""
+        # See test_points_that_a_model_keeps_to_take_derivatives_at.
         if isinstance(leaf, nn.Parameter) or self._second_order:
             return isinstance(leaf, nn.Parameter)
         modules = (module for model in self.run.called.values() for module in model.modules())
@@ -130,8 +131,11 @@ class OptimizerParams(Check):
 
     def _is_left_out(self, unheld: _Unheld) -> bool:
         key = id(unheld.parameter)
+        # See test_an_optimizer_that_has_not_begun.
         if len(unheld.updates) < ENOUGH or key in self.run.optimized or key in (self._waiting or ()):
             return False
+        # See test_an_update_by_hand_that_is_still_too_small_to_show,
+        # test_a_layer_that_is_updated_by_hand_beside_an_optimizer.
         return not unheld.written and checksum(unheld.parameter) == unheld.checksum
 
     def _fix(self, parameter: Tensor) -> str | None:
@@ -141,6 +145,8 @@ class OptimizerParams(Check):
         only_inputs = self._learning.isdisjoint(self.run.owners)  # as in style transfer
         holders = [model for model in self.run.called.values() if any(p is parameter for p in model.parameters())]
         is_owned = id(parameter) in self.run.owners
+        # See test_the_input_is_what_is_optimized, test_a_perceptual_loss_in_eval_mode,
+        # test_a_target_network_that_is_not_detached.
         if (is_owned and only_inputs) or self.run.is_in_eval_mode(parameter) or any(map(self._is_copy, holders)):
             return None
         if not isinstance(parameter, nn.Parameter):
@@ -222,7 +228,7 @@ def _fall(rates: list[float]) -> str | None:
     dead = next(count for count, rate in enumerate(reversed(rates)) if rate > 1e-4 * peak)
     if dead < max(ENOUGH, len(rates) / 4):  # test_a_schedule_that_ends_at_zero
         return None
-    if rates[-1] > rates[-dead]:  # it has begun a new warm-up
+    if rates[-1] > rates[-dead]:  # test_a_warm_up_that_begins_again
         return None
     fall = f"fell from {peak:.3g} to {rates[-dead]:.3g} by its update {len(rates) - dead + 1}"
     return f"{fall}, and was {rates[-1]:.3g} at update {len(rates)}"

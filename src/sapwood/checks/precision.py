@@ -58,6 +58,7 @@ class UpdateRounded(Check):
         if call.site.op.removeprefix("foreach_") not in _ADDS or call.site.phase == "backward":
             return
         optimizer = self.run.stepping if call.site.phase == "optimizer" else None
+        # See test_kahan_summation.
         if optimizer is not None and not type(optimizer).__module__.startswith(("torch.", "transformers.")):
             return  # it may keep what is rounded away for later, as Kahan's summation does
         sums = list(tensors_in(call.args[0] if call.schema.written else result))
@@ -97,7 +98,7 @@ class UpdateRounded(Check):
             # Some biases, such as one before a norm, have only rounding noise for a gradient.
             is_bias = weight is not None and str(self.run.name(weight)).endswith("bias")
             share = _STUCK_IN_AN_OPTIMIZER if each.rates[-1] else _STUCK_ELSEWHERE
-            if pushed and stuck >= share * pushed and not is_bias:
+            if pushed and stuck >= share * pushed and not is_bias:  # test_a_bias_that_stays_put
                 size, dtype = each.first[0][each.pushed].abs().median(), str(each.tensor.dtype).removeprefix("torch.")
                 message = f"{stuck:,} of {pushed:,} sampled elements never moved in {len(each.rates)} updates"
                 message += f" at a rate of {each.rates[-1]:.2g}." if each.rates[-1] else "."
@@ -133,6 +134,7 @@ class PositionsRounded(Check):
             is_length = op == "div" and self._rounded.on(list(tensors_in(call.args[1])))
             if op in ("sin", "cos", "polar") or is_feature:
                 self._found.setdefault(rounding.site, rounding)
+            # See test_a_mean_over_lengths_in_bfloat16.
             elif not is_length and not any(tensor.requires_grad for tensor in tensors):
                 self._rounded.set(result, rounding)
         if result.dtype in _HALVES and op in _CASTS and self._looks[call.site] < 20:

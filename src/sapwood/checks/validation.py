@@ -46,11 +46,15 @@ class _Validation(Check):
         if self.run.running or torch.is_grad_enabled() or not self.run.trains(module):
             return
         current, place = self.run.passes.latest, stack.here()
-        if current is None or current.fed or (current.has_ended and place not in self._places.get(current, ())):
+        if current is None or current.fed or self._is_over(current, place):
             self.has_other_data = True
         else:
             self._places[current].add(place)
             self.evaluated(current, module, arguments)
+
+    def _is_over(self, current: Pass, place: Place) -> bool:
+        """Tell whether a call comes after a pass. Under a framework that reads ahead, its last call follows its end."""
+        return current.has_ended and current in self._places and place not in self._places[current]
 
     def evaluated(self, current: Pass, module: nn.Module, arguments: Any) -> None:
         """Hear of a call under no_grad on a batch of `current`."""
@@ -69,6 +73,7 @@ class ValidationOverlap(_Validation):
     def problems(self) -> Iterator[Problem]:
         validations = self.validations()
         shares = [self._shared(each) for each in validations]
+        # See test_a_part_of_the_training_set_beside_tensors_that_are_held_out.
         if self.has_other_data or not all(shares):  # test_a_part_of_the_training_set_beside_a_validation
             return
         message = f"Of the {len(validations[-1].samples)} samples that were evaluated, {shares[-1]} had been trained "
@@ -79,8 +84,6 @@ class ValidationOverlap(_Validation):
         """Count the samples of a validation that were trained on before it. Give 0 where that is no mistake."""
         earlier = self.run.passes.all[: self.run.passes.all.index(validation)]
         training = [each for each in earlier if each.trains]
-        # A new optimizer means a new model (test_cross_validation).
-        training = [each for each in training if each.optimizers == training[-1].optimizers]
         if not training or any(each.dataset is validation.dataset for each in training):
             return 0
         count = max(_shared_rows(training, validation), _shared_values(training, validation))
