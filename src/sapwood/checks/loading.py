@@ -127,6 +127,8 @@ class SelfCopy(Check):
     def after(self, call: Call, result: Any) -> None:
         if call.site.op == "detach" and isinstance(call.args[0], nn.Parameter):
             self._taken_at[result] = self.run.updates
+        elif call.site.op == "detach" and call.args[0] in self._taken_at:  # torch 2.6 detaches the result again
+            self._taken_at[result] = self._taken_at[call.args[0]]
         if not call.schema.written or call.site.phase != "forward":
             return
         sources = call.args[1] if len(call.args) > 1 else None
