@@ -1,6 +1,7 @@
 """Autograd's nodes, what they have saved, and the frames of its engine."""
 
 import contextlib
+import functools
 from types import FrameType
 from typing import Any, NamedTuple, cast
 
@@ -16,6 +17,7 @@ RUN_ENGINE = "_engine_run_backward"
 """In `torch.autograd`, what both `backward` and `grad` call."""
 
 _MOST_TO_SQUARE = 1 << 20  # bytes, since explaining a fault must fit in little more memory than the step
+_VIEW_NODES = {"T", "Transpose", "Permute", "View", "Expand", "Slice", "Select", "Squeeze", "Unsqueeze", "AsStrided"}
 
 
 class EngineCall(NamedTuple):
@@ -77,3 +79,39 @@ def saved(node: Node, name: str) -> Any:
 def count_gradient_hooks(leaf: Tensor) -> int:
     """How many hooks run as soon as a leaf has its gradient."""
     return len(leaf._post_accumulate_grad_hooks or ())
+
+
+def roots_in_engine(frame: FrameType) -> Any:
+    """The tensors that a frame of `ENGINE_CODE` began its backward pass from."""
+    return frame.f_locals.get(ENGINE_CODE.co_varnames[0])
+
+
+def saved_by(node: Node) -> tuple[list[Tensor], set[str]]:
+    """The tensors that a node holds for the backward pass, and whether others are "freed" or "stale" after a write.
+
+    What was saved through a hook, as in a checkpoint, is left out, since reading it would run the hook.
+    """
+    tensors: list[Tensor] = []
+    faults = set()
+    for name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, f"_raw_saved_{name}")
+            if any(getattr(each, "unpack_hook", None) for each in (raw if isinstance(raw, tuple) else [raw])):
+                continue
+            value = getattr(node, "saved_tensors" if isinstance(node, BackwardCFunction) else f"_saved_{name}")
+        except RuntimeError as error:
+            if "inplace" in str(error) or "second time" in str(error):
+                faults.add("stale" if "inplace" in str(error) else "freed")
+            continue
+        tensors += [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, Tensor)]
+    return tensors, faults
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def is_view_node(node: Node) -> bool:
+    """Whether a node is that of a call which only rearranges one tensor."""
+    return node.name().partition("Backward")[0] in _VIEW_NODES

@@ -28,7 +28,10 @@ from sapwood.guard.blame import raised
 from sapwood.guard.blame.trace import Trace, Tracing
 from sapwood.guard.blame.tracker import Blame
 from sapwood.guard.core.write import CoreDirectory
-from sapwood.guard.explain import Failure, Inquiry, explain
+from sapwood.guard.explain import Failure, Inquiry, explain, is_everyday
+from sapwood.guard.explain.evidence.handlers import will_be_caught
+from sapwood.guard.explain.evidence.usual import Usual
+from sapwood.guard.explain.evidence.witness import Witness
 from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.history.steps import Step as HistoryStep
@@ -61,6 +64,7 @@ class _Open:
     step: OpenStep
     client: Client
     began_damaged: bool
+    live: tuple[Step, Arguments] | None = None
     subscription: Subscription | None = None
     tracing: Tracing | None = None
     blocks: contextlib.ExitStack | None = None
@@ -83,6 +87,9 @@ class Driver(Listener):
         self.results = Results(options.ignore)
         self.survivals = Survivals()
         self.steps = 0
+        self.witness: Witness | None = None
+        """That of a front end whose steps are no functions."""
+        self._usual = Usual()
         self._training = training
         self._monitor = Monitor(options)
         self.spikes = self._monitor.spikes
@@ -230,6 +237,7 @@ class Driver(Listener):
             tracker.begin(event)
         with paused():
             opened = self._open[thread] = self._new_step(source, self.steps if number is None else number, client)
+        opened.live = live
         self._monitor.begin_step(micro_batches)
         self.steps += 1
         if not client.relays_events:
@@ -328,6 +336,9 @@ class Driver(Listener):
             return True
         assert isinstance(verdict, Healthy)
         self._learn(opened.step, record, verdict)
+        if self.steps >= self._usual.due:
+            with _signals.errors_ignored():
+                self._usual.note(self._witness(opened), self.steps)
         diverged = self._monitor.note_finite(record)
         if diverged is not None and not self._rolls_back(record, diverged):
             raise NonFiniteError(self.findings[-1])
@@ -348,7 +359,10 @@ class Driver(Listener):
 
     def _abort(self, opened: _Open, error: BaseException, *, can_skip: bool) -> bool:
         try:
-            record = opened.step.abort(error, has_device=not raised.has_lost_the_device(error))
+            if is_everyday(error) and will_be_caught(error):
+                return False
+            may_read = not (raised.has_lost_the_device(error) or _torch.is_out_of_memory(error))
+            record = opened.step.abort(error, has_device=may_read)
             if isinstance(error, Exception):
                 self._monitor.write(record, "failed")
             inquiry = Inquiry(self._failure(opened, record))
@@ -360,7 +374,7 @@ class Driver(Listener):
             return False
         if finding is None:
             return False
-        if not finding.reproduced:
+        if not finding.reproduced and finding.because is None:
             log.error("%s", finding)
             return False
         # Other ranks are in the middle of the step, so this one cannot leave it out.
@@ -372,7 +386,7 @@ class Driver(Listener):
             if self._goes_on(record, finding):
                 return True
         else:
-            self.findings.append(finding)
+            self._report(finding)
         error.add_note(f"\nSapwood: {self.findings[-1]}")
         if isinstance(error, SystemExit):  # whose notes Python does not print
             log.error("%s", finding)
@@ -468,7 +482,16 @@ class Driver(Listener):
             may_undo=self.options.on_fault != "warn",
             dumps_errors=self.options.dump_errors,
             history=self._monitor.history,
+            witness=self._witness(opened),
+            usual=self._usual,
         )
+
+    def _witness(self, opened: _Open) -> Witness:
+        return self.witness or Witness(opened.step.source, opened.live)
+
+    def _report(self, finding: Finding) -> None:
+        """Hand over a new finding. Every one comes through here."""
+        self.findings.append(finding)
 
     def _survive(self, opened: _Open, survived: Survived) -> None:
         """Explain a fault that the run goes on from, unless one like it has been explained. Nothing is changed."""
@@ -486,7 +509,7 @@ class Driver(Listener):
                 finding = explain(Inquiry(self._failure(opened, record)))
         self.survivals.note(record.training, fault, was_explained=is_due)
         if finding is not None:
-            self.findings.append(finding)
+            self._report(finding)
             if record.group is None or finding.rank == _ranks.rank():
                 log.warning("Sapwood: %s", finding)
 
@@ -509,7 +532,7 @@ class Driver(Listener):
 
     def _rolls_back(self, record: StepRecord, finding: Finding) -> bool:
         finding, goes_on = self._monitor.roll_back(record, finding)
-        self.findings.append(finding)
+        self._report(finding)
         self._skips, self._has_new_weights = 0, True
         if goes_on:
             log.warning("rolled back: %s", finding)
@@ -529,7 +552,7 @@ class Driver(Listener):
         elif goes_on and self._skips > limit:
             finding = noted(finding, f"this is fault {self._skips} in a row, and max_skips is {limit}")
             goes_on = False
-        self.findings.append(finding)
+        self._report(finding)
         if goes_on:
             log.warning("skipped: %s", finding)
         return goes_on

@@ -17,7 +17,8 @@ class Finding:
     """One failed step. `str(finding)` is its report.
 
     Unless the fault was `reproduced`, no origin is claimed: `op`, `file`, `line` and `module` are None, and so is
-    `phase`, except for an update that was seen to damage the weights.
+    `phase`, except for an update that was seen to damage the weights. An `error` that is a mistake in the code has no
+    `phase`, and may have its line from the live step alone, as a lack of memory does.
     """
 
     step: int
@@ -55,6 +56,8 @@ class Finding:
     undone: tuple[str, ...] = ()
     survived: bool = False
     """Whether the step was only explained: nothing was stopped or undone, and the run went on."""
+    seen: tuple[str, ...] = ()
+    """For a mistake in the code, such as a wrong shape: the evidence, with the other lines that play a part."""
 
     def sections(self) -> list[tuple[str, list[str]]]:
         """The report below its headline: each label with its lines."""
@@ -62,6 +65,7 @@ class Finding:
         parts = {
             "origin": [self.origin, *self.source],
             "because": [self.because],
+            "seen": self.seen,
             "then": [self.then],
             "samples": self.samples,
             "history": self.history,

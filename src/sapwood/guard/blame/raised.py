@@ -5,6 +5,7 @@ with a suspect healed where it is born. `Normal(mean, std)` raises over a NaN fr
 once that `log` is healed, the `log` is the origin. If nothing cures it, the call that raised is reported.
 """
 
+import dis
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,8 +26,14 @@ _NOT_FROM_A_CHECK = (LookupError, TypeError, AttributeError, NameError, OSError,
 
 
 def is_control_flow(error: BaseException) -> bool:
-    """Whether programs catch such an exception and go on, so that it is never looked into."""
-    return tracebacks.is_routine(error)
+    """Whether such an exception ends a loop or the program, and is no error, so that it is never looked into."""
+    return tracebacks.is_routine(error) and not _torch.is_out_of_memory(error)
+
+
+def is_raised_by_hand(error: BaseException) -> bool:
+    """Whether a `raise` statement made this exception, and no call into C."""
+    entry = tracebacks.innermost(error)
+    return entry is not None and dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 def has_lost_the_device(error: BaseException) -> bool:

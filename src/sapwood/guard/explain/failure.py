@@ -1,11 +1,14 @@
 """What an explainer is given of a step that has failed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sapwood import _torch
 from sapwood.guard.blame import raised
 from sapwood.guard.blame.trace import Trace
 from sapwood.guard.core.write import CoreDirectory
+from sapwood.guard.explain.evidence.usual import Usual
+from sapwood.guard.explain.evidence.witness import Witness
 from sapwood.guard.finding import Finding
 from sapwood.guard.history.steps import Step
 from sapwood.guard.step.record import StepRecord
@@ -28,9 +31,13 @@ class Failure:
     may_undo: bool = True
     dumps_errors: bool = False
     history: Sequence[Step] = ()
+    witness: Witness = field(default_factory=Witness)
+    usual: Usual = field(default_factory=Usual)
 
     @property
     def replayable_error(self) -> BaseException | None:
-        """Give the step's exception, if it raised one and left a device to replay on."""
+        """Give the step's exception, if it raised one and left a device and memory to replay with."""
         error = self.fault.error
-        return None if error is None or raised.has_lost_the_device(error) else error
+        if error is None or raised.has_lost_the_device(error) or _torch.is_out_of_memory(error):
+            return None
+        return error

@@ -19,6 +19,9 @@ from sapwood.guard.blame.healing import element_that_reaches
 from sapwood.guard.blame.taint import Origin, OriginCall
 from sapwood.guard.blame.trace import Trace, find_origin, origin_call
 from sapwood.guard.core.write import Evidence
+from sapwood.guard.explain.evidence.lineage import Lineage
+from sapwood.guard.explain.evidence.tracing import lineage_of
+from sapwood.guard.explain.evidence.usual import Change
 from sapwood.guard.explain.failure import Failure
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.replay.replayer import Replayer, assist
@@ -57,9 +60,11 @@ class Inquiry:
         self._part: Narrowed | None = None
         self._explanation: Explanation | None = None
         self._has_rivals = False
+        self._lineages: dict[bool, Lineage] = {}
 
     @contextlib.contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str) -> Iterator[None]:
+        """Turn an exception in the block into a note."""
         try:
             yield
         except Exception as error:
@@ -77,7 +82,7 @@ class Inquiry:
         return is_hit and not began_damaged
 
     def undo(self) -> None:
-        with _signals.signals_held(), self._stage("undoing the step"):
+        with _signals.signals_held(), self.stage("undoing the step"):
             self._recovery = recovery.undo(self.record, self._fault, was_cut_short=self.failure.was_cut_short)
         self.has_undone = True
         (still_damaged,) = on_any(self.group, self._recovery.still_damaged)
@@ -85,7 +90,7 @@ class Inquiry:
 
     def trace_damage(self, *, replays: bool) -> None:
         """Follow the damage back to its origin, in the live trace if there is one, and otherwise in a replay."""
-        with self._stage("the replay"):
+        with self.stage("the replay"):
             self._replayer = Replayer.of(self.record)
             if self.failure.live is not None:
                 self.trace = self.failure.live
@@ -111,13 +116,36 @@ class Inquiry:
         assert error is not None
         if self._cause is None:
             self._cause = Trace()
-            with self._stage("the replay"):
+            with self.stage("the replay"):
                 if self._damage or raised.is_suspect(error):
                     self._replayer = Replayer.of(self.record)
                     self._replayer.ends_at_backward = self._has_ddp_waiting(error)
                     with recovery.weights_rewound(self.record):
                         self._cause = raised.find_cause(self._replayer, error, record=self.failure.cores is not None)
         return self._cause
+
+    def lineage(self, *, tries_casts: bool = False) -> Lineage:
+        """Replay a step that raised, to see who made each tensor. The lineage is empty if it cannot be replayed."""
+        error = self._fault.error
+        assert error is not None
+        if tries_casts not in self._lineages:
+            self._lineages[tries_casts] = Lineage()
+            retake = self.failure.witness.retake(error)
+            if retake is not None:
+                replayer = Replayer.of(self.record._replace(source=retake.rerun))
+                replayer.ends_at_backward = self._has_ddp_waiting(error)
+                with recovery.weights_rewound(self.record):
+                    self._lineages[tries_casts] = lineage_of(replayer, retake.starts, error, tries_casts=tries_casts)
+        return self._lineages[tries_casts]
+
+    @property
+    def has_raised_again(self) -> bool:
+        return any(lineage.failed is not None for lineage in self._lineages.values())
+
+    def change_in_batch(self) -> Change | None:
+        """Tell how the step's latest batch differs from those of the steps that worked."""
+        batches = self.failure.witness.batches()
+        return self.failure.usual.change_in(batches[0]) if batches else None
 
     def _has_ddp_waiting(self, error: BaseException) -> bool:
         """Tell whether DDP may have ended a forward pass, and would take a replay's backward pass for its own."""
@@ -186,7 +214,7 @@ class Inquiry:
         origin, outcome = trace.origin, trace.outcome
         has_no_good_weights = record.snapshot is None and not self.failure.began_damaged
         by_hand = bool(self._recovery.still_damaged and outcome.written and has_no_good_weights)
-        with self._stage("the search for the origin"):
+        with self.stage("the search for the origin"):
             if origin is not None and outcome.threaded and origin.phase in ("backward", "state"):
                 return unknown.in_other_threads(finding)
             if origin is not None and origin.phase != "remote" and not by_hand:
@@ -205,7 +233,7 @@ class Inquiry:
         return replace(finding, origin="unknown")
 
     def _call_of(self, origin: Origin) -> OriginCall | None:
-        with self._stage("keeping the origin's inputs"):
+        with self.stage("keeping the origin's inputs"):
             return origin.call if self._replayer is None else origin_call(self._replayer, origin)
         return None
 
@@ -245,13 +273,13 @@ class Inquiry:
             if finding.phase in ("input", "forward", "backward"):
                 finding = self.with_samples(finding)
             if self._replayer is not None and self._may_replay():
-                with self._stage("trying the advice"):
+                with self.stage("trying the advice"):
                     finding = self._with_tried_advice(finding, origin, self._replayer)
         evidence = self._evidence(finding, whole) if is_mine else None
         assist(self.group, self._replayer)
         with _ranks.others_wait_without_timeout(self.group, works=is_mine):  # a large core can take many minutes
             if evidence is not None:
-                with self._stage("reading the history"):
+                with self.stage("reading the history"):
                     finding = self.failure.with_history(finding)
                 finding = self._written(finding, evidence)
         if self.group is None:
@@ -284,7 +312,7 @@ class Inquiry:
         return self._explained(finding, replace(again, born=alone))
 
     def with_samples(self, finding: Finding) -> Finding:
-        with self._stage("the search for samples"):
+        with self.stage("the search for samples"):
             assert self._replayer is not None
             search = SampleSearch(
                 self._replayer, self.trace, self._damage, self._fault.error, self._may_replay(), self._has_rivals
@@ -295,7 +323,7 @@ class Inquiry:
 
     def _gathered(self, is_mine: bool) -> dict[str, Any]:
         """Make the sharded tensors of a core whole, with all ranks."""
-        with self._stage("gathering the shards"):
+        with self.stage("gathering the shards"):
             if self.failure.cores is not None and self.group is not None:
                 return self.failure.cores.gather(self.training, self.group, mine=is_mine)
         return {}

@@ -14,6 +14,8 @@ from sapwood.guard.report import wording
 from sapwood.guard.report.places import first_indices, number, positions, quote
 
 _LONGEST = 120
+_CPP_CHECK = re.compile(r"^\[enforce fail at [^]]*\] .*?\. (?=\S)")
+"""What the CPU's allocator puts before its message."""
 
 
 def name_of(error: BaseException) -> str:
@@ -26,7 +28,8 @@ def summary(error: BaseException) -> str:
     >>> summary(ValueError("It is NaN. To go on, pass strict=False.")), summary(SystemExit())
     ('ValueError: It is NaN', 'SystemExit')
     """
-    sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")
+    message = _CPP_CHECK.sub("", str(error).strip())
+    sentence = message.partition("\n")[0].partition(". ")[0].rstrip(".:")
     while len(sentence) > _LONGEST and (shorter := re.sub(r" ?\([^()]*\):?", "", sentence)) != sentence:
         sentence = shorter
     text = textwrap.shorten(printable(sentence, 400), _LONGEST, placeholder=" [...]")

@@ -1,0 +1,1 @@
+"""What the explainers of everyday errors look at: a replay's lineage, the live graph, the frames and the source."""

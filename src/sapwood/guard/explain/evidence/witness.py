@@ -1,0 +1,89 @@
+"""What a front end has seen of a step, beyond what it takes to replay it."""
+
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sapwood import _torch, tree
+from sapwood._observe.sites import Site
+from sapwood.guard.step.inputs import Arguments, Rerun, Source, Step
+from sapwood.tree.paths import Path, dotted
+
+
+class Field(NamedTuple):
+    """One tensor of a step's batch. Its `key` is the same from step to step."""
+
+    key: Hashable
+    tensor: Tensor
+    indices: Sequence[int] = ()
+    """The dataset's index of each sample, where that is known."""
+
+
+class Start(NamedTuple):
+    """What is known of a tensor that a replay starts from."""
+
+    name: str | None = None
+    site: Site | None = None
+    """The call that made it."""
+    node: int | None = None
+    """The number of its autograd node in the live step. A replay is given it with no graph."""
+    is_loaded: bool = False
+    """Whether a data loader gave it."""
+
+
+class Retake(NamedTuple):
+    """A step to replay, and what is known of its arguments by their paths in `(args, kwargs)`."""
+
+    rerun: Rerun
+    starts: dict[Path, Start]
+
+
+class Witness:
+    """Knows a step that is a function. `live` has that with its own arguments. The watch has a witness of its own."""
+
+    def __init__(self, source: Source | None = None, live: tuple[Step, Arguments] | None = None) -> None:
+        self._source = source
+        self._live = live
+
+    def batches(self) -> list[list[Field]]:
+        """Give the batches that the step's models were given, the latest first."""
+        if not isinstance(self._source, Rerun):
+            return []
+        items = tree.items(self._source.inputs.kept())
+        return [[Field(path, leaf) for path, leaf in items if isinstance(leaf, Tensor)]]
+
+    def retake(self, error: BaseException) -> Retake | None:
+        """Give the step that raised `error`, from as far back as it can be run."""
+        if self._source is None:
+            return None
+        rerun = self._source.rerun()
+        step, arguments = self._live or (rerun.step, rerun.inputs.kept())
+        starts = {}
+        for path, leaf in tree.items(arguments):
+            if isinstance(leaf, Tensor):
+                node = None if leaf.grad_fn is None else _torch.node_number(leaf.grad_fn)
+                starts[path] = Start(_name_of_argument(step, path), node=node)
+        return Retake(rerun, starts)
+
+    def note_healthy_step(self) -> None:
+        """Remember what a later step may need to know of this one. It is called for few steps."""
+
+    def steps_of(self, optimizer: Optimizer) -> list[Site]:
+        """Give the lines at which earlier steps were seen to step `optimizer`."""
+        return []
+
+    def backward_passes(self) -> list[Site]:
+        """Give the lines at which earlier steps were seen to run a backward pass."""
+        return []
+
+
+def _name_of_argument(step: Step, path: Path) -> str:
+    """Name a leaf of `(args, kwargs)` by the step's parameter, as in `batch.labels`."""
+    _, key, *inner = path
+    if isinstance(key, int):
+        names = inspect.getfullargspec(step).args if inspect.isfunction(step) else []
+        key = names[key] if key < len(names) else f"argument {key}"
+    return ".".join(filter(None, (str(key), dotted(tuple(inner)))))

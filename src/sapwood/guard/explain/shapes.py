@@ -1,0 +1,164 @@
+"""A call that refuses the shapes of its operands, as in "mat1 and mat2 shapes cannot be multiplied"."""
+
+import math
+from typing import NamedTuple
+
+from sapwood._observe.sites import Site
+from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
+from sapwood.guard.explain.evidence import operands
+from sapwood.guard.explain.evidence.lineage import Operation, Value, first_with, values_behind
+from sapwood.guard.explain.evidence.usual import Change
+from sapwood.guard.explain.inquiry import Inquiry
+from sapwood.guard.report.diagnosis import Diagnosis, call_at
+
+_ABOUT_SHAPES = ("shape", "size", "dim", "channel", "element", "scalar output", "d tensor", "d target", "d input")
+_ABOUT_VALUES = ("out of bounds", "out of range in", "constraint", "support of", "probability", "between 0 and 1")
+_RESHAPES = ("view", "reshape", "flatten")
+_TAKE_SIZES = {"view", "reshape", "expand", "repeat", "unflatten", "zeros", "ones", "full", "empty", "rand", "randn"}
+_TAKE_SIZES |= {"new_zeros", "new_ones", "new_full", "new_empty", "randint", "arange", "eye", "normal"}
+
+
+class _Mistake(NamedTuple):
+    """A reading of the shapes that points to one line."""
+
+    origin: str
+    site: Site | None
+    because: str
+    fix: str | None = None
+
+
+class ShapesExplainer(EverydayExplainer):
+    """Gives each operand's shape with the line that made it so, and how the batch differs from those that worked."""
+
+    def recognises(self, error: BaseException) -> bool:
+        is_about_a_value = any(word in str(error).lower() for word in _ABOUT_VALUES)
+        return is_torchs_with(error, *_ABOUT_SHAPES) and not is_about_a_value
+
+    def diagnose(self, inquiry: Inquiry, error: BaseException) -> Diagnosis | None:
+        call = inquiry.lineage().failed
+        if call is None or not call.inputs:
+            return None
+        change = inquiry.change_in_batch()
+        mistake = None if change is None else _fixed_size(call, change)
+        mistake = mistake or _wrong_layer_input(call) or _refusal(call)
+        seen: list[tuple[str, Site | None]] = []
+        if change is not None and str(change) not in mistake.because:
+            seen.append((str(change), None))
+        if mistake.site is not call.site:
+            seen.append((f"the call that raised is {call_at(call.site)}", call.site))
+        for value in _worth_describing(call):
+            seen += _described(value, call)
+        return Diagnosis(mistake.origin, mistake.site, mistake.because, seen, mistake.fix)
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return value.shape
+
+
+def _worth_describing(call: Operation) -> list[Value]:
+    """Choose the first operand of each shape, and the first weight."""
+    data = [value for value in call.inputs if not value.is_weight]
+    if len(data) > operands.MOST_OPERANDS:
+        data = list({value.shape: value for value in reversed(data)}.values())[::-1]
+    weights = [value for value in call.inputs if value.is_weight]
+    return data[: operands.MOST_OPERANDS] + weights[:1]
+
+
+def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
+    """Say where an operand got its shape. Behind a reshaping, also where that one's input got its own."""
+    text = f"{operands.label(value, call)} is {list(value.shape)}"
+    if value.is_weight or (value.name is not None and value.name.kind != "variable"):
+        return [(text, None)]
+    shaped = first_with(value, _shape)
+    words, site = operands.comes_from(shaped)
+    facts = [(f"{text}, {words}", site)]
+    if shaped.maker is not None and shaped.maker.name in _RESHAPES:
+        before = first_with(shaped.maker.inputs[0], _shape)
+        words, site = operands.comes_from(before)
+        facts.append((f"before that it was {list(before.shape)}, {words}", site))
+    return facts
+
+
+def _fixed_size(call: Operation, change: Change) -> _Mistake | None:
+    """Find what has kept the size that earlier batches had: a number in a call, or a tensor from before the step."""
+    if change.sizes is None:
+        return None
+    new, old = change.sizes
+    behind = list(values_behind(call.inputs))
+    for each in [call, *(value.maker for value in behind if value.maker is not None)]:
+        has_old_size = any(old in value.shape for value in each.inputs)
+        if each.name in _TAKE_SIZES and old in each.numbers and new not in each.numbers and not has_old_size:
+            if each is not call and not _reaches(each, call, old):
+                continue
+            because = f"{change}, and this {each.name} still asks for {old}"
+            return _Mistake(call_at(each.site), each.site, because, f"take that size from the batch, in place of {old}")
+    for value in call.inputs:
+        source = first_with(value, _shape)
+        is_left_over = source.maker is None and not source.is_weight and not source.start.is_loaded
+        if is_left_over and old in source.shape and new not in source.shape:
+            what, site = operands.source_of(source)
+            return _Mistake(what, site, f"{change}, and this tensor is still {list(source.shape)}")
+    return None
+
+
+def _reaches(maker: Operation, call: Operation, size: int) -> bool:
+    """Tell whether a dimension of this `size` goes all the way from `maker` to the call that raised."""
+    way = values_behind(call.inputs, lambda value: size in value.shape)
+    return any(value.maker is maker and size in value.shape for value in way)
+
+
+def _wrong_layer_input(call: Operation) -> _Mistake | None:
+    """Compare what a linear layer or a convolution is built for with what it was given."""
+    if len(call.inputs) < 2 or not call.inputs[1].is_weight or len(call.inputs[1].shape) < 2:
+        return None
+    given, weight = call.inputs[:2]
+    layer = call.site.path or "the layer"
+    if call.name == "linear" and given.shape and given.shape[-1] != weight.shape[1]:
+        return _wrong_features(call, given, layer, weight.shape[1])
+    if call.name in ("conv1d", "conv2d", "conv3d") and call.numbers[-1:] == [1]:  # its last number is `groups`
+        return _wrong_channels(call, given, layer, weight)
+    return None
+
+
+def _wrong_features(call: Operation, given: Value, layer: str, wanted: int) -> _Mistake:
+    because = f"{layer} takes {wanted} features, and was given {given.shape[-1]}"
+    shaped = first_with(given, _shape)
+    maker = shaped.maker
+    if maker is not None and maker.name in _RESHAPES:
+        before = maker.inputs[0].shape
+        if before[:1] == given.shape[:1] and len(before) > len(given.shape) == 2:
+            because += f": each sample is {' x '.join(map(str, before[1:]))} before it is flattened"
+            fix = (
+                f"build {layer} with in_features={given.shape[-1]}, or give the model inputs of the size that it is for"
+            )
+            return _Mistake(call_at(maker.site), maker.site, because, fix)
+    advice = None
+    if len(given.shape) > 2 and math.prod(given.shape[1:]) == wanted:
+        advice = f"flatten(1) the input, whose samples have {wanted} values each"
+    elif wanted in given.shape[1:-1]:
+        dim = given.shape.index(wanted, 1)
+        advice = f"if dimension {dim} holds the features, move it to the end with movedim({dim}, -1)"
+    elif wanted == 1 and len(given.shape) == 1:
+        advice = "give each sample a row of its own, with unsqueeze(1)"
+    return _Mistake(call_at(call.site), call.site, because, advice)
+
+
+def _wrong_channels(call: Operation, given: Value, layer: str, weight: Value) -> _Mistake | None:
+    wanted, shape = weight.shape[1], given.shape
+    what, site = operands.source_of(first_with(given, _shape))
+    takes = f"{layer} takes {wanted} {'channel' if wanted == 1 else 'channels'}"
+    if len(shape) == len(weight.shape) - 1 and wanted == 1 and shape[0] != 1:
+        because = f"{takes}, and its input {list(shape)} has no dimension for that, so the batch was taken for channels"
+        return _Mistake(what, site, because, "add the dimension with unsqueeze(1)")
+    if len(shape) != len(weight.shape) or shape[1] == wanted:
+        return None
+    if shape[-1] != wanted:
+        return _Mistake(call_at(call.site), call.site, f"{takes}, and was given {shape[1]}")
+    order = ", ".join(map(str, (0, len(shape) - 1, *range(1, len(shape) - 1))))
+    because = f"{takes} in dimension 1, and its input {list(shape)} has {wanted} in the last dimension"
+    return _Mistake(what, site, because, f"if the channels are last, move them with permute({order})")
+
+
+def _refusal(call: Operation) -> _Mistake:
+    shapes = " and ".join(str(list(value.shape)) for value in _worth_describing(call))
+    return _Mistake(call_at(call.site), call.site, f"it cannot take {shapes}")

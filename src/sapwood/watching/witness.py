@@ -1,0 +1,121 @@
+"""Tells the explainers of everyday errors what a watch's tape has seen."""
+
+import re
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from sapwood._observe.sites import Site
+from sapwood.guard.driver import Driver
+from sapwood.guard.explain.evidence.names import users_frames
+from sapwood.guard.explain.evidence.witness import Field, Retake, Start, Witness
+from sapwood.guard.step.inputs import Inputs, Rerun
+from sapwood.tree.paths import Path, dotted
+from sapwood.watching.tape.entries import Entry
+from sapwood.watching.tape.gaps import gaps_in
+from sapwood.watching.tape.inputs import named
+from sapwood.watching.tape.player import Player
+from sapwood.watching.tape.slicing import sliced
+from sapwood.watching.tape.slots import Slot
+from sapwood.watching.tape.tape import Tape
+
+_MADE_UP_NAME = re.compile(r"tensor_\d+")
+
+
+class TapeWitness(Witness):
+    def __init__(self, tape: Tape, driver: Driver) -> None:
+        super().__init__()
+        self._tape = tape
+        self._driver = weakref.proxy(driver)
+        self._steps: weakref.WeakKeyDictionary[Optimizer, dict[Site, None]] = weakref.WeakKeyDictionary()
+        self._backward_passes: dict[Site, None] = {}
+
+    def batches(self) -> list[list[Field]]:
+        """Give what the latest call of a model from each line was given, unless that came from another model."""
+        failed = [self._tape.failed[0]] if self._tape.failed else []
+        latest: dict[Site, list[Field]] = {}
+        for entry in reversed([*self._tape.entries, *failed]):
+            if entry.is_old or entry.called is None or next(entry.called.parameters(), None) is None:
+                continue
+            site = _site_of(entry)
+            if site not in latest and (batch := _batch_of(entry, site)):
+                latest[site] = batch
+        return list(latest.values())
+
+    def retake(self, error: BaseException) -> Retake | None:
+        """Give the calls that lead to the one that raised.
+
+        The search for a NaN starts from the latest finite data. A wrong shape or dtype is often older than that, so
+        this goes back to the rows that were taken from a dataset, and to what earlier steps have left.
+        """
+        tape = self._tape
+        if tape.failed is None or tape.failed[1] not in map(id, (error, error.__cause__, error.__context__)):
+            return None
+        failed = tape.failed[0]
+        entries = [*tape.entries, failed]
+        index = self._driver.training.index()
+        state_ids = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
+        gaps = gaps_in(entries, state_ids).entries
+        roots = {entry for entry in entries if entry.kind == "effect" and not entry.is_old} - gaps
+
+        def is_start(entry: Entry, _: object) -> bool:
+            return entry.is_old or entry.kind == "selection" or entry in gaps
+
+        kept = sliced(entries, [], {failed, *roots}, is_start)
+        if not gaps.isdisjoint(kept.entries):
+            return None
+        state = {slot: slot.ref() for slot in kept.inputs if id(slot.ref()) in state_ids}
+        values = {slot: value for slot, value in kept.inputs.items() if slot not in state and value is not None}
+        inputs = named(values, kept.entries, users_frames(error))
+        player = Player(
+            entries=kept.entries, paths=inputs.paths, lone=None, state=state, result={}, ending=None, remainder=None
+        )
+        makers = {slot: entry for entry in entries for slot in entry.outputs if entry.kind != "selection"}
+        starts: dict[Path, Start] = {}
+        for slot, path in inputs.paths.items():
+            name = dotted(path)
+            starts[(1, *path)] = Start(
+                name=None if _MADE_UP_NAME.fullmatch(name) else name,
+                site=_site_of(makers[slot]) if slot in makers else None,
+                node=slot.node and slot.node[0],
+                is_loaded=slot.rows is not None,
+            )
+        return Retake(Rerun(player.run, Inputs(((), inputs.values), index), fixed_shapes=True), starts)
+
+    def note_healthy_step(self) -> None:
+        for entry in self._tape.entries:
+            if entry.kind != "effect" or entry.is_old:
+                continue
+            if entry.name == "backward":
+                self._backward_passes[_site_of(entry)] = None
+            elif entry.name in ("step", "wrapper"):  # the optimizer's own, or a scaler's
+                for optimizer in entry.args:
+                    if isinstance(optimizer, Optimizer):
+                        self._steps.setdefault(optimizer, {})[_site_of(entry)] = None
+
+    def steps_of(self, optimizer: Optimizer) -> list[Site]:
+        return list(self._steps.get(optimizer, ()))
+
+    def backward_passes(self) -> list[Site]:
+        return list(self._backward_passes)
+
+
+def _site_of(entry: Entry) -> Site:
+    name = entry.name.strip("_") if entry.called is None else type(entry.called).__name__
+    return Site("forward", name, entry.place.code.co_filename, entry.place.line)
+
+
+def _batch_of(entry: Entry, site: Site) -> list[Field]:
+    batch = []
+    for position, slot in enumerate(entry.inputs):
+        tensor = _present_value(slot)
+        if isinstance(tensor, Tensor) and not slot.has_graph:
+            batch.append(Field((site, position), tensor, slot.rows.batch.indices() if slot.rows else ()))
+    return batch
+
+
+def _present_value(slot: Slot) -> Any:
+    value = slot.ref()
+    return slot.held if value is None else value
