@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
+from sapwood import _signals
+
 CUSTOM_BACKWARD_CODES = [f.__code__ for name, f in vars(BackwardCFunction).items() if name in ("apply", "apply_boxed")]
 MODULE_CALL_CODE = nn.Module._call_impl.__code__
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
@@ -102,6 +104,8 @@ def saved_by(node: Node) -> tuple[list[Tensor], set[str]]:
         except RuntimeError as error:
             if "inplace" in str(error) or "second time" in str(error):
                 faults.add("stale" if "inplace" in str(error) else "freed")
+            elif _signals.came_from_a_handler(error):
+                raise
             continue
         tensors += [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, Tensor)]
     return tensors, faults

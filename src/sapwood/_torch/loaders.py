@@ -54,6 +54,7 @@ class FailedFetch(NamedTuple):
     raising: list[Any]
     """The index that was being loaded in this process, if the frames show it."""
     is_in_worker: bool
+    is_batched: bool
 
 
 def failed_fetch(error: BaseException) -> FailedFetch | None:
@@ -69,7 +70,15 @@ def failed_fetch(error: BaseException) -> FailedFetch | None:
             if indices is None or not is_map or not getattr(iterator, "_in_order", True):
                 return None
             indices = list(indices) if iterator._auto_collation else [indices]
-            return FailedFetch(iterator._dataset, iterator._collate_fn, indices, None, [], is_in_worker=True)
+            return FailedFetch(
+                iterator._dataset,
+                iterator._collate_fn,
+                indices,
+                None,
+                [],
+                is_in_worker=True,
+                is_batched=iterator._auto_collation,
+            )
     return None
 
 
@@ -87,4 +96,12 @@ def _fetch_in_this_process(frames: list[FrameType]) -> FailedFetch:
     loops = [frame for frame in frames[:3] if frame.f_code.co_name == "<listcomp>"]
     own = [frame for frame in loops if frame.f_globals.get("__name__", "").startswith("torch.")]
     raising = [frame.f_locals["idx"] for frame in own[:1] if "idx" in frame.f_locals]
-    return FailedFetch(fetcher.dataset, fetcher.collate_fn, indices, samples, raising, is_in_worker=False)
+    return FailedFetch(
+        fetcher.dataset,
+        fetcher.collate_fn,
+        indices,
+        samples,
+        raising,
+        is_in_worker=False,
+        is_batched=fetcher.auto_collation,
+    )

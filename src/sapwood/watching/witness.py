@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from sapwood._observe.sites import Site
 from sapwood.guard.driver import Driver
-from sapwood.guard.explain.evidence.names import users_frames
+from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in_models, users_frames
 from sapwood.guard.explain.evidence.witness import Field, Retake, Start, Witness
 from sapwood.guard.step.inputs import Inputs, Rerun
 from sapwood.tree.paths import Path, dotted
@@ -21,7 +21,7 @@ from sapwood.watching.tape.slicing import sliced
 from sapwood.watching.tape.slots import Slot
 from sapwood.watching.tape.tape import Tape
 
-_MADE_UP_NAME = re.compile(r"tensor_\d+")
+_MADE_UP_NAME = re.compile(r"(tensor|batch)(_\d+)*")
 
 
 class TapeWitness(Witness):
@@ -73,11 +73,14 @@ class TapeWitness(Witness):
             entries=kept.entries, paths=inputs.paths, lone=None, state=state, result={}, ending=None, remainder=None
         )
         makers = {slot: entry for entry in entries for slot in entry.outputs if entry.kind != "selection"}
+        known = names_in_frames(users_frames(error)) | names_in_models(self._driver.training)
         starts: dict[Path, Start] = {}
         for slot, path in inputs.paths.items():
-            name = dotted(path)
+            name = known.get(id(slot.ref()))
+            if name is None and not _MADE_UP_NAME.fullmatch(dotted(path)):
+                name = Name(dotted(path))
             starts[(1, *path)] = Start(
-                name=None if _MADE_UP_NAME.fullmatch(name) else name,
+                name=name,
                 site=_site_of(makers[slot]) if slot in makers else None,
                 node=slot.node and slot.node[0],
                 is_loaded=slot.rows is not None,
@@ -94,6 +97,15 @@ class TapeWitness(Witness):
                 for optimizer in entry.args:
                     if isinstance(optimizer, Optimizer):
                         self._steps.setdefault(optimizer, {})[_site_of(entry)] = None
+
+    def escapes(self) -> list[Site]:
+        from_graph = set()
+        for entry in self._tape.entries:
+            if not entry.is_old and any(slot.has_graph or slot in from_graph for slot in entry.inputs):
+                from_graph.update(entry.outputs)
+        escapes = [each for each in self._tape.escapes if not isinstance(each.value, bool) and not each.slot.is_old]
+        places = [each.place for each in escapes if each.slot.has_graph or each.slot in from_graph]
+        return [Site("forward", "", place.code.co_filename, place.line) for place in places]
 
     def steps_of(self, optimizer: Optimizer) -> list[Site]:
         return list(self._steps.get(optimizer, ()))
@@ -112,7 +124,8 @@ def _batch_of(entry: Entry, site: Site) -> list[Field]:
     for position, slot in enumerate(entry.inputs):
         tensor = _present_value(slot)
         if isinstance(tensor, Tensor) and not slot.has_graph:
-            batch.append(Field((site, position), tensor, slot.rows.batch.indices() if slot.rows else ()))
+            keys = (site, position), (id(entry.called), position)  # validation calls the model from a new line
+            batch.append(Field(keys, tensor, slot.rows.batch.indices() if slot.rows else ()))
     return batch
 
 

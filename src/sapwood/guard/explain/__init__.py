@@ -11,6 +11,7 @@ from sapwood.guard.explain.inplace import InPlaceExplainer
 from sapwood.guard.explain.inquiry import Explainer, Inquiry
 from sapwood.guard.explain.loader import LoaderExplainer
 from sapwood.guard.explain.memory import MemoryExplainer
+from sapwood.guard.explain.optimizer import OptimizerStateExplainer
 from sapwood.guard.explain.placement import PlacementExplainer
 from sapwood.guard.explain.raised import RaisedOverNaNExplainer
 from sapwood.guard.explain.refused import RefusedValueExplainer
@@ -27,6 +28,7 @@ _EXPLAINERS: tuple[Explainer, ...] = (
     LostDeviceExplainer(),
     MemoryExplainer(),
     LoaderExplainer(),
+    OptimizerStateExplainer(),
     InPlaceExplainer(),
     FreedGraphExplainer(),
     CutGraphExplainer(),

@@ -1,5 +1,7 @@
 """A loss with no graph, as in "element 0 of tensors does not require grad and does not have a grad_fn"."""
 
+import torch
+
 from sapwood._observe.sites import Site
 from sapwood._text import listed
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
@@ -30,7 +32,7 @@ class CutGraphExplainer(EverydayExplainer):
         cuts = [value for value in behind if _is_cut(value)]
         if cuts:
             return _cut(cuts)
-        return _frozen(behind, backward) or _made_anew(behind)
+        return _frozen(behind, backward) or _made_anew(behind, inquiry)
 
 
 def _is_cut(value: Value) -> bool:
@@ -61,8 +63,14 @@ def _reading(value: Value, call: Operation) -> tuple[str, Site, str, str | None]
     if not call.grad_enabled:
         because = "the loss is computed from weights while gradients are turned off"
         fix = "run the forward pass outside no_grad, inference_mode and set_grad_enabled(False)"
-        block = source.block_without_gradients(call.site)
-        return (origin, call.site, because, fix) if block is None else (block.op, block, because, fix)
+        for caller in call.callers:
+            if (block := source.block_without_gradients(caller)) is not None:
+                return "what turns gradients off", block, because, "run the forward pass of training outside it"
+        for caller in reversed(call.callers):
+            if not torch.is_grad_enabled() and (switch := source.call_that_turns_gradients_off(caller.file)):
+                because += ", as they still are; this line turns them off until something turns them on"
+                return "set_grad_enabled", switch, because, "use `with torch.no_grad():` in its place"
+        return origin, call.site, because, fix
     if not (value.dtype.is_floating_point or value.dtype.is_complex):
         because = f"the loss is computed from its result, which is {dtype_name(value.dtype)} and so has no gradient"
         return origin, call.site, because, f"compute the loss from what {call.name} is given, or from a smooth stand-in"
@@ -83,7 +91,7 @@ def _frozen(behind: list[Value], backward: Operation) -> Diagnosis | None:
     return Diagnosis("weights that are frozen", weights[0].first_use or backward.site, because, seen, fix)
 
 
-def _made_anew(behind: list[Value]) -> Diagnosis | None:
+def _made_anew(behind: list[Value], inquiry: Inquiry) -> Diagnosis | None:
     """Explain a loss that no weight leads to: it has gone through Python or NumPy, or was never computed from one."""
     starts = [value for value in behind if value.maker is None or not value.maker.inputs]
     starts = [value for value in starts if not value.start.is_loaded]
@@ -92,8 +100,11 @@ def _made_anew(behind: list[Value]) -> Diagnosis | None:
     starts.sort(key=lambda value: value.maker is None or value.maker.name not in _CONSTRUCTORS)
     origin, site = operands.source_of(starts[0])
     because = "the loss is computed from this tensor and from no weight; what goes through Python or NumPy has no graph"
-    seen = []
-    for other in starts[1 : 1 + _MOST_OTHERS]:
+    escapes = inquiry.lineage().escapes or inquiry.failure.witness.escapes()
+    seen: list[tuple[str, Site | None]] = []
+    for escape in list(dict.fromkeys(reversed(escapes)))[:_MOST_OTHERS]:
+        seen.append(("a value that is computed from weights leaves torch here", escape))
+    for other in starts[1 : 1 + _MOST_OTHERS - len(seen)]:
         words, where = operands.comes_from(other)
         seen.append((f"the loss also comes {words}", where))
     return Diagnosis(origin, site, because, seen)

@@ -11,7 +11,7 @@ from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import operands
 from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, first_with, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
-from sapwood.guard.report.diagnosis import Diagnosis, call_at, dtype_name
+from sapwood.guard.report.diagnosis import Diagnosis, as_subject, dtype_name
 
 _ABOUT_A_DTYPE = re.compile(
     r"dtype|scalar ?type|\b(Float|Double|Half|BFloat16|Long|Int|Byte|Bool)(Tensor)?\b|\btype \("
@@ -44,8 +44,9 @@ class DtypesExplainer(EverydayExplainer):
         operand = operands.label(odd.value, odd.call)
         because = f"{_birth(source)}, and {odd.call.name} needs {wanted} as {operand}"
         seen: list[tuple[str, Site | None]] = [
-            (f"{call_at(odd.call.site)} was given {_dtypes(odd.call)}", odd.call.site)
+            (f"{as_subject(odd.call.site)} was given {_dtypes(odd.call)}", odd.call.site)
         ]
+        seen[:0] = operands.first_use(source, site, odd.call.site)
         if odd.is_tried:
             seen.append((f"with {operand} cast to {wanted}, that call does not raise", None))
         fix = _advice(odd, source) if odd.is_tried or odd.wanted.is_floating_point else None

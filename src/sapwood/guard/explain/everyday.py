@@ -34,7 +34,7 @@ class EverydayExplainer:
             diagnosis = self.diagnose(inquiry, error)
         if diagnosis is None:
             return None
-        finding = diagnosis.added_to(inquiry.bare_finding(), is_reproduced=inquiry.has_raised_again)
+        finding = diagnosis.added_to(inquiry.finding_of_error(), is_reproduced=inquiry.has_raised_again)
         if not self.may_write_core(inquiry):
             return finding
         with recovery.weights_rewound(inquiry.record):

@@ -45,7 +45,11 @@ def _carried(value: Value, backward: Operation, inquiry: Inquiry, error: BaseExc
     others = [site for site in inquiry.failure.witness.backward_passes() if site.place != backward.site.place]
     seen: list[tuple[str, Site | None]] = [("this backward pass goes back through it", backward.site)]
     seen += [("another backward pass runs here", site) for site in others[:1]]
-    if name is not None and name in source.names_assigned(use):
+    store = source.line_that_grows(name, use.file) if name and name.endswith("]") else None
+    if name is not None and store is not None:
+        seen.insert(0, ("it is stored here", store))
+        fix = f"empty {name.partition('[')[0]} after each backward pass, or store detached values in it"
+    elif name is not None and _last_part(name) in map(_last_part, source.names_assigned(use)):
         fix = f"detach {name} between steps, or begin it anew in each step"
     else:
         fix = (
@@ -54,9 +58,14 @@ def _carried(value: Value, backward: Operation, inquiry: Inquiry, error: BaseExc
     return Diagnosis(f"{what}, as it is used here", use, because, seen, fix, leaf=name)
 
 
+def _last_part(name: str) -> str:
+    """Give an attribute's own name, since `decoder.state` is `self.state` inside the module."""
+    return name.rpartition(".")[2]
+
+
 def _variable_at(use: Site, value: Value, error: BaseException) -> str | None:
     """Name a carried value as the line of its first use does. That variable may hold the next value by now."""
-    if value.name is not None and value.name.kind != "variable":
+    if value.name is not None and value.name.owner is not None:
         return value.name.text
     known = None if value.name is None else value.name.text
     for frame in names.users_frames(error):

@@ -11,9 +11,9 @@ from sapwood._observe.sites import Site
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
 from sapwood.guard.explain.evidence import graphs
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
+from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, first_with, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
-from sapwood.guard.report.diagnosis import Diagnosis, call_at
+from sapwood.guard.report.diagnosis import Diagnosis, as_subject, call_at
 
 _SHAPE = re.compile(r"\[\S+ \[([\d, ]*)\]\]")
 _VERSION = re.compile(r"is at version (\d+)")
@@ -65,20 +65,23 @@ def _written_in_step(lineage: Lineage, error: BaseException) -> Diagnosis | None
         return None
     value, writer = max(writes, key=lambda write: math.prod(write[0].shape) == _size_in(error))
     role = "its result" if value in saver.outputs else "an input"
-    name = f"{value.name.text}, " if value.name is not None else ""
+    owner = first_with(value, lambda each: each.memory)
+    leaf = None if owner.name is None else owner.name.text
+    name = f"{leaf}, " if leaf else ""
     because = f"it writes in place to a tensor that {saver.name} has saved for the backward pass"
-    seen = [(f"{call_at(saver.site)} saved {role}: {name}{list(value.shape)}", saver.site)]
-    leaf = value.name and value.name.text
-    return Diagnosis(call_at(writer.site), writer.site, because, seen, _advice(writer, value), leaf=leaf)
+    seen = [(f"{as_subject(saver.site)} saved {role}: {name}{list(value.shape)}", saver.site)]
+    return Diagnosis(call_at(writer.site), writer.site, because, seen, _advice(writer, saver, owner), leaf=leaf)
 
 
 def _first_write(value: Value, later: list[Operation]) -> Operation | None:
     return next((each for each in later if any(written.memory is value.memory for written in each.written)), None)
 
 
-def _advice(writer: Operation, value: Value) -> str:
+def _advice(writer: Operation, saver: Operation, value: Value) -> str:
     if value.is_weight:
         return "write to the weight only after the backward pass"
+    if value.maker is None:  # it is state, which has to be written
+        return f"give {saver.name} a clone() of it, or write to it after the backward pass"
     if writer.name.endswith("_"):
         return "make a new tensor here, as `a = a + b` does in place of `a += b`"
     if "index" in writer.name:
@@ -94,7 +97,7 @@ def _updated(weight: Tensor, inquiry: Inquiry, error: BaseException) -> Diagnosi
     backward = lineage.backward_at(tracebacks.users_place(error))
     saver = None if backward is None else _first_use(name, backward)
     if saver is not None:
-        seen.append((f"{call_at(saver.site)} saved it", saver.site))
+        seen.append((f"{as_subject(saver.site)} saved it", saver.site))
     if backward is not None:
         seen.append(("this backward pass needs it as it was then", backward.site))
 

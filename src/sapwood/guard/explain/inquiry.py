@@ -189,6 +189,12 @@ class Inquiry:
             finding = noted(finding, "what the step itself had written to the damaged weights was undone")
         return finding
 
+    def finding_of_error(self) -> Finding:
+        """Give what is known with no origin of an error that is no NaN's. Its headline leaves out the weights."""
+        assert self._fault.error is not None
+        headline = f"step {self.record.number} raised {errors.summary(self._fault.error)}{self._which_rank()}."
+        return replace(self.bare_finding(), headline=headline)
+
     def _which_rank(self) -> str:
         if self.group is None:
             return f" on rank {_ranks.rank()}" if _ranks.world_size() > 1 else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 from sapwood import _random, _signals, _torch
 from sapwood._observe.sites import Site, is_users
@@ -55,22 +55,21 @@ def _loaded_again(fetch: _torch.FailedFetch, indices: list[Any], error: BaseExce
         except Exception as again:
             if _signals.came_from_a_handler(again):
                 raise
-            if _is_same(again, error):
+            if _is_same(again, error, is_in_worker=fetch.is_in_worker):
                 return _raised(fetch, index, again, is_again=True)
             return _whole_batch(fetch, f"in the main process the dataset raises another error, {errors.summary(again)}")
     try:
-        fetch.collate(list(samples) if len(samples) > 1 else samples[0])
+        fetch.collate(list(samples) if fetch.is_batched else samples[0])
     except Exception as again:
         if _signals.came_from_a_handler(again):
             raise
-        if _is_same(again, error):
-            return _differing(fetch, samples, is_again=True) or _whole_batch(fetch, "it could not be collated")
+        return _differing(fetch, samples, is_again=True) or _whole_batch(fetch, "it could not be collated")
     return _whole_batch(fetch, "the error did not come again when its samples were loaded in the main process")
 
 
-def _is_same(again: Exception, live: BaseException) -> bool:
+def _is_same(again: Exception, live: BaseException, *, is_in_worker: bool) -> bool:
     """Tell whether the live exception is like this one. That of a worker has the worker's traceback as its text."""
-    if "Original Traceback" not in str(live):
+    if not is_in_worker:
         return type(again) is type(live)
     frame, line = list(traceback.walk_tb(again.__traceback__))[-1]
     return type(again).__name__ in str(live) and f"line {line}, in {frame.f_code.co_name}" in str(live)
@@ -101,7 +100,8 @@ def _differing(fetch: _torch.FailedFetch, samples: list[Any], *, is_again: bool)
     """Find the first field in which the samples differ, and those that are not like most."""
     forms = [_form(sample) for sample in samples]
     fields = dict.fromkeys(field for form in forms for field in form)
-    for field in fields:
+    # A collate_fn that pads lets shapes differ, so a field whose type differs comes first.
+    for field in sorted(fields, key=lambda each: all(form.get(each, "").startswith("[") for form in forms)):
         column = [form.get(field, "missing") for form in forms]
         (usual, count), *others = Counter(column).most_common()
         if not others:
@@ -111,6 +111,8 @@ def _differing(fetch: _torch.FailedFetch, samples: list[Any], *, is_again: bool)
         shown = list(range(len(samples)) if is_varied else odd)[:_MOST_NAMED]
         lines = [f"{_place(fetch, position)}: {field} is {column[position]}" for position in shown]
         seen = [(_AGAIN, None)] if is_again else []
+        if is_varied and fetch.collate is not default_collate:  # one of the script's own may be there to pad them
+            continue
         if is_varied:
             because = f"{field} differs from sample to sample: these {len(samples)} have {len(others) + 1} forms of it"
             fix = None
@@ -127,7 +129,7 @@ def _differing(fetch: _torch.FailedFetch, samples: list[Any], *, is_again: bool)
 def _form(sample: Any) -> dict[str, str]:
     """Describe each field of a sample by what must be the same in a batch: its shape, its length or its type."""
     form = {}
-    for path, leaf in _fields((), sample):
+    for path, leaf in _parts_of((), sample):
         field = f"field {dotted(path)}" if path else "the data"
         if isinstance(leaf, Tensor | np.ndarray):
             form[field] = str(list(leaf.shape))
@@ -140,13 +142,13 @@ def _form(sample: Any) -> dict[str, str]:
     return form
 
 
-def _fields(path: tuple[Any, ...], value: Any) -> list[tuple[tuple[Any, ...], Any]]:
+def _parts_of(path: tuple[Any, ...], value: Any) -> list[tuple[tuple[Any, ...], Any]]:
     """List the parts of a sample. A list is a part too, since its length counts, and so is None."""
     if isinstance(value, Mapping):
-        return [field for key, item in value.items() for field in _fields((*path, key), item)]
+        return [field for key, item in value.items() for field in _parts_of((*path, key), item)]
     if not isinstance(value, tuple | list):
         return [(path, value)]
-    parts = [field for position, item in enumerate(value) for field in _fields((*path, position), item)]
+    parts = [field for position, item in enumerate(value) for field in _parts_of((*path, position), item)]
     return [(path, value), *parts] if isinstance(value, list) else parts
 
 

@@ -17,7 +17,7 @@ from sapwood._observe.sites import Site, is_users
 from sapwood._text import counted
 from sapwood.guard.blame import raised
 from sapwood.guard.explain.everyday import EverydayExplainer
-from sapwood.guard.explain.evidence import names, padding, source
+from sapwood.guard.explain.evidence import padding, source
 from sapwood.guard.explain.evidence.holders import Holders, Variable
 from sapwood.guard.explain.evidence.usual import shape_of
 from sapwood.guard.explain.evidence.witness import Field
@@ -61,7 +61,7 @@ class MemoryExplainer(EverydayExplainer):
         request = _request_of(error, inquiry)
         if request.bytes is None and raised.is_raised_by_hand(error):
             return None
-        holders = Holders(inquiry.training, names.users_frames(error), _device_type(error, inquiry))
+        holders = Holders(inquiry.training, error, _device_type(error, inquiry))
         asked = "more memory" if request.bytes is None else size_in_bytes(request.bytes)
         seen: list[tuple[str, Site | None]] = []
         if operands := _operands(request):
@@ -124,7 +124,7 @@ def _device_type(error: BaseException, inquiry: Inquiry) -> str:
 
 def _operands(request: _Request) -> str:
     data = [(name, tensor) for name, tensor in request.operands.values() if not isinstance(tensor, nn.Parameter)]
-    return ", ".join(f"{name or 'a tensor'} {list(shape_of(tensor))}" for name, tensor in data[:4])
+    return ", ".join(f"{name or 'a tensor'} {list(shape_of(tensor))}" for name, tensor in data[:4] if shape_of(tensor))
 
 
 def _broadcast(request: _Request) -> str | None:
@@ -152,7 +152,7 @@ def _total(holders: Holders) -> int:
 
 
 def _keeps_graphs(variable: Variable) -> bool:
-    return variable.passes >= _MANY_PASSES and variable.graph_bytes > 0
+    return bool(variable.name) and variable.passes >= _MANY_PASSES and variable.graph_bytes > 0
 
 
 def _holdings(holders: Holders) -> list[tuple[str, Site | None]]:
@@ -173,7 +173,7 @@ def _holdings(holders: Holders) -> list[tuple[str, Site | None]]:
         by_module = ", ".join(f"{name} {size_in_bytes(size)}" for name, size in largest)
         texts.append(f"activations, by the module with weights that they follow: {by_module}")
     for variable in sorted(holders.variables, key=lambda each: each.own_bytes, reverse=True)[:2]:
-        if variable.own_bytes > least:
+        if variable.name and variable.own_bytes > least:
             held = counted(variable.tensors, "tensor")
             texts.append(f"{variable.name} holds {size_in_bytes(variable.own_bytes)} in {held}")
     return [(text, None) for text in texts] if _total(holders) else []
@@ -185,9 +185,13 @@ def _keeper(holders: Holders, request: _Request) -> Variable | None:
         is_most = variable.bytes > max(_total(holders) / 2, request.bytes or 0)
         if not (is_most and _keeps_graphs(variable)):
             continue
-        if variable.tensors > 1 or source.line_that_grows(variable.name, variable.frame) is not None:
+        if variable.tensors > 1 or _line_that_grows(variable) is not None:
             return variable
     return None
+
+
+def _line_that_grows(variable: Variable) -> Site | None:
+    return source.line_that_grows(variable.latest, variable.frame.f_code.co_filename)
 
 
 def _kept(keeper: Variable, seen: list[tuple[str, Site | None]]) -> Diagnosis:
@@ -196,8 +200,7 @@ def _kept(keeper: Variable, seen: list[tuple[str, Site | None]]) -> Diagnosis:
         f"and with that the graphs of {keeper.passes} forward passes"
     )
     fix = "if no backward pass is to go through them, store .item() or .detach(), or compute them under no_grad"
-    site = source.line_that_grows(keeper.name, keeper.frame)
-    return Diagnosis(f"the variable {keeper.name}", site, because, seen, fix, leaf=keeper.name)
+    return Diagnosis(f"the variable {keeper.name}", _line_that_grows(keeper), because, seen, fix, leaf=keeper.name)
 
 
 # The batch

@@ -6,7 +6,7 @@ from sapwood.guard.explain.evidence import operands
 from sapwood.guard.explain.evidence.lineage import Operation, Value, first_with
 from sapwood.guard.explain.evidence.names import Name
 from sapwood.guard.explain.inquiry import Inquiry
-from sapwood.guard.report.diagnosis import Diagnosis, call_at
+from sapwood.guard.report.diagnosis import Diagnosis, as_subject
 
 
 class PlacementExplainer(EverydayExplainer):
@@ -33,7 +33,8 @@ class PlacementExplainer(EverydayExplainer):
         elif source.maker is not None and not source.maker.inputs:
             fix = "give that call device=, with the device of the tensor that it meets"
         given = ", ".join(f"{operands.label(value, call)} on {value.device}" for value in (usual, odd))
-        seen: list[tuple[str, Site | None]] = [(f"{call_at(call.site)} was given {given}", call.site)]
+        seen: list[tuple[str, Site | None]] = [(f"{as_subject(call.site)} was given {given}", call.site)]
+        seen[:0] = operands.first_use(source, site, call.site)
         return Diagnosis(origin, site, because, seen, fix, leaf=source.name and source.name.text)
 
 

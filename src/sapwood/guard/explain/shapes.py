@@ -13,6 +13,7 @@ from sapwood.guard.report.diagnosis import Diagnosis, call_at
 
 _ABOUT_SHAPES = ("shape", "size", "dim", "channel", "element", "scalar output", "d tensor", "d target", "d input")
 _ABOUT_VALUES = ("out of bounds", "out of range in", "constraint", "support of", "probability", "between 0 and 1")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _RESHAPES = ("view", "reshape", "flatten")
 _TAKE_SIZES = {"view", "reshape", "expand", "repeat", "unflatten", "zeros", "ones", "full", "empty", "rand", "randn"}
 _TAKE_SIZES |= {"new_zeros", "new_ones", "new_full", "new_empty", "randint", "arange", "eye", "normal"}
@@ -39,8 +40,10 @@ class ShapesExplainer(EverydayExplainer):
         if call is None or not call.inputs:
             return None
         change = inquiry.change_in_batch()
-        mistake = None if change is None else _fixed_size(call, change)
-        mistake = mistake or _wrong_layer_input(call) or _refusal(call)
+        mistake = None
+        if change is not None:
+            mistake = _batch_of_one(call, change) or _fixed_size(call, change)
+        mistake = mistake or _wrong_layer_input(call) or _rounded_size(call) or _refusal(call)
         seen: list[tuple[str, Site | None]] = []
         if change is not None and str(change) not in mistake.because:
             seen.append((str(change), None))
@@ -56,12 +59,12 @@ def _shape(value: Value) -> tuple[int, ...]:
 
 
 def _worth_describing(call: Operation) -> list[Value]:
-    """Choose the first operand of each shape, and the first weight."""
-    data = [value for value in call.inputs if not value.is_weight]
+    """Choose the first operand of each shape, and beside a lone one the first of the model's own tensors."""
+    own = [value for value in call.inputs if value.is_weight or (value.name and value.name.kind == "buffer")]
+    data = [value for value in call.inputs if value not in own]
     if len(data) > operands.MOST_OPERANDS:
         data = list({value.shape: value for value in reversed(data)}.values())[::-1]
-    weights = [value for value in call.inputs if value.is_weight]
-    return data[: operands.MOST_OPERANDS] + weights[:1]
+    return data[: operands.MOST_OPERANDS] + (own[:1] if len(data) < 2 else [])
 
 
 def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
@@ -77,6 +80,51 @@ def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
         words, site = operands.comes_from(before)
         facts.append((f"before that it was {list(before.shape)}, {words}", site))
     return facts
+
+
+def _batch_of_one(call: Operation, change: Change) -> _Mistake | None:
+    """Find what cannot take a batch of one sample: a `squeeze()` with no dimension, or batch normalisation."""
+    if change.sizes is None or change.sizes[0] != 1:
+        return None
+    for value in values_behind(call.inputs):
+        maker = value.maker
+        if maker is not None and maker.name == "squeeze" and not maker.numbers and maker.inputs[0].shape[:1] == (1,):
+            because = (
+                f"{change}, and with no dimension given it makes {list(value.shape)} of {list(maker.inputs[0].shape)}"
+            )
+            return _Mistake(call_at(maker.site), maker.site, because, "tell squeeze which dimension to remove")
+    shape = call.inputs[0].shape
+    if call.name == "batch_norm" and shape[0] * math.prod(shape[2:]) == 1:
+        because = f"{change}, and in training mode it takes statistics over the rows"
+        return _Mistake(call_at(call.site), call.site, because, "if it is a loader's last batch, set drop_last=True")
+    return None
+
+
+def _rounded_size(call: Operation) -> _Mistake | None:
+    """Find the downsampling that has rounded a size, on the way to just one of two maps that nearly fit."""
+    maps = [value for value in call.inputs if len(value.shape) > 2 and not value.is_weight]
+    if len(maps) != 2 or len(maps[0].shape) != len(maps[1].shape):
+        return None
+    first, second = (list(values_behind([value])) for value in maps)
+    common = set(first) & set(second)
+    for dim in range(2, len(maps[0].shape)):
+        gap = abs(maps[0].shape[dim] - maps[1].shape[dim])
+        if not 0 < gap < min(value.shape[dim] for value in maps) / 2:  # more is a whole level, and no rounding
+            continue
+        for value in (*first, *second):
+            maker = value.maker
+            if maker is None or value in common or not ("pool" in maker.name or maker.name in _CONVOLUTIONS):
+                continue
+            if len(value.shape) != len(maps[0].shape) or "adaptive" in maker.name:
+                continue
+            before, after = maker.inputs[0].shape[dim], value.shape[dim]
+            factor = round(before / max(after, 1))
+            if factor > 1 and before % factor:
+                sizes = " and ".join(str(each.shape[dim]) for each in maps)
+                because = f"it rounds a size of {before} to {after} in dimension {dim}, where {sizes} meet later"
+                fix = "pad the input to a size that each level divides evenly, or resize one map to the other"
+                return _Mistake(call_at(maker.site), maker.site, because, fix)
+    return None
 
 
 def _fixed_size(call: Operation, change: Change) -> _Mistake | None:
@@ -115,7 +163,7 @@ def _wrong_layer_input(call: Operation) -> _Mistake | None:
     layer = call.site.path or "the layer"
     if call.name == "linear" and given.shape and given.shape[-1] != weight.shape[1]:
         return _wrong_features(call, given, layer, weight.shape[1])
-    if call.name in ("conv1d", "conv2d", "conv3d") and call.numbers[-1:] == [1]:  # its last number is `groups`
+    if call.name in _CONVOLUTIONS and call.numbers[-1:] == [1]:  # its last number is `groups`
         return _wrong_channels(call, given, layer, weight)
     return None
 

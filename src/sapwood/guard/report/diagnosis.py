@@ -77,6 +77,15 @@ def call_at(site: Site) -> str:
     return f"{site.op}, in module {site.path}" if site.path else f"{site.op}, in the model's own forward"
 
 
+def as_subject(site: Site) -> str:
+    """Name a call with its module, to begin a sentence.
+
+    >>> as_subject(Site("forward", "linear", module="head.1")), as_subject(Site("forward", "cat", module=""))
+    ('linear in head.1', 'cat')
+    """
+    return f"{site.op} in {site.path}" if site.path else site.op
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

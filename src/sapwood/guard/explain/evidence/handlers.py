@@ -67,16 +67,16 @@ def _is_suppressed_by(block: Any, error: BaseException, frame: FrameType) -> boo
 
 
 def _is_size_finders(handler: ast.ExceptHandler, *, is_scripts: bool) -> bool:
-    """Tell whether a handler picks out some exceptions, and raises only the others again."""
+    """Tell whether a handler picks out some exceptions to go on from."""
     catches_all = handler.type is None or ast.unparse(handler.type) == "BaseException"
     if catches_all and not is_scripts:
         return False
     always_raises = isinstance(handler.body[-1], ast.Raise)
     if always_raises and not any(isinstance(node, ast.Continue | ast.Return | ast.Break) for node in ast.walk(handler)):
         return False
-    if not is_scripts and "size" not in ast.unparse(handler) and "oom" not in ast.unparse(handler):
+    if not is_scripts and not any(word in ast.unparse(handler) for word in ("size", "oom", "memory")):
         return False
-    return any(isinstance(node, ast.Raise) for node in ast.walk(handler))
+    return any(isinstance(node, ast.Raise | ast.If) for node in ast.walk(handler))
 
 
 def _passes_it_on(handler: ast.ExceptHandler) -> bool:

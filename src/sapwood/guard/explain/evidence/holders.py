@@ -4,6 +4,7 @@ The collector does not see what a graph has saved, so graphs are walked from the
 Each storage counts once, for the first holder that is found to have it.
 """
 
+import traceback
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ from torch.autograd.graph import Node
 
 from sapwood import _torch
 from sapwood._loop.training import Training
+from sapwood._observe.calls import tensors_in
+from sapwood._observe.frames import variables_of
+from sapwood._observe.sites import is_torchs
 from sapwood.guard.explain.evidence import graphs, names
 
 _MODULE_DEPTH = 2
@@ -23,10 +27,12 @@ _MODULE_DEPTH = 2
 
 @dataclass
 class Variable:
-    """A variable of the script's, with the memory that it keeps alive."""
+    """A variable of the script's, with the memory that it keeps alive. Those of torch's frames have no name."""
 
     name: str
     frame: FrameType
+    latest: str
+    """An expression for the tensor in it whose graph is the newest."""
     tensors: int = 0
     own_bytes: int = 0
     graph_bytes: int = 0
@@ -42,7 +48,7 @@ class Variable:
 class Holders:
     """Counts what lies on one kind of device."""
 
-    def __init__(self, training: Training, frames: list[FrameType], device_type: str) -> None:
+    def __init__(self, training: Training, error: BaseException, device_type: str) -> None:
         self._device_type = device_type
         self._storages: set[tuple[torch.device, int]] = set()
         self._nodes: set[Node] = set()
@@ -53,14 +59,21 @@ class Holders:
         self.optimizer = self._count(tensor for _, tensor in training.named_optimizer_state())
 
         found = []
-        for frame, name, value in names.variables_in(frames):
-            found.append((frame, name, [tensor for _, tensor in names.tensors_within(name, value)]))
+        for frame, name, value in names.variables_in(names.users_frames(error)):
+            found.append((frame, name, dict(names.tensors_within(name, value))))
         # A list of losses comes before the latest of them, and a loss before the activations that it is made of.
-        found.sort(key=lambda each: _precedence(each[2]), reverse=True)
+        found.sort(key=lambda each: _precedence(each[2].values()), reverse=True)
         self.variables = [self._variable(*each) for each in found if each[2]]
+        # Inside a Sequential, or a backward pass, only torch's own frames lead to the graph.
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            tensors = list(tensors_in(list(variables_of(frame).values()))) if is_torchs(frame.f_code) else []
+            if tensors:
+                self.variables.append(self._variable(frame, "", {str(id(tensor)): tensor for tensor in tensors}))
 
-    def _variable(self, frame: FrameType, name: str, tensors: list[Tensor]) -> Variable:
-        variable = Variable(name, frame, tensors=len(tensors))
+    def _variable(self, frame: FrameType, name: str, held: dict[str, Tensor]) -> Variable:
+        tensors = list(held.values())
+        latest = max(held, key=lambda text: _precedence([held[text]]))
+        variable = Variable(name, frame, latest, tensors=len(tensors))
         nodes = list(graphs.nodes_behind((tensor.grad_fn for tensor in tensors), self._nodes))
         uses: Counter[int] = Counter()
         module = ""
@@ -92,6 +105,6 @@ class Holders:
         return total
 
 
-def _precedence(tensors: list[Tensor]) -> tuple[int, int]:
+def _precedence(tensors: Iterable[Tensor]) -> tuple[int, int]:
     numbers = [_torch.node_number(tensor.grad_fn) for tensor in tensors if tensor.grad_fn is not None]
     return len(numbers), max(numbers, default=0)

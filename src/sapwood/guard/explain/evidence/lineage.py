@@ -53,6 +53,10 @@ class Operation:
     nodes: range = range(0)
     """The numbers of the autograd nodes that it made."""
     grad_enabled: bool = True
+    roles: dict[Value, str] = field(default_factory=dict)
+    """The names of the parameters that the inputs were passed as, where the function shows them."""
+    callers: list[Site] = field(default_factory=list)
+    """If gradients were off: each line of the user's on the stack, the innermost first."""
 
     @property
     def is_backward(self) -> bool:
@@ -68,6 +72,8 @@ class Lineage:
     """Each cast of one operand with which that call did not raise."""
     stale_node: int | None = None
     """If that call is a backward pass: the number of the node whose saved tensor had been written to."""
+    escapes: list[Site] = field(default_factory=list)
+    """The lines that took a Python value or an array from what was computed from a weight."""
     updates: list[tuple[Optimizer, Site, int]] = field(default_factory=list)
     """Each step of an optimizer, with its line and the count of operations before it."""
 

@@ -4,7 +4,7 @@ import itertools
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -27,32 +27,34 @@ class Name(NamedTuple):
     """An attribute is a plain tensor of a module. An unregistered weight is one of a module in a list or a dict."""
     container: Any = None
     """The attribute's value, for those two."""
+    owner: nn.Module | CodeType | None = None
+    """The module that has it, or the code whose variable it is."""
 
 
 def names_in_models(training: Training) -> dict[int, Name]:
     """Name by id each tensor that the models hold, also those that they have not registered."""
     names = {id(tensor): Name(text, "parameter") for text, tensor in training.named_parameters()}
-    for text, tensor in training.named_buffers():
-        names.setdefault(id(tensor), Name(text, "buffer"))
     for prefix, module in training.named_modules():
+        for attribute, tensor in module.named_buffers(recurse=False):
+            names.setdefault(id(tensor), Name(prefix + attribute, "buffer", owner=module))
         tables = set(map(id, _torch.members(module)))
         for attribute, value in vars(module).items():
             if id(value) in tables or attribute.startswith("_"):
                 continue
             for text, tensor in tensors_within(prefix + attribute, value):
                 is_weight = isinstance(tensor, nn.Parameter)
-                names.setdefault(id(tensor), Name(text, "unregistered" if is_weight else "attribute", value))
+                names.setdefault(id(tensor), Name(text, "unregistered" if is_weight else "attribute", value, module))
     return names
 
 
 def names_in_frames(frames: Iterable[FrameType]) -> dict[int, Name]:
-    """Name by id each tensor in the variables of `frames`. The shortest way to a tensor gives its name."""
+    """Name by id each tensor in the variables of `frames`. The shortest way gives the name, then the outermost."""
     names: dict[int, Name] = {}
-    for _, variable, value in variables_in(frames):
+    for frame, variable, value in variables_in(frames):
         for text, tensor in tensors_within(variable, value):
             known = names.get(id(tensor))
-            if known is None or _depth(text) < _depth(known.text):
-                names[id(tensor)] = Name(text)
+            if known is None or _depth(text) <= _depth(known.text):
+                names[id(tensor)] = Name(text, owner=frame.f_code)
     return names
 
 

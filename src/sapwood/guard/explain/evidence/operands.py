@@ -1,6 +1,7 @@
 """Words for the values of a lineage: what each is called, and where it came from."""
 
 from sapwood._observe.sites import Site
+from sapwood.guard.explain.evidence import source
 from sapwood.guard.explain.evidence.lineage import Operation, Value
 from sapwood.guard.report.diagnosis import call_at
 
@@ -11,9 +12,11 @@ _ORDINALS = ("first", "second", "third", "fourth", "fifth")
 
 
 def label(value: Value, call: Operation) -> str:
-    """Name an operand by its name in the model, or else by its place among the tensors that `call` was given."""
+    """Name an operand by its name in the model, by what it was passed as, or by its place among the call's tensors."""
     if value.name is not None and (value.is_weight or value.name.kind != "variable"):
         return value.name.text
+    if value in call.roles:
+        return f"the {call.roles[value]}"
     data = [each for each in call.inputs if not each.is_weight]
     if len(data) == 1 or value not in data:
         return "the input" if value in data else "a weight"
@@ -22,7 +25,7 @@ def label(value: Value, call: Operation) -> str:
 
 
 def source_of(value: Value) -> tuple[str, Site | None]:
-    """Say what made `value`, and give that line. For one from outside the step, it is the line of its first use."""
+    """Say what made `value`, and give that line. If no such line is known, it is the line of its first use."""
     if value.maker is not None:
         return call_at(value.maker.site), value.maker.site
     name = None if value.name is None else value.name.text
@@ -30,11 +33,18 @@ def source_of(value: Value) -> tuple[str, Site | None]:
         return f"the loader's batch{f' ({name})' if name else ''}", value.first_use
     if value.start.site is not None:
         return f"{name}, made by {value.start.site.op}" if name else value.start.site.op, value.start.site
-    return name or "a tensor that no call of the step was seen to make", value.first_use
+    definition = None if value.name is None else source.definition_of(value.name)
+    return name or "a tensor that no call of the step was seen to make", definition or value.first_use
 
 
 def comes_from(value: Value) -> tuple[str, Site | None]:
     """Say where `value` is from, to end a sentence that its line follows."""
     what, site = source_of(value)
-    is_first_use = value.maker is None and (value.start.is_loaded or value.start.site is None)
-    return f"from {what}{', first used here' if is_first_use else ''}", site
+    return f"from {what}{', first used here' if site is value.first_use else ''}", site
+
+
+def first_use(value: Value, *named: Site | None) -> list[tuple[str, Site | None]]:
+    """Say where the step takes up a value from outside, unless that is among the lines which are `named` anyway."""
+    if value.first_use is None or value.first_use.place in [site.place for site in named if site is not None]:
+        return []
+    return [("the step first uses it here", value.first_use)]

@@ -5,6 +5,8 @@ what had a graph before the call and has none after it.
 """
 
 import contextlib
+import inspect
+import itertools
 import sys
 import traceback
 import weakref
@@ -24,7 +26,7 @@ from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import Locator, Site, is_torchs, is_users, users_frame
 from sapwood.guard.blame import raised, tracebacks
 from sapwood.guard.explain.evidence import graphs
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value
+from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
 from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in_models, users_frames
 from sapwood.guard.explain.evidence.usual import shape_of
 from sapwood.guard.explain.evidence.witness import Start
@@ -33,6 +35,9 @@ from sapwood.tree.paths import Path
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COMMON_DTYPES = (torch.float32, torch.int64, torch.bool)
+_ESCAPES = ("item", "tolist", "numpy", "float", "array")
+_NEAR = 4
+"""An escaped value is at most so many values from its graph, as in `loss.detach().cpu().double().numpy()`."""
 _MOST_TRIED = 4
 """How many operands are cast, one at a time. A recurrent layer or a `cat` may have dozens."""
 
@@ -81,8 +86,7 @@ class _Tracer(TorchFunctionMode, Listener):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        given = (args, tuple(kwargs.values()))
-        tensors = list(tensors_in(given))
+        tensors = list(tensors_in((args, tuple(kwargs.values()))))
         if _torch.is_in_transform() or any(map(nn.parameter.is_lazy, tensors)):
             return function(*args, **kwargs)
         versions = [_torch.version(tensor) for tensor in tensors]
@@ -90,7 +94,7 @@ class _Tracer(TorchFunctionMode, Listener):
         try:
             result = function(*args, **kwargs)
         except Exception as error:
-            operation = self._add(function, tensors, given)
+            operation = self._add(function, tensors, args, kwargs)
             self._raised = operation, id(error)
             if operation.is_backward:
                 node = graphs.stale_node(graphs.roots_of(error))
@@ -102,11 +106,19 @@ class _Tracer(TorchFunctionMode, Listener):
         written = [t for t, version in zip(tensors, versions, strict=True) if _torch.version(t) != version]
         made = [tensor for tensor in tensors_in(result) if all(tensor is not each for each in tensors)]
         if written or made or function in _BACKWARD:
-            operation = self._add(function, tensors, given)
+            operation = self._add(function, tensors, args, kwargs)
             operation.nodes = range(first_node, _torch.next_node_number())
             operation.written = [self._value_of(tensor, operation.site) for tensor in written]
             operation.outputs = [self._new_value(tensor, operation) for tensor in (*made, *written)]
+        elif _name_of(function) in _ESCAPES and tensors:
+            self._note_escape(tensors[0])
         return result
+
+    def _note_escape(self, tensor: Tensor) -> None:
+        site = self._locator.locate(sys._getframe(), _torch.Schema("torch", ""))
+        behind = itertools.islice(values_behind([self._value_of(tensor, site)]), _NEAR)
+        if any(value.requires_grad for value in behind):
+            self.lineage.escapes.append(site)
 
     def note_failure(self, error: BaseException) -> None:
         """Find the call that `error` came from: a function, or else a module that checks its input in Python."""
@@ -129,7 +141,7 @@ class _Tracer(TorchFunctionMode, Listener):
         inputs = [self._value_of(tensor, site) for tensor in tensors]
         self.lineage.failed = Operation(name, site, len(self.lineage.operations), inputs)
 
-    def _add(self, function: Any, tensors: list[Tensor], given: Any) -> Operation:
+    def _add(self, function: Any, tensors: list[Tensor], args: Any, kwargs: Any) -> Operation:
         name = "backward" if function in _BACKWARD else _name_of(function)
         site = self._locator.locate(sys._getframe(), _torch.Schema("torch", name))
         operation = Operation(
@@ -137,9 +149,18 @@ class _Tracer(TorchFunctionMode, Listener):
             site=site._replace(op=name),
             order=len(self.lineage.operations),
             inputs=[self._value_of(tensor, site) for tensor in tensors],
-            numbers=list(_numbers_in(given)),
+            numbers=list(_numbers_in((args, tuple(kwargs.values())))),
             grad_enabled=torch.is_grad_enabled(),
         )
+        if inspect.isfunction(function):
+            kwargs = (
+                dict(zip(function.__code__.co_varnames[: function.__code__.co_argcount], args, strict=False)) | kwargs
+            )
+        for role, given in kwargs.items():
+            if isinstance(given, Tensor) and role != "self":
+                operation.roles[self._value_of(given, site)] = role
+        if not operation.grad_enabled and any(value.requires_grad for value in operation.inputs):
+            operation.callers = _callers()
         self.lineage.operations.append(operation)
         return operation
 
@@ -152,9 +173,7 @@ class _Tracer(TorchFunctionMode, Listener):
         value = self._new_value(tensor, None)
         value.first_use = use
         value.start = self.starts.get(id(tensor), Start())
-        value.name = self._names.get(id(tensor))
-        if value.name is None and value.start.name is not None:
-            value.name = Name(value.start.name)
+        value.name = value.start.name or self._names.get(id(tensor))
         value.has_freed_graph = tensor.grad_fn is not None and graphs.is_freed(tensor.grad_fn)
         return value
 
@@ -193,6 +212,17 @@ class _Tracer(TorchFunctionMode, Listener):
 def _call_with_cast(function: Any, args: Any, kwargs: Any, operand: Tensor, dtype: torch.dtype) -> None:
     args, kwargs = substituted((args, kwargs), lambda tensor: tensor.to(dtype) if tensor is operand else tensor)
     function(*args, **kwargs)
+
+
+def _callers() -> list[Site]:
+    """List the user's lines on the stack, as far out as the replay."""
+    sites = []
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code is lineage_of.__code__:
+            break
+        if is_users(frame.f_code):
+            sites.append(Site("forward", "", frame.f_code.co_filename, line))
+    return sites
 
 
 def _name_of(function: Any) -> str:

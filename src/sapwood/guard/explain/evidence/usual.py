@@ -48,13 +48,17 @@ class Usual:
         witness.note_healthy_step()
         for batch in witness.batches():
             for field in batch:
-                if field.key in self._shapes or len(self._shapes) < _MOST_FIELDS:
-                    self._shapes.setdefault(field.key, []).append(shape_of(field.tensor))
+                for key in field.keys:
+                    if key in self._shapes or len(self._shapes) < _MOST_FIELDS:
+                        self._shapes.setdefault(key, []).append(shape_of(field.tensor))
+
+    def _noted(self, field: Field) -> list[Shape]:
+        return next((self._shapes[key] for key in field.keys if key in self._shapes), [])
 
     def change_in(self, batch: list[Field]) -> Change | None:
         """Find a tensor that differs in its number of dimensions, or in a size that all noted steps agreed on."""
         for field in batch:
-            shape, known = shape_of(field.tensor), self._shapes.get(field.key)
+            shape, known = shape_of(field.tensor), self._noted(field)
             if not known or shape in known:
                 continue
             if any(len(each) != len(shape) for each in known):
@@ -67,7 +71,7 @@ class Usual:
 
     def largest_before(self, field: Field) -> Shape | None:
         """Give the largest shape that was noted for `field`."""
-        return max(self._shapes.get(field.key, ()), key=math.prod, default=None)
+        return max(self._noted(field), key=math.prod, default=None)
 
     def is_outgrown_by(self, field: Field) -> bool:
         largest = self.largest_before(field)

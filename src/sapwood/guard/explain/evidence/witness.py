@@ -9,14 +9,16 @@ from torch.optim import Optimizer
 
 from sapwood import _torch, tree
 from sapwood._observe.sites import Site
+from sapwood.guard.explain.evidence.names import Name, names_in_frames, users_frames
 from sapwood.guard.step.inputs import Arguments, Rerun, Source, Step
 from sapwood.tree.paths import Path, dotted
 
 
 class Field(NamedTuple):
-    """One tensor of a step's batch. Its `key` is the same from step to step."""
+    """One tensor of a step's batch."""
 
-    key: Hashable
+    keys: tuple[Hashable, ...]
+    """What it is known by from step to step, the most exact first."""
     tensor: Tensor
     indices: Sequence[int] = ()
     """The dataset's index of each sample, where that is known."""
@@ -25,7 +27,7 @@ class Field(NamedTuple):
 class Start(NamedTuple):
     """What is known of a tensor that a replay starts from."""
 
-    name: str | None = None
+    name: Name | None = None
     site: Site | None = None
     """The call that made it."""
     node: int | None = None
@@ -53,7 +55,7 @@ class Witness:
         if not isinstance(self._source, Rerun):
             return []
         items = tree.items(self._source.inputs.kept())
-        return [[Field(path, leaf) for path, leaf in items if isinstance(leaf, Tensor)]]
+        return [[Field((path,), leaf) for path, leaf in items if isinstance(leaf, Tensor)]]
 
     def retake(self, error: BaseException) -> Retake | None:
         """Give the step that raised `error`, from as far back as it can be run."""
@@ -61,15 +63,20 @@ class Witness:
             return None
         rerun = self._source.rerun()
         step, arguments = self._live or (rerun.step, rerun.inputs.kept())
+        known = names_in_frames(users_frames(error))
         starts = {}
         for path, leaf in tree.items(arguments):
             if isinstance(leaf, Tensor):
                 node = None if leaf.grad_fn is None else _torch.node_number(leaf.grad_fn)
-                starts[path] = Start(_name_of_argument(step, path), node=node)
+                starts[path] = Start(known.get(id(leaf)) or Name(_name_of_argument(step, path)), node=node)
         return Retake(rerun, starts)
 
     def note_healthy_step(self) -> None:
         """Remember what a later step may need to know of this one. It is called for few steps."""
+
+    def escapes(self) -> list[Site]:
+        """Give the lines that took a Python value from a tensor with a graph, where a replay does not run them."""
+        return []
 
     def steps_of(self, optimizer: Optimizer) -> list[Site]:
         """Give the lines at which earlier steps were seen to step `optimizer`."""

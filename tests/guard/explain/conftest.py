@@ -1,0 +1,1 @@
+collect_ignore = ["reported"]  # scripts, which test_reported.py runs
