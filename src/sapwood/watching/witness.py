@@ -85,7 +85,9 @@ class TapeWitness(Witness):
                 node=slot.node and slot.node[0],
                 is_loaded=slot.rows is not None,
             )
-        return Retake(Rerun(player.run, Inputs(((), inputs.values), index), fixed_shapes=True), starts)
+        rerun = Rerun(player.run, Inputs(((), inputs.values), index), fixed_shapes=True)
+        old_results = [slot for entry in kept.entries if entry.is_old for slot in entry.outputs]
+        return Retake(rerun, starts, spans_steps=any(slot.has_graph for slot in old_results))
 
     def note_healthy_step(self) -> None:
         for entry in self._tape.entries:

@@ -5,6 +5,7 @@ The answers are model-labelled.
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sapwood as sw
 
@@ -314,3 +316,75 @@ def a_state_of_another_model():
         optimizer.step()  # <- cause
 
     return model, optimizer, step, rows(8)
+
+
+# Mistakes that look like others
+
+
+@mistake("state, as it is used here", "retain_graph=True is then not needed")
+def a_state_that_is_kept_with_retain_graph():
+    model, state = nn.GRUCell(4, 3), None
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        nonlocal state
+        state = model(x, state)  # <- cause
+        state.sum().backward(retain_graph=True)
+        optimizer.step()
+
+    return model, optimizer, step, rows(8, 8, 8)
+
+
+@mistake("the only line that writes in place")
+def a_slice_that_is_scaled_by_its_neighbour():
+    model = nn.Linear(4, 4)
+
+    def loss(x):
+        boxes = model(x)
+        boxes[:, 2:] *= boxes[:, :2]  # <- cause
+        return boxes.sum()
+
+    return plain(model, loss)
+
+
+@mistake("use_reentrant=False")
+def a_reentrant_checkpoint():
+    model = nn.Linear(4, 2)
+
+    def loss(x):
+        with warnings.catch_warnings(action="ignore"):
+            return checkpoint(model, x, use_reentrant=True).sum()  # <- cause
+
+    return plain(model, loss)
+
+
+@mistake("with respect to it", "requires_grad_()")
+def a_derivative_for_an_input_that_wants_none():
+    model = nn.Linear(4, 1)
+
+    def loss(x):
+        points = x * 2  # <- cause
+        return torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].sum()
+
+    return plain(model, loss)
+
+
+@mistake("[8], from cross_entropy", "reduce the loss")
+def a_loss_for_each_sample():
+    model = nn.Linear(4, 2)
+
+    def step(x):
+        losses = F.cross_entropy(model(x), torch.zeros(8).long(), reduction="none")
+        losses.backward()  # <- cause
+
+    return model, torch.optim.SGD(model.parameters()), step, rows(8)
+
+
+@mistake("movedim(-1, 1)")
+def classes_that_are_last():
+    model = nn.Linear(4, 5)
+
+    def loss(x):
+        return F.cross_entropy(model(x.view(2, 4, 4)), torch.zeros(2, 4).long())  # <- cause
+
+    return plain(model, loss)

@@ -72,3 +72,42 @@ def test_few_healthy_steps_are_noted(front, monkeypatch):
     model = torch.nn.Linear(4, 1)
     train(front, *plain(model, lambda x: model(x).sum(), [*rows(2) * 100, None]))
     assert len(noted) == 8
+
+
+def test_an_optimizer_is_not_blamed_for_a_write_by_hand():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+
+    def loss(x):
+        value = model(x).sum()
+        if len(x) == 3:
+            with torch.no_grad():
+                model[1].weight.clamp_(-0.1, 0.1)
+        return value
+
+    _, (watched,) = train("watch", *plain(model, loss, rows(8, 8, 3)))
+    _, (decorated,) = train("decorator", *plain(model, loss, rows(8, 8, 3)))
+    assert watched.leaf == "1.weight" and watched.line is None and "optimizer" not in str(watched)
+    assert decorated.leaf == "1.weight" and decorated.op == "clamp_"
+
+
+def test_a_fake_that_is_not_detached_for_the_discriminator():
+    maker, judge = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Tanh()), torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(judge.parameters())
+
+    def step(x):
+        fake = maker(x)
+        judges_loss = judge(fake).mean()
+        judges_loss.backward()
+        optimizer.step()
+        (-judge(fake)).mean().backward()
+
+    _, (finding,) = train("watch", None, None, step, rows(8))
+    assert "judges_loss = judge(fake)" in finding.source[0] and "fake.detach()" in finding.fix
+
+
+@each_front
+def test_a_shape_that_the_compiler_refuses(front):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(5, 1))
+    compiled = torch.compile(model, backend="eager")
+    _, (finding,) = train(front, *plain(model, lambda x: compiled(x).sum()))
+    assert finding.because == "module 1 takes 5 features, and was given 3"

@@ -26,13 +26,25 @@ class CutGraphExplainer(EverydayExplainer):
 
     def diagnose(self, inquiry: Inquiry, error: BaseException) -> Diagnosis | None:
         backward = inquiry.lineage().failed
-        if backward is None or not backward.inputs or backward.inputs[0].requires_grad:
+        if backward is None or not backward.inputs:
             return None
+        if backward.inputs[0].requires_grad:
+            return _not_tracked(backward)
         behind = list(values_behind(backward.inputs[:1], lambda value: not value.requires_grad))
         cuts = [value for value in behind if _is_cut(value)]
         if cuts:
             return _cut(cuts)
         return _frozen(behind, backward) or _made_anew(behind, inquiry)
+
+
+def _not_tracked(backward: Operation) -> Diagnosis | None:
+    """Explain a gradient that is asked for with respect to a tensor which wants none."""
+    for value, role in backward.roles.items():
+        if role == "inputs" and not value.requires_grad:
+            origin, site = operands.source_of(value)
+            because = "a gradient is asked for with respect to it, and it has requires_grad=False"
+            return Diagnosis(origin, site, because, fix="call requires_grad_() on it before the forward pass")
+    return None
 
 
 def _is_cut(value: Value) -> bool:
@@ -64,6 +76,9 @@ def _reading(value: Value, call: Operation) -> tuple[str, Site, str, str | None]
         because = "the loss is computed from weights while gradients are turned off"
         fix = "run the forward pass outside no_grad, inference_mode and set_grad_enabled(False)"
         for caller in call.callers:
+            if caller.op == "checkpoint":
+                because = "a reentrant checkpoint makes no graph unless one of its inputs requires grad"
+                return "checkpoint", caller, because, "give it use_reentrant=False"
             if (block := source.block_without_gradients(caller)) is not None:
                 return "what turns gradients off", block, because, "run the forward pass of training outside it"
         for caller in reversed(call.callers):

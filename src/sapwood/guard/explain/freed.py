@@ -4,7 +4,7 @@ from sapwood import _torch
 from sapwood._observe.sites import Site
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
-from sapwood.guard.explain.evidence import graphs, names, source
+from sapwood.guard.explain.evidence import carried, graphs, source
 from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at
@@ -39,50 +39,35 @@ def _is_cut(value: Value) -> bool:
 def _carried(value: Value, backward: Operation, inquiry: Inquiry, error: BaseException) -> Diagnosis:
     """Explain a value that has come into the step with a graph which is used up."""
     use = value.first_use or backward.site
-    name = _variable_at(use, value, error)
+    name = carried.variable_at(use, value.name, error)
     what = name or f"a tensor of shape {list(value.shape)}"
     because = "it comes from before this step with its graph, and an earlier backward pass has freed that"
-    others = [site for site in inquiry.failure.witness.backward_passes() if site.place != backward.site.place]
-    seen: list[tuple[str, Site | None]] = [("this backward pass goes back through it", backward.site)]
-    seen += [("another backward pass runs here", site) for site in others[:1]]
+    through: tuple[str, Site | None] = ("this backward pass goes back through it", backward.site)
+    if carried.is_handed_on(name, use):
+        fix = f"detach {name} between steps, or begin it anew in each step"
+        return Diagnosis(f"{what}, as it is used here", use, because, [through], fix, leaf=name)
+
+    used = ("this step uses it here", use)
     store = source.line_that_grows(name, use.file) if name and name.endswith("]") else None
     if name is not None and store is not None:
-        seen.insert(0, ("it is stored here", store))
         fix = f"empty {name.partition('[')[0]} after each backward pass, or store detached values in it"
-    elif name is not None and _last_part(name) in map(_last_part, source.names_assigned(use)):
-        fix = f"detach {name} between steps, or begin it anew in each step"
-    else:
-        fix = (
-            f"detach {name or 'it'} if this loss is not to train what made it; otherwise compute it anew for each pass"
-        )
-    return Diagnosis(f"{what}, as it is used here", use, because, seen, fix, leaf=name)
+        return Diagnosis(f"{what}, as it is stored here", store, because, [used, through], fix, leaf=name)
 
+    made = None if value.name is None else source.definition_of(value.name)
+    made = made or carried.definition_of(name, use, error)
+    others = [site for site in inquiry.failure.witness.backward_passes() if site.place != backward.site.place]
+    if others:
+        seen = [("another backward pass runs here", others[0]), used, through]
+        fix = f"give {what}.detach() to the loss that is not to train what made it, or compute it anew for each loss"
+        earlier_use = source.line_that_reads(name, made, others[0]) if name and made else None
+        if earlier_use is not None:
+            return Diagnosis(f"{what}, as it is used before another pass", earlier_use, because, seen, fix, leaf=name)
+        return Diagnosis(f"{what}, as it is used here", use, because, [seen[0], through], fix, leaf=name)
 
-def _last_part(name: str) -> str:
-    """Give an attribute's own name, since `decoder.state` is `self.state` inside the module."""
-    return name.rpartition(".")[2]
-
-
-def _variable_at(use: Site, value: Value, error: BaseException) -> str | None:
-    """Name a carried value as the line of its first use does. That variable may hold the next value by now."""
-    if value.name is not None and value.name.owner is not None:
-        return value.name.text
-    known = None if value.name is None else value.name.text
-    for frame in names.users_frames(error):
-        lines = {line for *_, line in frame.f_code.co_lines()}
-        if frame.f_code.co_filename != use.file or use.line not in lines:
-            continue
-        read = source.values_read(frame, use.line or 0)
-        if known in read:
-            return known
-        with_graph = []
-        for name, held in read.items():
-            if any(tensor.grad_fn is not None for _, tensor in names.tensors_within(name, held)):
-                with_graph.append(name)
-        assigned = [name for name in with_graph if name in source.names_assigned(use)]
-        if len(assigned or with_graph) == 1:
-            return (assigned or with_graph)[0]
-    return known
+    fix = f"compute {name or 'it'} anew in each step, or detach it if what made it is not to be trained"
+    if made is None:
+        return Diagnosis(f"{what}, as it is used here", use, because, [through], fix, leaf=name)
+    return Diagnosis(f"{what}, as it is set here", made, because, [used, through], fix, leaf=name)
 
 
 def _shared(lineage: Lineage, backward: Operation) -> Diagnosis | None:

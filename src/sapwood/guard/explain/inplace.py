@@ -10,7 +10,7 @@ from sapwood._loop.index import parameters_of
 from sapwood._observe.sites import Site
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
-from sapwood.guard.explain.evidence import graphs
+from sapwood.guard.explain.evidence import carried, graphs
 from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, first_with, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, as_subject, call_at
@@ -32,7 +32,10 @@ class InPlaceExplainer(EverydayExplainer):
     def diagnose(self, inquiry: Inquiry, error: BaseException) -> Diagnosis | None:
         weight = _stale_weight(error)  # before the replay, whose undoing changes versions
         lineage = inquiry.lineage()
-        return _written_in_step(lineage, error) or (None if weight is None else _updated(weight, inquiry, error))
+        diagnosis = _written_in_step(lineage, error)
+        if diagnosis is None and weight is not None:
+            return _updated(weight, inquiry, error)
+        return diagnosis or _only_write(lineage, error)
 
 
 def _size_in(error: BaseException) -> int | None:
@@ -73,6 +76,29 @@ def _written_in_step(lineage: Lineage, error: BaseException) -> Diagnosis | None
     return Diagnosis(call_at(writer.site), writer.site, because, seen, _advice(writer, saver, owner), leaf=leaf)
 
 
+def _only_write(lineage: Lineage, error: BaseException) -> Diagnosis | None:
+    """Find the write where the graph does not show who saved the tensor: in a custom Function, or a write to a slice.
+
+    It must be the only line that writes over a tensor of the size in torch's message, after a call has taken that.
+    """
+    if lineage.failed is None:
+        return None
+    taken: dict[object, Value] = {}
+    writers: dict[object, tuple[Operation, Value]] = {}
+    for call in lineage.operations:
+        for value in call.inputs:
+            if math.prod(value.shape) == _size_in(error) and value not in call.written and not value.is_weight:
+                taken[value.memory] = value
+        for value in call.written:
+            if value.memory in taken and value.requires_grad:
+                writers.setdefault(call.site.place, (call, taken[value.memory]))
+    if len(writers) != 1:
+        return None
+    ((writer, value),) = writers.values()
+    because = f"it is the only line that writes in place over a {list(value.shape)} tensor which a call had been given"
+    return Diagnosis(call_at(writer.site), writer.site, because, fix="make a new tensor here, or write to a clone()")
+
+
 def _first_write(value: Value, later: list[Operation]) -> Operation | None:
     return next((each for each in later if any(written.memory is value.memory for written in each.written)), None)
 
@@ -101,14 +127,29 @@ def _updated(weight: Tensor, inquiry: Inquiry, error: BaseException) -> Diagnosi
     if backward is not None:
         seen.append(("this backward pass needs it as it was then", backward.site))
 
+    behind = [] if backward is None else list(values_behind(backward.inputs))
+    old = next((value for value in behind if value.has_old_graph), None)
+    is_older = lineage.spans_steps or old is not None
     steps: list[Site] = []
     for optimizer in training.optimizers:
         if any(parameter is weight for parameter in parameters_of(optimizer)):
             replayed = [(site, order) for each, site, order in lineage.updates if each is optimizer]
             if saver is not None and backward is not None:
                 replayed = [(site, order) for site, order in replayed if saver.order < order <= backward.order]
-            steps += [site for site, _ in replayed] or inquiry.failure.witness.steps_of(optimizer)
+            steps += [site for site, _ in replayed]
+            if not replayed and is_older:
+                steps += inquiry.failure.witness.steps_of(optimizer)
     because = f"{name} has been written to since the forward pass saved it"
+    use, state = None, None
+    if old is not None and old.first_use is not None:
+        use, state = old.first_use, carried.variable_at(old.first_use, old.name, error)
+    elif is_older and saver is not None:
+        use, state = saver.site, carried.variable_at(saver.site, None, error)
+    if use and carried.is_handed_on(state, use):
+        seen = [*(("its optimizer steps here", site) for site in steps[:1]), *seen[-1:]]
+        because = f"it brings the graph of an earlier step, and {because}"
+        fix = f"detach {state} between steps; retain_graph=True is then not needed"
+        return Diagnosis(f"{state}, as it is used here", use, because, seen, fix, leaf=name)
     if not steps:
         return Diagnosis("a write to a weight, whose line was not seen", None, because, seen, leaf=name)
     seen += [("that optimizer also steps here", site) for site in list(dict.fromkeys(steps))[1:2]]

@@ -135,7 +135,7 @@ class Inquiry:
                 replayer = Replayer.of(self.record._replace(source=retake.rerun))
                 replayer.ends_at_backward = self._has_ddp_waiting(error)
                 with recovery.weights_rewound(self.record):
-                    self._lineages[tries_casts] = lineage_of(replayer, retake.starts, error, tries_casts=tries_casts)
+                    self._lineages[tries_casts] = lineage_of(replayer, retake, error, tries_casts=tries_casts)
         return self._lineages[tries_casts]
 
     @property

@@ -20,7 +20,6 @@ from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import padding, source
 from sapwood.guard.explain.evidence.holders import Holders, Variable
 from sapwood.guard.explain.evidence.usual import shape_of
-from sapwood.guard.explain.evidence.witness import Field
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at, size_in_bytes
 
@@ -68,10 +67,12 @@ class MemoryExplainer(EverydayExplainer):
             seen.append((f"the line that asked reads {operands}", None))
         seen += _holdings(holders)
         batch = next(iter(inquiry.failure.witness.batches()), [])
-        growth, samples, indices = _batch_facts(batch, inquiry)
+        size = padding.size_of(batch, inquiry.failure.usual)
+        growth = [] if size is None else [(size.text, None)]
+        samples, indices = ([], None) if size is None else (size.samples, size.indices)
 
         keeper = _keeper(holders, request)
-        if keeper is not None:
+        if keeper is not None and (_keeps_graphs(keeper) or not samples):
             return _kept(keeper, [(f"the request that failed was for {asked}", request.site), *seen, *growth])
         origin = "the line that asked for memory"
         if request.site is not None:
@@ -180,12 +181,14 @@ def _holdings(holders: Holders) -> list[tuple[str, Site | None]]:
 
 
 def _keeper(holders: Holders, request: _Request) -> Variable | None:
-    """Find a variable that keeps the graphs of many passes, and so most of the memory, and more than was asked."""
+    """Find a variable that has piled up tensors or graphs: most of the memory, and more than was asked for."""
     for variable in holders.variables:
         is_most = variable.bytes > max(_total(holders) / 2, request.bytes or 0)
-        if not (is_most and _keeps_graphs(variable)):
+        if not (is_most and variable.name):
             continue
-        if variable.tensors > 1 or _line_that_grows(variable) is not None:
+        has_many, has_graphs = variable.tensors >= _MANY_PASSES, _keeps_graphs(variable)
+        is_growing = _line_that_grows(variable) is not None
+        if sum((has_many, has_graphs, is_growing)) > 1:  # any one alone is also true of a healthy variable
             return variable
     return None
 
@@ -195,42 +198,9 @@ def _line_that_grows(variable: Variable) -> Site | None:
 
 
 def _kept(keeper: Variable, seen: list[tuple[str, Site | None]]) -> Diagnosis:
-    because = (
-        f"it keeps {size_in_bytes(keeper.bytes)} alive: it holds {counted(keeper.tensors, 'tensor')}, "
-        f"and with that the graphs of {keeper.passes} forward passes"
-    )
-    fix = "if no backward pass is to go through them, store .item() or .detach(), or compute them under no_grad"
+    because = f"it keeps {size_in_bytes(keeper.bytes)} alive: it holds {counted(keeper.tensors, 'tensor')}"
+    fix = None
+    if _keeps_graphs(keeper):
+        because += f", and with that the graphs of {keeper.passes} forward passes"
+        fix = "if no backward pass is to go through them, store .item() or .detach(), or compute them under no_grad"
     return Diagnosis(f"the variable {keeper.name}", _line_that_grows(keeper), because, seen, fix, leaf=keeper.name)
-
-
-# The batch
-
-
-def _batch_facts(
-    batch: list[Field], inquiry: Inquiry
-) -> tuple[list[tuple[str, Site | None]], list[str], list[int] | None]:
-    """Compare the batch with earlier ones. Give that, with the lines and the indices of its longest samples."""
-    if not batch:
-        return [], [], None
-    usual = inquiry.failure.usual
-    grown = [field for field in batch if usual.is_outgrown_by(field)]
-    field = max(grown or batch, key=lambda each: math.prod(shape_of(each.tensor)))
-    shape, before = shape_of(field.tensor), usual.largest_before(field)
-    text = f"this batch is {list(shape)}"
-    if before == shape:
-        text += ", as earlier ones were"
-    elif before is not None:
-        text += f"; the largest of the earlier ones that were noted was {list(before)}"
-    if len(shape) < 2 or (before is not None and not grown):
-        return [(text, None)], [], None
-    earlier = before if before is not None and len(before) == len(shape) else (1,) * len(shape)
-    dim = max(range(len(shape)), key=lambda each: shape[each] / max(earlier[each], 1))
-    longest = padding.longest_in(field, dim)
-    if longest is None:
-        return [(text, None)], [], None
-    indices = [field.indices[row] for row in longest.rows] if field.indices else None
-    samples = []
-    for position, row in enumerate(longest.rows[:3]):
-        where = f"row {row}" if indices is None else f"row {row}, dataset index {indices[position]},"
-        samples.append(f"{where} fills the length of {longest.length:,}; {longest.others} others are padded to it")
-    return [(text, None)], samples, indices

@@ -37,7 +37,8 @@ class OptimizerStateExplainer(EverydayExplainer):
 
 def _stepping(error: BaseException) -> tuple[Optimizer, Site | None] | None:
     """Find the optimizer whose update raised, and the line that stepped it. An error in its closure is not its own."""
-    found, site = None, None
+    found: tuple[Optimizer, Site | None] | None = None
+    site = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         kind = frame_kind(frame.f_code)
         if kind is FrameKind.STEP:

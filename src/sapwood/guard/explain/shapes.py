@@ -1,17 +1,20 @@
 """A call that refuses the shapes of its operands, as in "mat1 and mat2 shapes cannot be multiplied"."""
 
 import math
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from sapwood._observe.sites import Site
-from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
-from sapwood.guard.explain.evidence import operands
+from sapwood.guard.blame import raised
+from sapwood.guard.explain.everyday import EverydayExplainer
+from sapwood.guard.explain.evidence import operands, padding
 from sapwood.guard.explain.evidence.lineage import Operation, Value, first_with, values_behind
 from sapwood.guard.explain.evidence.usual import Change
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at
 
-_ABOUT_SHAPES = ("shape", "size", "dim", "channel", "element", "scalar output", "d tensor", "d target", "d input")
+_ABOUT_SHAPES = re.compile(r"shape|\bsizes?\b|\bdim|channel|\d elements|scalar output|\b\d-?D\b", re.IGNORECASE)
 _ABOUT_VALUES = ("out of bounds", "out of range in", "constraint", "support of", "probability", "between 0 and 1")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _RESHAPES = ("view", "reshape", "flatten")
@@ -33,7 +36,7 @@ class ShapesExplainer(EverydayExplainer):
 
     def recognises(self, error: BaseException) -> bool:
         is_about_a_value = any(word in str(error).lower() for word in _ABOUT_VALUES)
-        return is_torchs_with(error, *_ABOUT_SHAPES) and not is_about_a_value
+        return bool(_ABOUT_SHAPES.search(str(error))) and not is_about_a_value and raised.came_out_of_torch(error)
 
     def diagnose(self, inquiry: Inquiry, error: BaseException) -> Diagnosis | None:
         call = inquiry.lineage().failed
@@ -51,17 +54,22 @@ class ShapesExplainer(EverydayExplainer):
             seen.append((f"the call that raised is {call_at(call.site)}", call.site))
         for value in _worth_describing(call):
             seen += _described(value, call)
-        return Diagnosis(mistake.origin, mistake.site, mistake.because, seen, mistake.fix)
+        diagnosis = Diagnosis(mistake.origin, mistake.site, mistake.because, seen, mistake.fix)
+        size = padding.size_of(next(iter(inquiry.failure.witness.batches()), []), inquiry.failure.usual)
+        if size is None or not (size.is_outgrown and size.samples):
+            return diagnosis
+        return replace(diagnosis, seen=[(size.text, None), *seen], samples=size.samples, indices=size.indices)
 
 
-def _shape(value: Value) -> tuple[int, ...]:
-    return value.shape
+def _shaped(value: Value) -> Value:
+    """Go back to the first value that had this one's shape."""
+    return first_with(value, lambda each: each.shape, along_graph=True)
 
 
 def _worth_describing(call: Operation) -> list[Value]:
     """Choose the first operand of each shape, and beside a lone one the first of the model's own tensors."""
     own = [value for value in call.inputs if value.is_weight or (value.name and value.name.kind == "buffer")]
-    data = [value for value in call.inputs if value not in own]
+    data = [value for value in dict.fromkeys(call.inputs) if value not in own]
     if len(data) > operands.MOST_OPERANDS:
         data = list({value.shape: value for value in reversed(data)}.values())[::-1]
     return data[: operands.MOST_OPERANDS] + (own[:1] if len(data) < 2 else [])
@@ -72,11 +80,11 @@ def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
     text = f"{operands.label(value, call)} is {list(value.shape)}"
     if value.is_weight or (value.name is not None and value.name.kind != "variable"):
         return [(text, None)]
-    shaped = first_with(value, _shape)
+    shaped = _shaped(value)
     words, site = operands.comes_from(shaped)
     facts = [(f"{text}, {words}", site)]
     if shaped.maker is not None and shaped.maker.name in _RESHAPES:
-        before = first_with(shaped.maker.inputs[0], _shape)
+        before = _shaped(shaped.maker.inputs[0])
         words, site = operands.comes_from(before)
         facts.append((f"before that it was {list(before.shape)}, {words}", site))
     return facts
@@ -141,7 +149,7 @@ def _fixed_size(call: Operation, change: Change) -> _Mistake | None:
             because = f"{change}, and this {each.name} still asks for {old}"
             return _Mistake(call_at(each.site), each.site, because, f"take that size from the batch, in place of {old}")
     for value in call.inputs:
-        source = first_with(value, _shape)
+        source = _shaped(value)
         is_left_over = source.maker is None and not source.is_weight and not source.start.is_loaded
         if is_left_over and old in source.shape and new not in source.shape:
             what, site = operands.source_of(source)
@@ -160,7 +168,7 @@ def _wrong_layer_input(call: Operation) -> _Mistake | None:
     if len(call.inputs) < 2 or not call.inputs[1].is_weight or len(call.inputs[1].shape) < 2:
         return None
     given, weight = call.inputs[:2]
-    layer = call.site.path or "the layer"
+    layer = f"module {call.site.path}" if call.site.path else "the layer"
     if call.name == "linear" and given.shape and given.shape[-1] != weight.shape[1]:
         return _wrong_features(call, given, layer, weight.shape[1])
     if call.name in _CONVOLUTIONS and call.numbers[-1:] == [1]:  # its last number is `groups`
@@ -170,7 +178,7 @@ def _wrong_layer_input(call: Operation) -> _Mistake | None:
 
 def _wrong_features(call: Operation, given: Value, layer: str, wanted: int) -> _Mistake:
     because = f"{layer} takes {wanted} features, and was given {given.shape[-1]}"
-    shaped = first_with(given, _shape)
+    shaped = _shaped(given)
     maker = shaped.maker
     if maker is not None and maker.name in _RESHAPES:
         before = maker.inputs[0].shape
@@ -193,7 +201,7 @@ def _wrong_features(call: Operation, given: Value, layer: str, wanted: int) -> _
 
 def _wrong_channels(call: Operation, given: Value, layer: str, weight: Value) -> _Mistake | None:
     wanted, shape = weight.shape[1], given.shape
-    what, site = operands.source_of(first_with(given, _shape))
+    what, site = operands.source_of(_shaped(given))
     takes = f"{layer} takes {wanted} {'channel' if wanted == 1 else 'channels'}"
     if len(shape) == len(weight.shape) - 1 and wanted == 1 and shape[0] != 1:
         because = f"{takes}, and its input {list(shape)} has no dimension for that, so the batch was taken for channels"
@@ -208,5 +216,22 @@ def _wrong_channels(call: Operation, given: Value, layer: str, weight: Value) ->
 
 
 def _refusal(call: Operation) -> _Mistake:
-    shapes = " and ".join(str(list(value.shape)) for value in _worth_describing(call))
-    return _Mistake(call_at(call.site), call.site, f"it cannot take {shapes}")
+    """Say only what the call was given, and advise where the shapes leave no doubt."""
+    shapes = [value.shape for value in _worth_describing(call)]
+    because = "it cannot take " + " and ".join(str(list(shape)) for shape in shapes)
+    fix = None
+    if call.is_backward and len(shapes) == 1 and math.prod(shapes[0]) > 1:
+        fix = "reduce the loss to one number, with mean() or sum()"
+    elif call.name in ("cross_entropy", "nll_loss") and len(shapes) > 1:
+        scores, target = shapes[:2]
+        if len(scores) > 2 and scores[:-1] == target:
+            fix = "the classes belong in dimension 1, so give it the scores with movedim(-1, 1)"
+        elif target == (*scores[:1], 1, *scores[2:]):
+            fix = "the target needs no dimension for the classes, so give it the target with squeeze(1)"
+    elif len(shapes) == 2 and shapes[0] != shapes[1] and _squeezed(shapes[0]) == _squeezed(shapes[1]):
+        fix = "they differ only by dimensions of size 1, which squeeze and unsqueeze remove and add"
+    return _Mistake(call_at(call.site), call.site, because, fix)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

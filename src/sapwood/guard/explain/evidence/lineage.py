@@ -34,8 +34,10 @@ class Value:
     name: Name | None = None
     start: Start = field(default_factory=Start)
     first_use: Site | None = None
+    has_old_graph: bool = False
+    """Whether it came into the step with a graph."""
     has_freed_graph: bool = False
-    """Whether it came from outside the replay with a graph that a backward pass had been through."""
+    """Whether the replay was given it with a graph that a backward pass had been through."""
 
 
 @dataclass(eq=False)
@@ -72,6 +74,8 @@ class Lineage:
     """Each cast of one operand with which that call did not raise."""
     stale_node: int | None = None
     """If that call is a backward pass: the number of the node whose saved tensor had been written to."""
+    spans_steps: bool = False
+    """See `Retake`."""
     escapes: list[Site] = field(default_factory=list)
     """The lines that took a Python value or an array from what was computed from a weight."""
     updates: list[tuple[Optimizer, Site, int]] = field(default_factory=list)
@@ -95,10 +99,15 @@ def values_behind(values: list[Value], goes_on: Callable[[Value], bool] = lambda
             found += new
 
 
-def first_with(value: Value, trait: Callable[[Value], object]) -> Value:
-    """Follow `value` back for as long as an input has the same `trait`. Weights are passed over."""
+def first_with(value: Value, trait: Callable[[Value], object], *, along_graph: bool = False) -> Value:
+    """Follow `value` back for as long as an input has the same `trait`. Weights are passed over.
+
+    A loss for each sample has the shape of its labels, and is no copy of them. `along_graph` does not take that way.
+    """
     while value.maker is not None:
         alike = [each for each in value.maker.inputs if trait(each) == trait(value) and not each.is_weight]
+        if along_graph and value.requires_grad:
+            alike = [each for each in alike if each.requires_grad]
         if not alike:
             break
         value = alike[0]

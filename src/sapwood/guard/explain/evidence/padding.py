@@ -1,26 +1,65 @@
-"""Finds the sample that a batch was padded to, by reading a few positions of each."""
+"""Compares a batch's size with earlier ones, and finds the sample that it was padded to by a few small reads."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sapwood.guard.explain.evidence.usual import Usual, shape_of
 from sapwood.guard.explain.evidence.witness import Field
 
 _MOST_SAMPLES = 1024
 """Each sample takes a few small reads, and on an accelerator each read waits for the device."""
+_MOST_NAMED = 3
 _PROBE = 4
 """So many positions at an end, all with one value, are taken for padding."""
 
 
-class Longest(NamedTuple):
+class _Longest(NamedTuple):
     rows: list[int]
     length: int
     others: int
     """How many samples end in padding, or begin with it."""
 
 
-def longest_in(field: Field, dim: int) -> Longest | None:
+class BatchSize(NamedTuple):
+    text: str
+    is_outgrown: bool
+    """Whether it is well above every noted batch."""
+    samples: list[str]
+    """A line for each of the longest samples, where the others are padded."""
+    indices: list[int] | None
+
+
+def size_of(batch: list[Field], usual: Usual) -> BatchSize | None:
+    """Describe the largest tensor of a batch, or the largest of those that have grown."""
+    grown = [field for field in batch if usual.is_outgrown_by(field)]
+    field = max(grown or batch, key=lambda each: math.prod(shape_of(each.tensor)), default=None)
+    if field is None:
+        return None
+    shape, before = shape_of(field.tensor), usual.largest_before(field)
+    text = f"this batch is {list(shape)}"
+    if before == shape:
+        text += ", as earlier ones were"
+    elif before is not None:
+        text += f"; the largest of the earlier ones that were noted was {list(before)}"
+
+    longest = None
+    if len(shape) > 1 and (grown or before is None):
+        earlier = before if before is not None and len(before) == len(shape) else (1,) * len(shape)
+        longest = _longest_in(field, max(range(len(shape)), key=lambda dim: shape[dim] / max(earlier[dim], 1)))
+    if longest is None:
+        return BatchSize(text, bool(grown), [], None)
+    samples = []
+    for row in longest.rows[:_MOST_NAMED]:
+        where = f"row {row}, dataset index {field.indices[row]}," if field.indices else f"row {row}"
+        samples.append(f"{where} fills the length of {longest.length:,}; {longest.others} others are padded to it")
+    indices = [field.indices[row] for row in longest.rows] if field.indices else None
+    return BatchSize(text, bool(grown), samples, indices)
+
+
+def _longest_in(field: Field, dim: int) -> _Longest | None:
     """Find the samples with no padding at either end of dimension `dim`, if most of the batch has some."""
     batch = field.tensor.detach()
     sample_dim = 1 if dim == 0 else 0
@@ -33,7 +72,7 @@ def longest_in(field: Field, dim: int) -> Longest | None:
         ends = batch.narrow(dim, first, _PROBE).unbind(sample_dim)
         full = [row for row, end in enumerate(ends) if not _is_constant(end)]
         if full and len(full) <= count / 2:
-            return Longest(full, batch.shape[dim], count - len(full))
+            return _Longest(full, batch.shape[dim], count - len(full))
     return None
 
 

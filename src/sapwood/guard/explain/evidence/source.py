@@ -126,18 +126,26 @@ def definition_of(name: Name) -> Site | None:
         is_parameter = name.text in name.owner.co_varnames[: name.owner.co_argcount]
         lines = [node.lineno for node in stores if node.id == name.text and not is_parameter]
         return _only(name.owner.co_filename, lines)
-    code = getattr(type(name.owner).__init__, "__code__", None)
+    code = getattr(inspect.getattr_static(type(name.owner), "__init__"), "__code__", None)
     if name.owner is None or code is None or not is_users(code):
         return None
     attribute = name.text.partition("[")[0].rpartition(".")[2]
     lines = []
-    node: Any
-    for node in ast.walk(getattr(_scope_of(code), "parent", None) or ast.Pass()):
+    for node in _nodes_in(getattr(_scope_of(code), "parent", None)):
         is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr == attribute
         is_registered = isinstance(node, ast.Call) and f"register_buffer({attribute!r}," in ast.unparse(node)
         if is_assigned or is_registered:
             lines.append(node.lineno)
     return _only(code.co_filename, lines)
+
+
+def line_that_reads(name: str, after: Site, until: Site) -> Site | None:
+    """Find the one line between two others of a file that reads the variable `name`."""
+    if after.file != until.file:
+        return None
+    span = range((after.line or 0) + 1, (until.line or 0) + 1)
+    reads = [node for node in _nodes_of(after.file) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    return _only(after.file, [node.lineno for node in reads if node.id == name and node.lineno in span])
 
 
 def _scope_of(code: CodeType) -> Any:
@@ -146,13 +154,13 @@ def _scope_of(code: CodeType) -> Any:
         if isinstance(node, ast.Module) and code.co_name == "<module>":
             return node
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first_line = min(each.lineno for each in (node, *node.decorator_list))
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if first_line == code.co_firstlineno:
                 return node
     return None
 
 
-def _in_scope(scope: Any) -> Iterator[ast.AST]:
+def _in_scope(scope: Any) -> Iterator[Any]:
     """Yield the nodes of a function or a file, without those of the functions and classes in it."""
     for child in ast.iter_child_nodes(scope or ast.Pass()):
         if not isinstance(child, ast.FunctionDef | ast.ClassDef | ast.Lambda | ast.comprehension):
@@ -161,8 +169,11 @@ def _in_scope(scope: Any) -> Iterator[ast.AST]:
 
 
 def _nodes_of(file: str | None) -> Iterator[Any]:
-    module = executing.Source.for_filename(file).tree if file else None
-    return iter(()) if module is None else ast.walk(module)
+    return _nodes_in(executing.Source.for_filename(file).tree if file else None)
+
+
+def _nodes_in(tree: ast.AST | None) -> Iterator[Any]:
+    return iter(()) if tree is None else ast.walk(tree)
 
 
 def _only(file: str | None, lines: list[int]) -> Site | None:

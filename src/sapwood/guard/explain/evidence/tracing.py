@@ -23,15 +23,14 @@ from sapwood._loop.listeners import listening
 from sapwood._loop.training import Training
 from sapwood._observe.calls import substituted, tensors_in
 from sapwood._observe.frames import variables_of
-from sapwood._observe.sites import Locator, Site, is_torchs, is_users, users_frame
+from sapwood._observe.sites import FrameKind, Locator, Site, frame_kind, is_torchs, is_users, users_frame
 from sapwood.guard.blame import raised, tracebacks
 from sapwood.guard.explain.evidence import graphs
 from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
 from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in_models, users_frames
 from sapwood.guard.explain.evidence.usual import shape_of
-from sapwood.guard.explain.evidence.witness import Start
+from sapwood.guard.explain.evidence.witness import Retake, Start
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.tree.paths import Path
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COMMON_DTYPES = (torch.float32, torch.int64, torch.bool)
@@ -42,17 +41,25 @@ _MOST_TRIED = 4
 """How many operands are cast, one at a time. A recurrent layer or a `cat` may have dozens."""
 
 
-def lineage_of(replayer: Replayer, starts: dict[Path, Start], live: BaseException, *, tries_casts: bool) -> Lineage:
+def lineage_of(replayer: Replayer, retake: Retake, live: BaseException, *, tries_casts: bool) -> Lineage:
     """Replay once. With `tries_casts`, the call that raises is made again with each operand in other dtypes."""
     arguments = replayer.arguments()
     tracer = _Tracer(replayer.training, names_in_frames(users_frames(live)), tries_casts=tries_casts)
     for path, leaf in tree.items(arguments):
         if isinstance(leaf, Tensor):
-            tracer.starts[id(leaf)] = starts.get(path, Start())
+            tracer.starts[id(leaf)] = retake.starts.get(path, Start())
     with replayer.run(arguments=arguments, around=tracer.installed()) as outcome:
-        if outcome.error is not None and raised.is_alike(outcome.error, live):
+        if outcome.error is not None and _is_alike(outcome.error, live):
             tracer.note_failure(outcome.error)
+    tracer.lineage.spans_steps = retake.spans_steps
     return tracer.lineage
+
+
+def _is_alike(error: BaseException, live: BaseException) -> bool:
+    """Tell whether a replay's exception is the live one. The compiler raises one of its own, from its own frames."""
+    if type(live).__name__ != "TorchRuntimeError":
+        return raised.is_alike(error, live)
+    return raised.came_out_of_torch(error)
 
 
 class _Tracer(TorchFunctionMode, Listener):
@@ -104,6 +111,8 @@ class _Tracer(TorchFunctionMode, Listener):
             raise
 
         written = [t for t, version in zip(tensors, versions, strict=True) if _torch.version(t) != version]
+        if len(written) > 1 and not _name_of(function).startswith("_foreach"):
+            written = written[:1]  # the others are views of it, which share its version
         made = [tensor for tensor in tensors_in(result) if all(tensor is not each for each in tensors)]
         if written or made or function in _BACKWARD:
             operation = self._add(function, tensors, args, kwargs)
@@ -157,8 +166,9 @@ class _Tracer(TorchFunctionMode, Listener):
                 dict(zip(function.__code__.co_varnames[: function.__code__.co_argcount], args, strict=False)) | kwargs
             )
         for role, given in kwargs.items():
-            if isinstance(given, Tensor) and role != "self":
-                operation.roles[self._value_of(given, site)] = role
+            if role != "self" and (isinstance(given, Tensor) or role == "inputs"):
+                for tensor in tensors_in(given):
+                    operation.roles.setdefault(self._value_of(tensor, site), role)
         if not operation.grad_enabled and any(value.requires_grad for value in operation.inputs):
             operation.callers = _callers()
         self.lineage.operations.append(operation)
@@ -174,6 +184,7 @@ class _Tracer(TorchFunctionMode, Listener):
         value.first_use = use
         value.start = self.starts.get(id(tensor), Start())
         value.name = value.start.name or self._names.get(id(tensor))
+        value.has_old_graph = tensor.grad_fn is not None or value.start.node is not None
         value.has_freed_graph = tensor.grad_fn is not None and graphs.is_freed(tensor.grad_fn)
         return value
 
@@ -215,13 +226,17 @@ def _call_with_cast(function: Any, args: Any, kwargs: Any, operand: Tensor, dtyp
 
 
 def _callers() -> list[Site]:
-    """List the user's lines on the stack, as far out as the replay."""
+    """List the user's lines on the stack, as far out as the replay. One that calls `checkpoint` has that as its op."""
     sites = []
+    op = ""
     for frame, line in traceback.walk_stack(None):
         if frame.f_code is lineage_of.__code__:
             break
-        if is_users(frame.f_code):
-            sites.append(Site("forward", "", frame.f_code.co_filename, line))
+        if frame_kind(frame.f_code) is FrameKind.CHECKPOINT:
+            op = "checkpoint"
+        elif is_users(frame.f_code):
+            sites.append(Site("forward", op, frame.f_code.co_filename, line))
+            op = ""
     return sites
 
 

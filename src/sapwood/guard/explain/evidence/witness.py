@@ -41,6 +41,8 @@ class Retake(NamedTuple):
 
     rerun: Rerun
     starts: dict[Path, Start]
+    spans_steps: bool = False
+    """Whether it makes again a part of a graph that the loop made before its latest update."""
 
 
 class Witness:
