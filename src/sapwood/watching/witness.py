@@ -58,7 +58,7 @@ class TapeWitness(Witness):
         index = self._driver.training.index()
         state_ids = {id(tensor) for tensor in (*index.parameters, *index.buffers())}
         gaps = gaps_in(entries, state_ids).entries
-        roots = {entry for entry in entries if entry.kind == "effect" and not entry.is_old} - gaps
+        roots = {entry for entry in entries if _shapes_the_step(entry)} - gaps
 
         def is_start(entry: Entry, _: object) -> bool:
             return entry.is_old or entry.kind == "selection" or entry in gaps
@@ -114,6 +114,17 @@ class TapeWitness(Witness):
 
     def backward_passes(self) -> list[Site]:
         return list(self._backward_passes)
+
+
+def _shapes_the_step(entry: Entry) -> bool:
+    """Tell whether an entry is an effect of this step that a forward or a backward pass may depend on.
+
+    One that only changes gradients or a weight's `.data` is not. Lightning makes those after an exception, when it
+    moves the model to the CPU, and they would be replayed before the call that raised.
+    """
+    if entry.kind != "effect" or entry.is_old or any(slot.role == "gradient" for slot in entry.written):
+        return False
+    return entry.name != "__set__" or entry.function.__self__.__name__ == "requires_grad"  # type: ignore[attr-defined]
 
 
 def _site_of(entry: Entry) -> Site:

@@ -1,6 +1,7 @@
 """Each mistake under the watch and the decorator: what the note says, and that the script sees no other change."""
 
 import re
+import sys
 
 import pytest
 import torch
@@ -111,3 +112,39 @@ def test_a_shape_that_the_compiler_refuses(front):
     compiled = torch.compile(model, backend="eager")
     _, (finding,) = train(front, *plain(model, lambda x: compiled(x).sum()))
     assert finding.because == "module 1 takes 5 features, and was given 3"
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names the loopback interface")
+@each_front
+def test_under_ddp_a_write_is_found_with_no_backward_pass(front, lone_rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    _, (finding,) = train(front, *plain(model, lambda x: model(x).sigmoid().add_(1).sum()))
+    assert finding.op == "add_" and "sigmoid saved its result" in finding.seen[0] and not finding.reproduced
+
+
+def test_a_model_that_is_moved_on_the_way_out_as_lightning_does():
+    model = torch.nn.Linear(4, 1)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    def fit(batches):
+        try:
+            step(batches[0])
+            model(batches[1].view(-1, 8))
+        finally:
+            model.cpu()
+
+    optimizer = torch.optim.SGD(model.parameters())
+    _, (finding,) = train("watch", model, optimizer, fit, [rows(8, 8)])
+    assert finding.because == "the layer takes 4 features, and was given 8"

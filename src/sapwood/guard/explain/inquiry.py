@@ -140,7 +140,7 @@ class Inquiry:
 
     @property
     def has_raised_again(self) -> bool:
-        return any(lineage.failed is not None for lineage in self._lineages.values())
+        return any(lineage.has_raised for lineage in self._lineages.values())
 
     def change_in_batch(self) -> Change | None:
         """Tell how the step's latest batch differs from those of the steps that worked."""

@@ -14,7 +14,7 @@ from sapwood.guard.explain.evidence.usual import Change
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at
 
-_ABOUT_SHAPES = re.compile(r"shape|\bsizes?\b|\bdim|channel|\d elements|scalar output|\b\d-?D\b", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(r"shape|size|\bdim|channel|\d elements|scalar output|\b\d-?D\b", re.IGNORECASE)
 _ABOUT_VALUES = ("out of bounds", "out of range in", "constraint", "support of", "probability", "between 0 and 1")
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 _RESHAPES = ("view", "reshape", "flatten")

@@ -69,7 +69,9 @@ class Operation:
 class Lineage:
     operations: list[Operation] = field(default_factory=list)
     failed: Operation | None = None
-    """The call that raised the live step's exception again. It is None if the replay did not."""
+    """The call that raised in the live step. It is None if the replay has gone past it, or raised another error."""
+    has_raised: bool = False
+    """Whether it was made, and raised again. Under DDP a backward pass is not."""
     cures: list[tuple[Value, torch.dtype]] = field(default_factory=list)
     """Each cast of one operand with which that call did not raise."""
     stale_node: int | None = None

@@ -31,6 +31,7 @@ from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in
 from sapwood.guard.explain.evidence.usual import shape_of
 from sapwood.guard.explain.evidence.witness import Retake, Start
 from sapwood.guard.replay.replayer import Replayer
+from sapwood.guard.replay.updates import Stop
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _COMMON_DTYPES = (torch.float32, torch.int64, torch.bool)
@@ -51,8 +52,12 @@ def lineage_of(replayer: Replayer, retake: Retake, live: BaseException, *, tries
     with replayer.run(arguments=arguments, around=tracer.installed()) as outcome:
         if outcome.error is not None and _is_alike(outcome.error, live):
             tracer.note_failure(outcome.error)
-    tracer.lineage.spans_steps = retake.spans_steps
-    return tracer.lineage
+    lineage, unrun = tracer.lineage, tracer.unrun_backward
+    lineage.spans_steps = retake.spans_steps
+    lineage.has_raised = lineage.failed is not None
+    if unrun is not None and unrun.site.place == tracebacks.users_place(live):
+        lineage.failed = unrun  # its graph shows what is wrong with it, also unrun
+    return lineage
 
 
 def _is_alike(error: BaseException, live: BaseException) -> bool:
@@ -69,6 +74,8 @@ class _Tracer(TorchFunctionMode, Listener):
         super().__init__()
         self.lineage = Lineage()
         self.starts: dict[int, Start] = {}
+        self.unrun_backward: Operation | None = None
+        """The backward pass before which the replay was ended, as it must be under DDP."""
         self._training = training
         self._names = names
         self._tries_casts = tries_casts
@@ -100,12 +107,16 @@ class _Tracer(TorchFunctionMode, Listener):
         first_node = _torch.next_node_number()
         try:
             result = function(*args, **kwargs)
+        except Stop:
+            if function in _BACKWARD:
+                self.unrun_backward = self._add(function, tensors, args, kwargs)
+                self._note_stale(tensors)
+            raise
         except Exception as error:
             operation = self._add(function, tensors, args, kwargs)
             self._raised = operation, id(error)
             if operation.is_backward:
-                node = graphs.stale_node(graphs.roots_of(error))
-                self.lineage.stale_node = None if node is None else _torch.node_number(node)
+                self._note_stale(graphs.roots_of(error))
             elif self._tries_casts:
                 self.lineage.cures = self._cures(function, args, kwargs, tensors)
             raise
@@ -122,6 +133,10 @@ class _Tracer(TorchFunctionMode, Listener):
         elif _name_of(function) in _ESCAPES and tensors:
             self._note_escape(tensors[0])
         return result
+
+    def _note_stale(self, roots: list[Tensor]) -> None:
+        node = graphs.stale_node(roots)
+        self.lineage.stale_node = None if node is None else _torch.node_number(node)
 
     def _note_escape(self, tensor: Tensor) -> None:
         site = self._locator.locate(sys._getframe(), _torch.Schema("torch", ""))
