@@ -33,7 +33,10 @@ class TapeWitness(Witness):
         self._backward_passes: dict[Site, None] = {}
 
     def batches(self) -> list[list[Field]]:
-        """Give what the latest call of a model from each line was given, unless that came from another model."""
+        """Give what the latest call of a model from each line was given, unless that came from another model.
+
+        The first also has the loader's latest batch, which the loop may have reshaped before a model saw it.
+        """
         failed = [self._tape.failed[0]] if self._tape.failed else []
         latest: dict[Site, list[Field]] = {}
         for entry in reversed([*self._tape.entries, *failed]):
@@ -42,7 +45,8 @@ class TapeWitness(Witness):
             site = _site_of(entry)
             if site not in latest and (batch := _batch_of(entry, site)):
                 latest[site] = batch
-        return list(latest.values())
+        first, *others = list(latest.values()) or [[]]
+        return [batch for batch in ([*_loaded_in([*self._tape.entries, *failed]), *first], *others) if batch]
 
     def retake(self, error: BaseException) -> Retake | None:
         """Give the calls that lead to the one that raised.
@@ -140,6 +144,23 @@ def _batch_of(entry: Entry, site: Site) -> list[Field]:
             keys = (site, position), (id(entry.called), position)  # validation calls the model from a new line
             batch.append(Field(keys, tensor, slot.rows.batch.indices() if slot.rows else ()))
     return batch
+
+
+def _loaded_in(entries: list[Entry]) -> list[Field]:
+    """Give the tensors of the latest batch of a loader's that this step has used."""
+    fields: dict[int, Field] = {}
+    latest = None
+    for entry in entries:
+        for slot in entry.inputs:
+            tensor = _present_value(slot)
+            if entry.is_old or slot.rows is None or not isinstance(tensor, Tensor):
+                continue
+            if slot.rows.batch is not latest:
+                fields, latest = {}, slot.rows.batch
+            if slot.rows.position not in fields:
+                keys = ((_site_of(entry), "loaded", slot.rows.position),)
+                fields[slot.rows.position] = Field(keys, tensor, slot.rows.batch.indices())
+    return list(fields.values())
 
 
 def _present_value(slot: Slot) -> Any:

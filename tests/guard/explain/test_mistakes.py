@@ -148,3 +148,10 @@ def test_a_model_that_is_moved_on_the_way_out_as_lightning_does():
     optimizer = torch.optim.SGD(model.parameters())
     _, (finding,) = train("watch", model, optimizer, fit, [rows(8, 8)])
     assert finding.because == "the layer takes 4 features, and was given 8"
+
+
+def test_a_loaders_batch_is_compared_as_it_was_before_the_loop_reshaped_it():
+    model = torch.nn.Linear(4, 1)
+    loader = torch.utils.data.DataLoader(torch.randn(20, 4), batch_size=8)
+    _, (finding,) = train("watch", *plain(model, lambda x: model(x.view(8, -1)).sum(), loader))
+    assert finding.because == "this batch has 4 rows; earlier ones had 8, and this view still asks for 8"
