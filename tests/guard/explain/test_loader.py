@@ -1,5 +1,7 @@
 """Which sample a loader's error is about."""
 
+import signal
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
@@ -103,3 +105,19 @@ def test_a_decorated_step_that_draws_its_own_batch():
     _, optimizer, step, _ = plain(model, lambda _: model(next(batches)["x"]).sum())
     _, (finding,) = train("decorator", model, optimizer, step, range(3))
     assert finding.indices == [13] and sw.Core.load(finding.core_path).finding == finding
+
+
+def test_no_sample_is_blamed_for_a_signal_that_arrives_while_it_loads():
+    class Interrupted(Clips):
+        def __getitem__(self, index):
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_term(number, frame):
+        raise TimeoutError("the job is being pre-empted")
+
+    before = signal.signal(signal.SIGTERM, on_term)
+    try:
+        error, findings = train("watch", None, None, print, DataLoader(Interrupted(None), batch_size=8))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert type(error) is TimeoutError and not findings

@@ -32,7 +32,9 @@ class LoaderExplainer(EverydayExplainer):
     """
 
     def recognises(self, error: BaseException) -> bool:
-        return isinstance(error, Exception) and _torch.failed_fetch(error) is not None
+        if not isinstance(error, Exception) or _torch.failed_fetch(error) is None:
+            return False
+        return not _signals.came_from_a_handler(error)  # which has only happened to interrupt a sample
 
     def diagnose(self, inquiry: Inquiry, error: BaseException) -> Diagnosis | None:
         fetch = _torch.failed_fetch(error)
