@@ -137,7 +137,9 @@ def test_an_exception_beside_a_harmless_nan_is_not_blamed_on_it(loss, error, row
     model.eval()
     with pytest.raises(error) as caught:
         step(batch(rows=rows) | {"y": torch.tensor([[NAN, -1.0, 1.0]] * rows)})
-    assert not guard.findings and not hasattr(caught.value, "__notes__")
+    assert all(finding.phase is None and finding.rows is None for finding in guard.findings)
+    assert "NaN" not in "".join(getattr(caught.value, "__notes__", ()))
+    assert len(guard.findings) == (error not in (KeyError, ValueError))  # torch's own are about a shape or a dtype
 
 
 def test_an_exception_that_the_caller_is_handling_is_no_evidence():

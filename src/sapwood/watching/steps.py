@@ -20,6 +20,7 @@ from sapwood._loop.members import Members
 from sapwood._loop.tracker import current
 from sapwood._loop.training import why_unsupported
 from sapwood.guard.driver import Driver
+from sapwood.guard.explain import is_everyday
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.client import Client
 from sapwood.watching.bad_loss import BadLoss
@@ -28,6 +29,7 @@ from sapwood.watching.recorder import Recorder
 from sapwood.watching.tape.entries import Entry, Kind
 from sapwood.watching.tape.playback import TapeSource
 from sapwood.watching.tape.tape import Tape
+from sapwood.watching.witness import TapeWitness
 
 log = logging.getLogger("sapwood")
 
@@ -63,6 +65,7 @@ class Steps(Listener):
     def __init__(self, driver: Driver, *, is_strict: bool) -> None:
         self.driver = driver
         self.tape = Tape()
+        driver.witness = TapeWitness(self.tape, driver)
         self.recorder = Recorder(self.tape, self)
         self.members = Members(self.release_if_idle)
         self.peers = Peers(driver, needs_agreement=driver.options.needs_agreement(is_strict=is_strict))
@@ -483,7 +486,7 @@ class Steps(Listener):
                 error.add_note(f"\nSapwood: {found.finding}")
             return
         is_dumped = self.driver.options.dump_errors and bool(self.members.training.models)
-        if TapeSource(self.tape, self.driver.training).explains(error) or is_dumped:
+        if is_everyday(error) or TapeSource(self.tape, self.driver.training).explains(error) or is_dumped:
             self._open(shortens=False)
             assert self._source is not None
             self._source.error = error
