@@ -116,8 +116,7 @@ def test_a_loop_that_passes_over_a_bad_loss_before_its_backward_pass(is_bad):
             optimizer.step()
         return model, optimizer
 
-    (finding,) = survived(loop)
-    assert (finding.op, finding.rows) == ("div", [3]) and "made a loss that is NaN" in finding.headline
+    assert survived(loop) == []
 
 
 def test_a_nan_metric_in_the_graph_is_not_taken_for_a_loss():

@@ -146,10 +146,6 @@ class Driver(Listener):
             opened.step.look_at_weights()
         return opened.step.stopped
 
-    def doubt_loss(self, loss: Tensor) -> None:
-        """Tell the open step of a loss that is not finite, and that the script has run no backward pass from."""
-        self._open[threading.get_ident()].step.doubt_loss(loss)
-
     def holds_tensors(self) -> bool:
         return any(plan.holds_tensors for plan in list(self._plans.values()))
 

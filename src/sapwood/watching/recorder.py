@@ -3,10 +3,8 @@
 import gc
 import inspect
 import logging
-import math
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
@@ -17,7 +15,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from sapwood import _signals, _torch
-from sapwood._finite.reading import may_hold_non_finite
 from sapwood._loop.tracker import current
 from sapwood._observe.sites import is_torchs
 from sapwood.watching.functions import Function, takes_all_rows
@@ -29,7 +26,6 @@ log = logging.getLogger("sapwood")
 
 _PART_OF_A_WEIGHT = {"data": "weight", "detach": "weight", "grad": "gradient"}
 _MOVES = ("to", "cuda", "pin_memory")
-_TESTS = ("isnan", "isinf", "isfinite")
 _MOST_FUNCTIONS = 4096
 _originals: dict[CodeType, Any] = {}
 """By their code, the functions of torch's that the script has put a wrapper in the place of."""
@@ -41,9 +37,6 @@ class Owner(Protocol):
     def backward(self, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any: ...
 
     def tape_is_full(self) -> None: ...
-
-    def saw_bad_loss(self, loss: Tensor) -> None:
-        """Hear that the loop has looked at a single number in the graph, and that this is not finite."""
 
 
 class Recorder(TorchFunctionMode):
@@ -57,8 +50,6 @@ class Recorder(TorchFunctionMode):
         self._paused_for: object = None
         """What it waits for. A count would go wrong for good when a signal's handler raises at the wrong moment."""
         self._is_in_call = False
-        self._tested: weakref.ref[Tensor] | None = None
-        """The single number in the graph that the loop has last tested for NaN or Inf."""
         self._functions: dict[Any, Function] = {}
 
     @property
@@ -185,8 +176,6 @@ class Recorder(TorchFunctionMode):
             if what.effect == "escape":
                 self._note_escape(args[0], place, result)
             elif isinstance(result, Tensor) or next(tensors_of(result), None) is not None:
-                if what.name in _TESTS and args and args[0].requires_grad and args[0].numel() == 1:
-                    self._tested = weakref.ref(args[0])
                 self._record(what, function, args, kwargs, frame, result)
         except Exception as error:
             _do_without(function, error)
@@ -196,12 +185,6 @@ class Recorder(TorchFunctionMode):
         """Note a tensor that has become a Python value, on which the loop may now branch."""
         if (slot := self.tape.known(tensor)) is not None:
             self.tape.escapes.append(Escape(slot, place, result if isinstance(result, int | float) else None))
-        if isinstance(result, float) and not math.isfinite(result) and tensor.requires_grad:
-            self._owner.saw_bad_loss(tensor)
-        elif self._tested is not None:  # as in `if loss.isnan()`, for which the loop has just waited for the device
-            tested, self._tested = self._tested(), None
-            if tested is not None and may_hold_non_finite([tested]):
-                self._owner.saw_bad_loss(tested)
 
     def _begin_change(
         self, what: Function, function: Any, args: Any, kwargs: Any, frame: FrameType, written: list[Tensor]

@@ -23,7 +23,6 @@ from sapwood.guard.driver import Driver
 from sapwood.guard.explain import is_everyday
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.client import Client
-from sapwood.watching.bad_loss import BadLoss
 from sapwood.watching.ranks import Peers
 from sapwood.watching.recorder import Recorder
 from sapwood.watching.tape.entries import Entry, Kind
@@ -33,7 +32,6 @@ from sapwood.watching.witness import TapeWitness
 
 log = logging.getLogger("sapwood")
 
-_LEFT_OUT = "left out"
 _CAPTURED = "a part of training is being captured in a CUDA graph, and the replays of that graph are not watched"
 
 
@@ -87,7 +85,6 @@ class Steps(Listener):
         self._closure_of: events.OptimizerStep | None = None
         """The step whose closure is running as a part of the loop."""
         self._other_guard: Event | None = None
-        self._bad_loss = BadLoss()
         self._is_scaled = False
         """Whether the step is to end at the scaler's update."""
         self._is_due = False
@@ -162,7 +159,6 @@ class Steps(Listener):
                 self.updates += 1
             elif event.outer is not None and "param_groups" not in vars(event.outer):
                 self._register_optimizer(event.optimizer, _torch.caller())
-            self._hand_over_bad_loss()
         self._relay_before(event)
         if self.driver.is_stopped() and type(event) is events.Write:
             self._close()
@@ -182,18 +178,9 @@ class Steps(Listener):
         if self.driver.survivals.count != count_before and not self.driver.has_doubt():
             self.tape.forget_backward()
 
-    def _hand_over_bad_loss(self) -> None:
-        """Tell the driver of a loss that the loop has passed over, now that it is sure to have done so."""
-        left_out = self._bad_loss.take_left_out()
-        if left_out is not None and self._source is not None and _LEFT_OUT in self.tape.result:
-            self.tape.result["loss"] = self.tape.result.pop(_LEFT_OUT)
-            self.driver.doubt_loss(left_out)
-
     def _before_forward(self, event: events.Forward) -> None:
         self._relay_before(event)
         if event is self._outermost:
-            if (slot := self._bad_loss.note_forward()) is not None:
-                self.tape.result[_LEFT_OUT] = [slot]  # so that the tape keeps its making
             self._close_if_due()
         module = event.module
         if self._register(self.members.register_module(module, event.call.frame)):
@@ -229,7 +216,6 @@ class Steps(Listener):
         if not event.trains:
             return
         self._open()
-        self._bad_loss.note_backward()
         if self._entry is not None:
             self._entry.kind = "effect"
         if known := [slot for slot in map(self.tape.known, event.losses) if slot is not None]:
@@ -339,10 +325,6 @@ class Steps(Listener):
             self._register(True)
         self._open()
 
-    def saw_bad_loss(self, loss: Tensor) -> None:
-        if self._source is not None and (slot := self.tape.known(loss)) is not None:
-            self._bad_loss.note(slot, loss, self.members.training)
-
     def tape_is_full(self) -> None:
         """Shorten the tape. Micro-batches that have left finite gradients need not be replayed."""
         is_between_passes = self._source is not None and self.tape.has_backward and self._outermost is None
@@ -443,7 +425,6 @@ class Steps(Listener):
 
     def _forget_step(self) -> None:
         self._source, self._is_due, self._is_scaled = None, False, False
-        self._bad_loss.clear()
         self.tape.end_step()
         self.members.end_step()
 

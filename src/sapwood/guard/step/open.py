@@ -382,9 +382,6 @@ class OpenStep:
     def _new_doubt(self, found: DamagedTensors) -> _Doubt:
         return _Doubt(found, members=[*self.training.models, *self.training.optimizers])
 
-    def doubt_loss(self, loss: Tensor) -> None:
-        self._doubt = self._doubt or self._new_doubt(damage.in_losses([loss]))
-
     def _read_for_update_by_hand(self, event: Backward, result: Any) -> None:
         """Read the gradients of a loop that has no optimizer. It may use them at any time from now on."""
         progress = self._progress
