@@ -118,7 +118,9 @@ class Batch:
         if not any(details.values()):
             return [f"{plural(len(rows), 'row')} {listed(rows, 4 * _SHOWN)} {of}"]
         lines = [f"row {r} {of}: {', '.join(printable(t, 120) for t in texts)}" for r, texts in details.items()]
-        return lines + [f"and {counted(len(rows) - _SHOWN, 'more row')}"] * (len(rows) > _SHOWN)
+        if len(rows) > _SHOWN:
+            lines.append(f"and {counted(len(rows) - _SHOWN, 'more row')}")
+        return lines
 
     def indices(self) -> list[int] | None:
         """The arguments' own indices into a dataset: a column that is named so, or the only one."""

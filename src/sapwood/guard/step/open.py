@@ -90,7 +90,7 @@ class OpenStep:
         self.survived: Survived | None = None
         self.written: list[Tensor] = []
         """While the plan learns: the parameters that the step itself had changed before their update."""
-        self._source, self._client, self._options = source, client, options
+        self.source, self._client, self._options = source, client, options
         self._results, self._screen = results, screen
         self._stops_at_once = options.stops_at_once(is_strict=client.is_strict)
         self._doubt: _Doubt | None = None
@@ -434,7 +434,7 @@ class OpenStep:
 
     def _copy_trained_weights(self, doubt: _Doubt) -> None:
         trained = [parameter for parameter in self.plan.index.parameters if parameter.requires_grad]
-        doubt.source = self._source.rerun()
+        doubt.source = self.source.rerun()
         doubt.weights = WeightSnapshot(trained, (), on_host=True)
 
     def _before_forward(self) -> None:
@@ -474,7 +474,7 @@ class OpenStep:
         is_spoilt = any(each.name not in on_purpose.at_first for each in spoilt)
         if on_any(self._company.group, is_spoilt)[0]:
             doubt.weights.restore()
-            self._source = doubt.source or self._source
+            self.source = doubt.source or self.source
             self._company.meet("stop")
             self._stop(doubt.found, None)
 
@@ -613,7 +613,7 @@ class OpenStep:
         return StepRecord(
             training=self.training,
             number=self.number,
-            source=CachedSource(self._source),
+            source=CachedSource(self.source),
             results=self._results,
             on_purpose=self._subject.on_purpose,
             start=progress.start,

@@ -49,7 +49,7 @@ class Loaded(NamedTuple):
 
     def draw(self, fields: int) -> Draw | None:
         """Give what the loader drew, if that is known. So many `fields` of the batch are among a step's inputs."""
-        indices = self._indices()
+        indices = self.indices()
         if not indices:
             return None
         collate = self.collate() if self.collate else None
@@ -62,7 +62,7 @@ class Loaded(NamedTuple):
             fields=fields,
         )
 
-    def _indices(self) -> list[int]:
+    def indices(self) -> list[int]:
         """Give the dataset's indices that the sampler drew, or none if these are not known."""
         values = self.drawn
         if isinstance(values, Tensor | np.ndarray):
