@@ -143,25 +143,6 @@ def test_inductors_graphs_overwrite_the_loss_of_each_micro_batch(bad):
     assert len(guard.history) == 6 and all(weight.isfinite().all() for weight in weights.values())
 
 
-def test_a_model_that_rests_on_the_cpu_keeps_the_devices_random_numbers():
-    class Offloaded(nn.Linear):
-        def forward(self, x, factor):
-            return ((x @ self.weight.cuda() * torch.rand_like(x)).square() * factor).sqrt().mean()
-
-    def next_draw(block, factors):
-        torch.manual_seed(0)
-        model = Offloaded(8, 8, bias=False)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        with block:
-            for x, factor in zip(batches(3), factors, strict=True):
-                optimizer.zero_grad()
-                model(x, factor).backward()
-                optimizer.step()
-        return torch.rand(3, device="cuda")
-
-    assert next_draw(sw.watch(on_fault="skip"), [1, 0, 1]).equal(next_draw(contextlib.nullcontext(), [1, 1, 1]))
-
-
 def test_a_script_that_stays_on_the_cpu_never_initialises_cuda(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

@@ -98,6 +98,35 @@ def test_a_watched_step(device, waits, kind, added):
     assert watched - settled(waits, step) == (added if kind.get("updates", True) else 0)
 
 
+def test_the_watch_does_not_wait_while_a_graph_is_captured(device, simulated, waits, monkeypatch):
+    *_, step = run_of(device, optimizer=torch.optim.SGD)
+    plain = settled(waits, step)
+    with sw.watch(), monkeypatch.context() as patch:
+        assert settled(waits, step) == plain + 1
+        patch.setattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: True, raising=False)
+        assert waits(step) == plain
+
+
+def test_paged_optimizer_state_is_not_read_at_each_step(device):
+    """It is managed memory that torch takes for a CPU tensor, and a read on the host moves it off the device."""
+    model, optimizer, _, step = run_of(device, optimizer=Signed)
+    paged = optimizer.state[model[0].weight]["paged"] = torch.zeros(1009)
+    reads = []
+
+    class Reads(_torch.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            reads.extend(leaf for leaf in sw.tree.leaves(args) if getattr(leaf, "shape", None) == paged.shape)
+            return operator(*args, **kwargs or {})
+
+    with sw.watch():
+        for _ in range(5):
+            step()
+        with Reads():
+            step(), step()
+            paged.sum()
+    assert len(reads) == 1
+
+
 class Launches(_torch.DispatchMode):
     count = 0
 

@@ -1,5 +1,7 @@
 """`sw.watch` over loops whose models and batches are on the device."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,3 +81,22 @@ def test_every_op_finds_a_bad_label_before_the_launch(device):
     with pytest.raises(IndexError, match="label 1 is out of range"), sw.watch(every_op=True) as guard:
         classifier(device, labels=1)
     assert "cross_entropy" in line_of(guard.findings[0])
+
+
+def test_a_model_that_rests_on_the_cpu_keeps_the_devices_random_numbers(device):
+    class Offloaded(torch.nn.Linear):
+        def forward(self, x, factor):
+            return ((x @ self.weight.to(device) * torch.rand(x.shape, device=device)).square() * factor).sqrt().mean()
+
+    def next_draw(block, factors):
+        torch.manual_seed(0)
+        model = Offloaded(8, 8, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with block:
+            for factor in factors:
+                optimizer.zero_grad()
+                model(torch.ones(4, 8).to(device), factor).backward()
+                optimizer.step()
+        return torch.rand(3, device=device).tolist()
+
+    assert next_draw(sw.watch(on_fault="skip"), [1, 0, 1]) == next_draw(contextlib.nullcontext(), [1, 1, 1])

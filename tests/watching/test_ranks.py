@@ -2,8 +2,10 @@
 
 import contextlib
 import datetime
+import gc
 import itertools
 import os
+import random
 import time
 from unittest import mock
 
@@ -138,6 +140,57 @@ HANDLINGS = [(kind, how) for kind in ("ddp", "fsdp") for how in ("leaves out", "
 SCENARIOS = [(kind, accumulation) for kind in ("ddp", "fsdp") for accumulation in (1, 2)]
 
 
+def with_chores(rank, kind, seed, block):
+    """Between the shared steps, each rank does things of its own at random."""
+    model, own = wrapped(kind), random.Random(f"{seed} {rank}")
+    optimizer = torch.optim.AdamW(model.parameters())
+    local = Model()
+    for_local = torch.optim.SGD(local.parameters(), 0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+
+    def evaluate():
+        with torch.no_grad():
+            local(batch())
+
+    def fine_tune():
+        for _ in range(own.randint(1, 3)):
+            for_local.zero_grad()
+            local(batch()).backward()
+            for_local.step()
+
+    def probe():
+        head = torch.nn.Linear(2, 1)
+        head(torch.ones(2)).sum().backward()
+        torch.optim.SGD(head.parameters()).step()
+
+    def overflow():
+        for_local.zero_grad()
+        scaler.scale(local(batch()) * 1e38 * 1e38).backward()
+        scaler.step(for_local)
+        scaler.update()
+        for_local.zero_grad()
+
+    def leave_out_a_bad_batch():
+        local(batch(3)).backward()
+        for_local.zero_grad()
+
+    def differentiate():
+        torch.autograd.grad(local(batch()), list(local.parameters()))
+
+    chores = [lambda: gc.collect(1), evaluate, fine_tune, probe, overflow, leave_out_a_bad_batch, differentiate]
+    with block:
+        for _ in range(6):
+            model(batch()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for chore in own.choices(chores, k=own.randint(0, 3)):
+                chore()
+    return weights(model), weights(local)
+
+
+CHORES = list(itertools.product(["ddp", "fsdp"], range(6)))
+
+
 def _on_a_rank(rank, folder):
     results = {}
     for scenario in SCENARIOS:
@@ -153,6 +206,9 @@ def _on_a_rank(rank, folder):
     results["collectives"] = [collectives(rank, block) for block in (contextlib.nullcontext(), sw.watch())]
     for case in HANDLINGS:
         results[case] = [handling(rank, *case, block) for block in (contextlib.nullcontext(), sw.watch(core_dir=None))]
+    for case in CHORES:
+        blocks = contextlib.nullcontext(), sw.watch(core_dir=None)
+        results[case] = [with_chores(rank, *case, block) for block in blocks]
     results["reduces"] = with_an_optimizer_that_reduces(rank)
     results["slow core"] = with_a_slow_core(rank, folder)
     ranks.PATIENCE = 0.2
@@ -197,6 +253,12 @@ def test_a_defect_of_the_watch_on_any_rank_does_not_reach_the_run(results, case,
     for rank, seen in enumerate(results):
         trained, missed, _ = seen[case]
         assert trained == results[0]["ddp", 1]["plain"] and ("ZeroDivisionError" in str(missed)) == (rank in failing)
+
+
+@pytest.mark.parametrize("case", CHORES, ids=str)
+def test_ranks_may_do_different_things_between_their_shared_steps(results, case):
+    for plain, watched in (seen[case] for seen in results):
+        assert watched == plain
 
 
 def test_under_ddp_the_watch_adds_no_collective(results):
