@@ -46,6 +46,7 @@ class Guard:
 
     A finite loss or gradient norm far above the usual one is logged; with `on_spike="skip"` its update is left out.
     With `rollback=n`, a run whose weights are damaged or have diverged goes on from those of n to 2n updates ago.
+    `on_finding` is called with each finding, before anything is raised.
 
     >>> model = nn.Linear(2, 1, bias=False)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -79,7 +80,10 @@ class Guard:
         on_spike: OnSpike = "warn",
         rollback: int | None = None,
         process_group: Any = None,
+        on_finding: Callable[[Finding], object] | None = None,
     ) -> None:
+        if on_finding is not None and not callable(on_finding):
+            raise TypeError(f"on_finding: expected a function that takes a Finding, found {on_finding!r}")
         options = Options(
             on_fault=on_fault,
             max_skips=max_skips,
@@ -99,6 +103,8 @@ class Guard:
         """Every finding so far, also those that stopped nothing."""
         self.spikes: list[Spike] = self.driver.spikes
         """The first spike of each episode, and every one that was skipped."""
+        if on_finding is not None:
+            self.driver.findings.readers.append(on_finding)
 
     @property
     def history(self) -> list[HistoryStep]:

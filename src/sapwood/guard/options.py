@@ -1,13 +1,14 @@
 """What a guard can be told, checked."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 import torch
 
 from sapwood._files import PathLike
+from sapwood.guard.finding import Finding
 
 OnFault = Literal["raise", "skip", "drop", "warn"]
 OnSpike = Literal["warn", "skip"] | None
@@ -31,6 +32,7 @@ class GuardOptions(TypedDict, total=False):
     on_spike: OnSpike
     rollback: int | None
     process_group: Any
+    on_finding: Callable[[Finding], object] | None
 
 
 @dataclass(frozen=True, kw_only=True)
