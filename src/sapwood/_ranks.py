@@ -31,6 +31,16 @@ def world_size() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
+def world_id() -> int:
+    """Give a number that tells the default group from an earlier one, without keeping that alive."""
+    return id(dist.group.WORLD)
+
+
+def collectives_begun() -> int | None:
+    """Count those of this rank on the default group, or give None if its backend keeps no count."""
+    return _torch.collectives_so_far(dist.group.WORLD)
+
+
 def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order. All ranks must call it."""
     return [value] if world_size() == 1 else _world().gather(value)

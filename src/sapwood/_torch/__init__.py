@@ -13,3 +13,4 @@ from sapwood._torch.optimizers import *
 from sapwood._torch.parallel import *
 from sapwood._torch.pickles import *
 from sapwood._torch.tensors import *
+from sapwood._torch.workers import *

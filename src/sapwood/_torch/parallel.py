@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import inspect
+import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, distributed, nn
 
 
@@ -39,6 +41,41 @@ def collectives_so_far(process_group: Any) -> int | None:
         return int(process_group._get_sequence_number_for_group())
     except RuntimeError:
         return None
+
+
+def collectives_on_all_groups() -> int:
+    """Count the collectives that this rank has begun, on those groups that keep a count."""
+    groups = list(distributed.distributed_c10d._world.pg_map)
+    return sum(collectives_so_far(group) or 0 for group in groups)
+
+
+def recorded_collectives() -> list[dict[str, Any]]:
+    """Read the flight recorder of the CPU's backends, oldest entry first. Torch 2.6 has none.
+
+    NCCL's recorder is left alone, since reading it queries the device's events.
+    """
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+    if dump is None:
+        return []
+    return list(pickle.loads(dump()).get("entries", ()))
+
+
+def store_timeout() -> float:
+    """Give the seconds of the default group's timeout, which `init_process_group` also sets on the store."""
+    store: Any = default_store()
+    return float(store.timeout.total_seconds())
+
+
+def innermost_store(store: Any) -> Any:
+    """Give the store under any prefixes."""
+    while isinstance(store, distributed.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
+def reduced_parameters(ddp: nn.parallel.DistributedDataParallel) -> list[Tensor]:
+    """List the parameters in the order by which DDP's errors number them."""
+    return list(ddp._build_params_for_reducer()[0])
 
 
 class _IdleReducer:
