@@ -10,15 +10,17 @@ from sapwood._loop.listeners import guarded_by, listening
 from sapwood.guard.guard import Guard
 from sapwood.guard.options import GuardOptions
 from sapwood.watching import wrappers
+from sapwood.watching.job import HangAfter, Job
 from sapwood.watching.steps import Steps
 from sapwood.watching.tracebacks import drop_our_frames
 
 
-def watch(*, strict: bool = False, **options: Unpack[GuardOptions]) -> "Watch":
+def watch(*, strict: bool = False, hang_after: HangAfter = "auto", **options: Unpack[GuardOptions]) -> "Watch":
     """Guard whatever training runs in the block. `options` are those of `Guard`, and the block gets a `Guard`.
 
     It stops a run only when the run would be lost. A NaN that the script deals with is explained once, and the run goes
-    on. With `strict`, any NaN or Inf stops it.
+    on. With `strict`, any NaN or Inf stops it. After `hang_after` seconds with no progress it says where the run waits:
+    "auto" goes by the run's own pace, and None says nothing.
 
     >>> import torch
     >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -30,7 +32,7 @@ def watch(*, strict: bool = False, **options: Unpack[GuardOptions]) -> "Watch":
     >>> [(finding.step, finding.op, finding.rows) for finding in guard.findings]
     [(1, 'sqrt', [1])]
     """
-    return Watch(Guard([], **options), strict=strict)
+    return Watch(Guard([], **options), strict=strict, hang_after=hang_after)
 
 
 class Watch:
@@ -38,9 +40,10 @@ class Watch:
 
     _open: ClassVar[list["Watch"]] = []
 
-    def __init__(self, guard: Guard, *, strict: bool = False) -> None:
+    def __init__(self, guard: Guard, *, strict: bool = False, hang_after: HangAfter = "auto") -> None:
         self.guard = guard
         self.loop = Steps(guard.driver, is_strict=strict)
+        self.job = Job(self.loop, hang_after)
         self._undo: contextlib.ExitStack | None = None
 
     def __enter__(self) -> Guard:
@@ -49,6 +52,7 @@ class Watch:
         _stop_in_forked_processes()
         with contextlib.ExitStack() as stack:
             stack.enter_context(guarded_by(self.loop))  # so that a watch around this one stands aside
+            stack.enter_context(self.job.attended(self._outer_job()))
             stack.enter_context(listening(self.loop))
             stack.enter_context(listening(self.loop.peers))
             stack.enter_context(wrappers.installed(self.loop))
@@ -66,10 +70,22 @@ class Watch:
             self.loop.recorder.stop()
             try:
                 if is_ours:
-                    self.loop.leave(error)
+                    self._leave(error)
             finally:
                 self.loop.drop_everything()
                 drop_our_frames(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        try:
+            self.loop.leave(error)
+        except BaseException as found:  # a fault in the last step
+            self.job.end(found)
+            raise
+        self.job.end(error)
+
+    def _outer_job(self) -> Job | None:
+        """Find that of the innermost watch which this thread is in already."""
+        return next((each.job for each in reversed(self._open) if each.loop.recorder.is_watched_thread), None)
 
     @classmethod
     def stop_all(cls) -> None:
