@@ -32,27 +32,31 @@ def say_last(lines: list[str]) -> None:
 
 @contextlib.contextmanager
 def on_the_console() -> Iterator[None]:
-    """Show each record on stderr for the length of a block, however the script sets up its logging."""
-    before = logger.propagate, logger.level
+    """Show each record on stderr for the length of a block, whichever handlers the script sets up."""
+    before = logger.propagate, logger.level, _console.shows_all
     try:
-        logger.propagate = False
+        logger.propagate, _console.shows_all = False, True
         logger.setLevel(logger.level or logging.WARNING)
         yield
     finally:
-        logger.propagate = before[0]
+        logger.propagate, _console.shows_all = before[0], before[2]
         logger.setLevel(before[1])
 
 
 class _Console(logging.Handler):
+    shows_all = False
+
     def emit(self, record: logging.LogRecord) -> None:
-        scripts = logging.getLogger().handlers
-        if logger.propagate and scripts:
-            return
-        if not logger.propagate:
-            for handler in scripts:
-                if record.levelno >= handler.level and not _writes_to_console(handler):
+        roots = logging.getLogger().handlers
+        ours = [handler for handler in logger.handlers if handler is not self]
+        if self.shows_all:
+            for handler in roots:
+                copies_stderr = bool(getattr(handler, "tees", None))  # as that of `run.log_to` may
+                if record.levelno >= handler.level and not (_writes_to_console(handler) or copies_stderr):
                     handler.handle(record)
-        is_shown = any(handler is not self and _writes_to_console(handler) for handler in logger.handlers)
+            is_shown = any(map(_writes_to_console, ours))
+        else:
+            is_shown = bool(ours or (logger.propagate and roots))
         if not is_shown and not _is_another_ranks(record):
             say(self.format(record))
 
@@ -82,4 +86,5 @@ def _write(text: str) -> None:
         sys.stderr.flush()
 
 
-logger.addHandler(_Console(logging.WARNING))
+_console = _Console(logging.WARNING)
+logger.addHandler(_console)

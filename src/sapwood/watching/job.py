@@ -48,6 +48,8 @@ class Job:
     @property
     def step(self) -> int:
         """Give the number of the step that is running, or is next."""
+        if self._loop.gave_up is not None:  # then it has stopped counting
+            return self.progress.updates
         return self._loop.updates + self._loop.steps_of_others + self._loop.driver.resumed_at
 
     def step_named(self, step: int) -> str:

@@ -44,6 +44,7 @@ class Watch:
         self.guard = guard
         self.loop = Steps(guard.driver, is_strict=strict)
         self.job = Job(self.loop, hang_after)
+        self._pid = os.getpid()
         self._undo: contextlib.ExitStack | None = None
 
     def __enter__(self) -> Guard:
@@ -71,6 +72,8 @@ class Watch:
             try:
                 if is_ours:
                     self._leave(error)
+                elif os.getpid() == self._pid:  # the watch has given up on the loop, and not on the job
+                    self.job.end(error)
             finally:
                 self.loop.drop_everything()
                 drop_our_frames(error)

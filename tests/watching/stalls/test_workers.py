@@ -3,7 +3,10 @@
 import functools
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,3 +87,11 @@ def test_healthy_workers_give_the_same_batches(dataset):
     with sw.watch():
         watched = batches()
     assert watched == batches()
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_imports_nothing_that_a_file_beside_the_script_could_hide():
+    code = "import sys, torch; tops = lambda: {name.partition('.')[0] for name in sys.modules}; before = tops()"
+    code += "; import sapwood._slots; print(*tops() - before - {'mmap'})"
+    environment = os.environ | {"PYTHONPATH": str(Path(sw.__file__).parents[1])}
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, env=environment) == "sapwood\n"

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from sapwood import _ranks, _torch
+from sapwood import _ranks, _stacks, _torch
 from sapwood._observe.frames import variables_of
 from sapwood._text import listed, printable
-from sapwood.watching.stalls import report, roll, stacks, whereabouts
+from sapwood.watching.stalls import report, roll, whereabouts
 from sapwood.watching.stalls.progress import Progress
 from sapwood.watching.stalls.roll import Roll
 from sapwood.watching.stalls.whereabouts import Whereabouts
@@ -38,7 +38,7 @@ def of_workers(error: BaseException, workers: Workers) -> str | None:
         if found := _DEAD_WORKERS.search(str(each)):
             how = f"was killed by a signal ({found[2]})" if found[2] else "died"
             deaths.update(dict.fromkeys(map(int, found[1].split(",")), how))
-    is_cut_off = isinstance(error, OSError | EOFError) and stacks.is_in_loader(stacks.stack_of_error(error))
+    is_cut_off = isinstance(error, OSError | EOFError) and _stacks.is_in_loader(_stacks.stack_of_error(error))
     lines = []
     for worker in workers.started:
         if worker.pid in deaths or is_cut_off:
@@ -93,7 +93,7 @@ def of_ranks(error: BaseException | None, ended: str, progress: Progress) -> str
         return None
     if error is None and roll.is_hosted_by_rank_0():
         return None  # rank 0 may have ended too, and torch would print the failed request
-    stack = [] if error is None else stacks.stack_of_error(error)
+    stack = [] if error is None else _stacks.stack_of_error(error)
     has_lost_contact = tells_of_another_rank(error)
     has_timed_out = has_lost_contact and bool(_TIMED_OUT.search(str(error)))
     own = whereabouts.of_this_rank(stack, progress, ended=ended, has_lost_contact=has_lost_contact)

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from sapwood import _ranks, _torch
+from sapwood import _ranks, _stacks, _threads, _torch
 from sapwood._observe.frames import variables_of
 from sapwood._text import printable
-from sapwood.watching.stalls import report, roll, stacks, threads, whereabouts
+from sapwood.watching.stalls import report, roll, whereabouts
 from sapwood.watching.stalls.clock import Clock
 from sapwood.watching.stalls.progress import Progress
 from sapwood.watching.stalls.roll import Call, Roll
@@ -42,6 +42,8 @@ class _Calls:
     answered_at: float = 0.0
     may_call_at: float = 0.0
     has_store: bool = True
+    was_store_busy: bool = False
+    """Whether it has only been slow to answer, so that it is worth trying again once the run has moved."""
 
 
 class Monitor:
@@ -62,7 +64,7 @@ class Monitor:
         self._is_over = threading.Event()
         self._now = 0.0
         self._counts: tuple[int, ...] = ()
-        self._stack: list[stacks.Call] = []
+        self._stack: list[_stacks.Call] = []
         self._calls: _Calls | None = None
         self._is_told = False
         """Whether some rank has reported the present stall."""
@@ -74,7 +76,7 @@ class Monitor:
     def running(self) -> Iterator[None]:
         """Watch the calling thread for the length of a block."""
         self._thread, process = threading.get_ident(), os.getpid()
-        ended = threads.start(self._run)
+        ended = _threads.start(self._run)
         try:
             yield
         finally:
@@ -124,8 +126,8 @@ class Monitor:
         if calls is not None and calls.has_store:
             try:
                 self._with_ranks(calls)
-            except OSError:
-                calls.has_store = False
+            except OSError as error:
+                calls.has_store, calls.was_store_busy = False, isinstance(error, TimeoutError)
         elif self._is_due():
             self._tell([self._whereabouts()], has_store=False)
 
@@ -139,6 +141,7 @@ class Monitor:
         begun = _ranks.collectives_begun()
         if begun != self._calls.begun:
             self._calls.begun, self._calls.together_at = begun, self._now
+            self._calls.has_store |= self._calls.was_store_busy
         return self._calls
 
     def _has_moved(self) -> bool:
@@ -148,18 +151,18 @@ class Monitor:
 
     def _is_busy(self) -> bool:
         """Tell whether the thread is at slow but ordinary work. A time that the user has chosen allows for less."""
-        before, self._stack = self._stack, stacks.stack_of(stacks.frames_of(self._thread))
-        chore, has_changed = stacks.chore_in(self._stack), self._stack != before
-        if chore in (stacks.COMPILING, stacks.EXPLAINING, stacks.DEBUGGING):
+        before, self._stack = self._stack, _stacks.stack_of(_stacks.frames_of(self._thread))
+        chore, has_changed = _stacks.chore_in(self._stack), self._stack != before
+        if chore in (_stacks.COMPILING, _stacks.EXPLAINING, _stacks.DEBUGGING):
             return True
         if self._clock.hang_after is not None:
             return chore is not None and has_changed
         return chore is not None or has_changed
 
     def _is_due(self) -> bool:
-        if self._is_told or self._clock.left > 0 or stacks.chore_in(self._stack) == stacks.DEBUGGING:
+        if self._is_told or self._clock.left > 0 or _stacks.chore_in(self._stack) == _stacks.DEBUGGING:
             return False
-        if stacks.collective_in(self._stack) is not None:
+        if _stacks.collective_in(self._stack) is not None:
             return True
         if self._delegated_at == self._progress.events and self._calls is None:
             return False
@@ -222,13 +225,13 @@ class Monitor:
         self._on_stall(self._clock.quiet, report.describe(answers, _ranks.world_size(), has_store=has_store))
 
     def _whereabouts(self) -> Whereabouts:
-        stack = stacks.stack_of(stacks.frames_of(self._thread))
+        stack = _stacks.stack_of(_stacks.frames_of(self._thread))
         left = round(max(0.0, self._clock.left), 1)
-        loading = self._loading() if stacks.is_in_loader(stack) and not left else ()
+        loading = self._loading() if _stacks.is_in_loader(stack) and not left else ()
         return whereabouts.of_this_rank(stack, self._progress, left=left, loading=loading)
 
     def _loading(self) -> tuple[str, ...]:
-        for frame in stacks.frames_of(self._thread):
+        for frame in _stacks.frames_of(self._thread):
             index = _torch.fetched_index(frame, variables_of)
             if isinstance(index, int | str):
                 return (f"the loader has no workers, and is loading dataset index {printable(repr(index), 80)}",)

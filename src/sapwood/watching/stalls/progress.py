@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from sapwood import _stacks
 from sapwood._loop.events import Backward, Batch, Event, Forward, Listener, Update
 from sapwood._observe.frames import variables_of
-from sapwood.watching.stalls import stacks
 
 _TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer", "transformers.trainer")
 """The modules of the trainers that keep a count of their own, which goes on after a resume."""
@@ -33,6 +33,7 @@ class Progress(Listener):
 
     def __init__(self) -> None:
         self.events = 0
+        self.updates = 0
         self.backward_passes = 0
         """How many have begun."""
         self.training_pass: Pass | None = None
@@ -59,6 +60,8 @@ class Progress(Listener):
 
     def after(self, event: Event, result: Any) -> None:
         self.events += 1
+        if type(event) is Update and event.outer is None:
+            self.updates += 1
         if type(event) is not Batch:
             return
         now = time.perf_counter()
@@ -88,8 +91,8 @@ class Progress(Listener):
     def _pass_of(self, event: Batch) -> Pass:
         found = self._passes.get(event.iterator)
         if found is None or found.has_ended:  # persistent workers keep one iterator for all epochs
-            stack = stacks.stack_of(frame for frame, _ in traceback.walk_stack(event.call.frame))
-            own = stacks.users_lines([call for call in stack if "-packages" not in call.file])
+            stack = _stacks.stack_of(frame for frame, _ in traceback.walk_stack(event.call.frame))
+            own = _stacks.users_lines([call for call in stack if "-packages" not in call.file])
             found = self._passes[event.iterator] = Pass(weakref.ref(event.iterator), next(iter(own), None))
         return found
 

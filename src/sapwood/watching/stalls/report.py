@@ -46,7 +46,7 @@ def describe(answers: Sequence[Whereabouts], world_size: int, *, has_store: bool
     silent = set(range(world_size)) - {answer.rank for answer in answers}
     where = list(_places(answers, world_size))
     if silent and has_store:
-        where.append(f"{ranks_named(silent)}: no answer (dead, frozen, or not watched)")
+        where.append(f"{ranks_named(silent)}: no answer (ended, killed, frozen, or not watched)")
     elif silent:
         where.append(f"{ranks_named(silent)}: unknown, since the store does not answer")
     causes = list(_causes(answers, silent if has_store else ()))
@@ -125,7 +125,8 @@ def _causes(answers: Sequence[Whereabouts], silent: Collection[int]) -> Iterator
         yield f"{_named(gone)} left while others still had a collective to make"
     elsewhere = {answer.rank for answer in present} - {answer.rank for answer in waiting}
     in_collective = [answer for answer in waiting if answer.collective is not None]
-    if in_collective and (absent := elsewhere.union(silent)):
+    is_waiting = not any(answer.has_lost_contact for answer in answers)
+    if in_collective and is_waiting and (absent := elsewhere.union(silent)):
         yield f"{ranks_named(absent)} cannot be seen in any collective, while the others wait in one"
     counts = _grouped((answer for answer in answers if answer.begun is not None), lambda answer: answer.begun)
     if len(counts) > 1 and not causes and not in_collective:

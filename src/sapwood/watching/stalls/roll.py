@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from sapwood import _torch
-from sapwood.watching.stalls import threads
+from sapwood import _threads, _torch
 from sapwood.watching.stalls.whereabouts import Whereabouts
 
 T = TypeVar("T")
@@ -127,13 +126,15 @@ class Roll:
         """Make a request. A TCP store's client serves one at a time, so if the script waits in it, connect again."""
         if self._own_connection is None:
             try:
-                return threads.within(_PATIENCE, lambda: request(self._store()))
+                return _threads.within(_PATIENCE, lambda: request(self._store()))
             except TimeoutError:
-                self._own_connection = threads.within(_PATIENCE, self._connect)
-        return threads.within(_PATIENCE, lambda: request(self._own_connection))
+                self._own_connection = _threads.within(_PATIENCE, self._connect)
+            if self._own_connection is None:
+                raise TimeoutError("the store is busy")
+        return _threads.within(_PATIENCE, lambda: request(self._own_connection))
 
     def _connect(self) -> Any:
         store = self._store()
-        if not isinstance(_torch.innermost_store(store), dist.TCPStore):
-            raise OSError("only a TCP store has connections")
-        return store.clone()  # which torch 2.6 lacks
+        if isinstance(_torch.innermost_store(store), dist.TCPStore) and hasattr(store, "clone"):  # not in torch 2.6
+            return store.clone()
+        return None

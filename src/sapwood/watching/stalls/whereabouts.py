@@ -5,10 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood import _ranks, _signals, _torch
-from sapwood.watching.stalls import stacks
+from sapwood import _ranks, _signals, _stacks, _torch
+from sapwood._stacks import Call
 from sapwood.watching.stalls.progress import Progress
-from sapwood.watching.stalls.stacks import Call
 
 POINT_TO_POINT = ("send", "recv")
 """Gloo does not record these, and only two ranks take part in each."""
@@ -68,11 +67,11 @@ def of_this_rank(stack: list[Call], progress: Progress, **known: Any) -> Whereab
     """Collect what a stack, the loop's counts and the flight recorder say. `known` are further fields."""
     fields: dict[str, Any] = {
         "rank": _ranks.rank(),
-        "lines": stacks.users_lines(stack),
-        "collective": stacks.collective_in(stack),
-        "in_backward": stacks.is_in_backward(stack),
-        "in_loader": stacks.is_in_loader(stack),
-        "chore": stacks.chore_in(stack),
+        "lines": _stacks.users_lines(stack),
+        "collective": _stacks.collective_in(stack),
+        "in_backward": _stacks.is_in_backward(stack),
+        "in_loader": _stacks.is_in_loader(stack),
+        "chore": _stacks.chore_in(stack),
         "backward_passes": progress.backward_passes,
     }
     with _signals.errors_ignored():
@@ -108,12 +107,12 @@ def _of_the_recorder(*, has_failed: bool) -> dict[str, Any]:
         return {}
     entry = pending[0]
     stack = [Call(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]
-    name = stacks.collective_in(stack) or entry["profiling_name"].rpartition(":")[2]
+    name = _stacks.collective_in(stack) or entry["profiling_name"].rpartition(":")[2]
     tensors = zip(entry["input_dtypes"][:_MOST_SHAPES], entry["input_sizes"], strict=False)
     return {
         "collective": name,
         "group": entry["process_group"][0],
         "number": entry["collective_seq_id"],
         "shapes": ", ".join(f"{dtype.lower()} {list(shape)}" for dtype, shape in tensors) or None,
-        "begun_at": stacks.users_lines(stack),
+        "begun_at": _stacks.users_lines(stack),
     }

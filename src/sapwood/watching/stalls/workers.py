@@ -1,61 +1,15 @@
-"""Knows which sample each worker of a data loader is loading, also after the worker has been killed.
-
-Each worker gets a slot of shared memory, and writes the index there before it asks the dataset. A thread in the worker
-adds the user's lines when the main process asks for them, which it does only for a report.
-"""
+"""Knows which sample each worker of a data loader is loading, also after the worker has been killed."""
 
 import contextlib
-import ctypes
 import functools
-import multiprocessing.sharedctypes
-import operator
-import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sapwood import _signals, _torch
+from sapwood import _signals, _slots, _torch
 from sapwood._patches import replaced
-from sapwood._text import listed, printable
-from sapwood.watching.stalls import stacks, threads
-
-# The positions of a slot's numbers.
-_STATE, _COUNT, _INDEX, _SIZE, _ASKED, _BATCH = range(6)
-_MOST_INDICES = 16
-"""How many of a batch's indices are kept, for a dataset that takes them all at once."""
-_TEXT_BYTES = 512
-
-# The values of `_STATE`.
-_STARTING, _IDLE, _IN_BATCH, _IN_SAMPLE, _IN_STREAM = range(5)
-
-_GLANCE = 0.5
-"""Seconds between a worker's looks at whether it has been asked for its lines."""
-
-
-class Slot:
-    """What one worker shares with the main process. It can be sent to a process that is spawned."""
-
-    def __init__(self) -> None:
-        self.numbers = multiprocessing.sharedctypes.RawArray(ctypes.c_int64, _BATCH + _MOST_INDICES)
-        self.lines = multiprocessing.sharedctypes.RawArray(ctypes.c_char, _TEXT_BYTES)
-
-    def doing(self) -> str | None:
-        """Say what the worker is at, or was when it died. None if it has no work."""
-        state, size = self.numbers[_STATE], self.numbers[_SIZE]
-        if state == _IDLE:
-            return None
-        if state == _STARTING:
-            return "starting, before its first sample"
-        if state == _IN_SAMPLE:
-            return f"loading dataset index {self.numbers[_INDEX]}"
-        if state == _IN_STREAM:
-            return f"loading its batch {self.numbers[_COUNT]} of an iterable dataset"
-        if size == 0:
-            return "loading a batch whose indices are not whole numbers"
-        indices = listed(range(size), _MOST_INDICES, lambda at: str(self.numbers[_BATCH + at]))
-        return f"loading the batch of dataset indices {indices}"
+from sapwood._slots import Slot
 
 
 class Worker(NamedTuple):
@@ -91,22 +45,16 @@ class Workers:
 
     def samples(self) -> int:
         """Give a number that changes whenever a worker begins a sample."""
-        return sum(worker.slot.numbers[_COUNT] for worker in self.started)
+        return sum(worker.slot.count for worker in self.started)
 
     def at_work(self) -> tuple[str, ...]:
         """Say what each worker that has work is doing, and at which line. It takes a second."""
         busy = [worker for worker in self.started if worker.process() is not None and worker.slot.doing()]
-        for worker in busy:
-            worker.slot.lines.value = b""
-            worker.slot.numbers[_ASKED] = 1
-        end = time.monotonic() + 4 * _GLANCE
-        while any(worker.slot.numbers[_ASKED] for worker in busy) and time.monotonic() < end:
-            time.sleep(_GLANCE / 10)
         found = []
-        for worker in busy:
+        for worker, lines in zip(busy, _slots.lines_of([worker.slot for worker in busy]), strict=True):
             text = f"worker {worker.number} is {worker.slot.doing() or 'done'}"
-            if lines := worker.slot.lines.value.decode(errors="replace"):
-                text += f", at {printable(lines)}"
+            if lines:
+                text += f", at {lines}"
             found.append(text)
         return tuple(found)
 
@@ -116,91 +64,5 @@ def _prepared(process: BaseProcess) -> Worker | None:
     if arguments is None:
         return None
     slot = Slot()
-    _torch.redirect_worker(process, _work, slot, arguments)
+    _torch.redirect_worker(process, _slots.work, slot, arguments)
     return Worker(arguments["worker_id"], None, weakref.ref(process), slot)
-
-
-# In the worker
-
-
-def _work(slot: Slot, arguments: dict[str, Any]) -> None:
-    is_over = threading.Event()
-    ended = threads.start(functools.partial(_answer, slot, threading.get_ident(), is_over))
-    try:
-        _torch.run_worker(arguments | {"index_queue": _Tasks(slot, arguments)})
-    finally:
-        is_over.set()
-        ended.wait(_GLANCE)
-    slot.numbers[_STATE] = _IDLE
-
-
-def _answer(slot: Slot, thread: int, is_over: threading.Event) -> None:
-    while not is_over.wait(_GLANCE):
-        if slot.numbers[_ASKED]:
-            lines = stacks.users_lines(stacks.stack_of(stacks.frames_of(thread)))
-            slot.lines.value = ", from ".join(lines).encode()[: _TEXT_BYTES - 1]
-            slot.numbers[_ASKED] = 0
-
-
-class _Tasks:
-    """Stands in for a worker's queue of tasks, and notes each one that it hands on."""
-
-    def __init__(self, slot: Slot, arguments: dict[str, Any]) -> None:
-        self._numbers = slot.numbers
-        self._queue = arguments["index_queue"]
-        self._has_indices = _torch.has_indices(arguments)
-        self._is_batched = arguments["auto_collation"]
-        self._is_one_by_one = _torch.fetches_one_by_one(arguments["dataset"])
-
-    def get(self, *args: Any, **kwargs: Any) -> Any:
-        numbers = self._numbers
-        numbers[_STATE] = _IDLE
-        task = self._queue.get(*args, **kwargs)
-        if type(task) is not tuple:  # an order to stop, or to begin a new epoch
-            return task
-        number, indices = task
-        numbers[_COUNT] += 1
-        if not self._has_indices:
-            numbers[_STATE] = _IN_STREAM
-            return task
-        numbers[_SIZE], numbers[_STATE] = 0, _IN_BATCH
-        if not self._is_batched and _note(numbers, _INDEX, indices):
-            numbers[_STATE] = _IN_SAMPLE
-        if type(indices) is not list:
-            return task
-        if all(_note(numbers, _BATCH + at, index) for at, index in enumerate(indices[:_MOST_INDICES])):
-            numbers[_SIZE] = len(indices)
-        if self._is_batched and self._is_one_by_one:
-            return number, _Indices(indices, numbers)
-        return task
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._queue, name)
-
-
-class _Indices(list[Any]):
-    """A batch's indices, which note each one as the fetcher takes it."""
-
-    def __init__(self, indices: list[Any], numbers: Any) -> None:
-        super().__init__(indices)
-        self._numbers = numbers
-
-    def __iter__(self) -> Iterator[Any]:
-        numbers = self._numbers
-        for index in super().__iter__():
-            numbers[_COUNT] += 1
-            numbers[_STATE] = _IN_SAMPLE if _note(numbers, _INDEX, index) else _IN_BATCH
-            yield index
-        numbers[_STATE] = _IN_BATCH  # what follows is `collate_fn`, or a dataset under a Subset that takes them all
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return list, (self[:],)
-
-
-def _note(numbers: Any, position: int, index: Any) -> bool:
-    """Write an index, and say whether it is a whole number. A sampler may give any key."""
-    try:
-        numbers[position] = operator.index(index)
-    except TypeError:
-        return False
-    return True

@@ -3,7 +3,6 @@
 import itertools
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -14,8 +13,8 @@ import torch
 from sapwood._text import printable
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
-_SAPWOOD = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_SAPWOOD = os.path.dirname(__file__) + os.sep
 _C10D = os.path.join(_TORCH, "distributed", "distributed_c10d.py")
 _ENGINE = os.path.join(_TORCH, "autograd", "graph.py")
 
