@@ -52,6 +52,16 @@ _EXPORTS = {
     "watching": ("watch",),
 }
 
+
+def load_ipython_extension(shell: object) -> None:
+    """Watch each later cell of a notebook. IPython calls this for `%load_ext sapwood`."""
+    importlib.import_module("sapwood.watching.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    importlib.import_module("sapwood.watching.notebook").unload(shell)
+
+
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 
     def __getattr__(name: str) -> object:
