@@ -1,32 +1,38 @@
-"""Watches the processes in which a script trains: those of `torch.multiprocessing.spawn`, and its own restarts.
+"""Watches the processes in which a script trains: spawned ones, its own restarts, and a launcher's ranks.
 
 Lightning, for one, makes its other ranks by starting the script again.
 """
 
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import torch.multiprocessing
 
 from sapwood._patches import replaced
 from sapwood.cli import shadows
-from sapwood.cli.summary import sum_up
-from sapwood.watching import watch
+from sapwood.cli.process import WatchedProcess
+
+_LAUNCHERS = ("torch.distributed.elastic.multiprocessing.", "accelerate.commands.launch")
+"""The modules that start a training script. Any other Python that a script starts is left alone."""
+_PYTHONS_FLAGS = ("-u", "-B", "-O", "-OO")
 
 
 @contextlib.contextmanager
-def watched(options: dict[str, Any], flags: list[str], spawned: list[object]) -> Iterator[None]:
-    """`flags` spell out the `options` for `sapwood run`. `spawned` gets each function that is run in new processes."""
+def watched(options: dict[str, Any], flags: list[str], on_start: Callable[[], None]) -> Iterator[None]:
+    """`flags` spell out the `options` for `sapwood run`. `on_start` is called before the script hands its work on."""
 
     def spawning(start_processes: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(start_processes)
         def wrapper(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            spawned.append(fn)
+            on_start()
             return start_processes(shadows.carried(functools.partial(_in_child, options, fn)), *args, **kwargs)
 
         return wrapper
@@ -34,8 +40,12 @@ def watched(options: dict[str, Any], flags: list[str], spawned: list[object]) ->
     def restarting(init: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(init)
         def wrapper(self: object, args: Any, *rest: Any, **kwargs: Any) -> None:
-            command = [args[0], "-m", "sapwood", "run", *flags, *args[1:]] if _is_this_script(args) else args
-            init(self, command, *rest, **kwargs)
+            if _is_this_script(args):
+                args = _under_sapwood(args, flags)
+            elif _is_launching(args, _starter(sys._getframe(1))):
+                on_start()
+                args = _under_sapwood(args, flags)
+            init(self, args, *rest, **kwargs)
 
         return wrapper
 
@@ -48,12 +58,37 @@ def watched(options: dict[str, Any], flags: list[str], spawned: list[object]) ->
 
 
 def _in_child(options: dict[str, Any], fn: Callable[..., Any], index: int, *args: Any) -> Any:
-    block = watch(**options)
+    process = WatchedProcess(options, index)
     try:
-        with block:
+        with process.running():
             return fn(index, *args)
     finally:
-        sum_up(block, index, isinstance(sys.exception(), Exception))
+        process.sum_up()
+
+
+def _starter(innermost: FrameType) -> str:
+    """Name the module that starts a process, past those that only do it for another."""
+    for frame, _ in traceback.walk_stack(innermost):
+        name: str = getattr(frame.f_globals.get("__spec__"), "name", "")  # under `-m`, `__name__` is "__main__"
+        if name not in ("subprocess", "psutil"):
+            return name
+    return ""
+
+
+def _is_launching(command: Any, caller: str) -> bool:
+    """Tell whether a launcher is starting a rank in this Python."""
+    if not caller.startswith(_LAUNCHERS) or not isinstance(command, list | tuple):
+        return False
+    return len(command) > 1 and command[0] == sys.executable
+
+
+def _under_sapwood(command: Sequence[Any], flags: list[str]) -> list[Any]:
+    """Put `sapwood run` between Python and its script, unless it is there."""
+    pythons = [command[0], *itertools.takewhile(_PYTHONS_FLAGS.__contains__, command[1:])]
+    rest = list(command[len(pythons) :])
+    if rest[:2] == ["-m", "sapwood"]:
+        return list(command)
+    return [*pythons, "-m", "sapwood", "run", *flags, *rest]
 
 
 def _is_this_script(command: Any) -> bool:

@@ -52,8 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             message = f"{error.filename}: {error.strerror}"
         print(f"sapwood {args.command}: {_one_line(message)}", file=sys.stderr)
         return 1
-    finally:
-        shadows.restore_path()
+    except script.ForTheDebugger as carrier:
+        uncaught: BaseException = carrier.args[0]
+    raise uncaught
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

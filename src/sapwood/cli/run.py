@@ -6,7 +6,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from sapwood.cli import script
+from sapwood.cli import script, settings
+
+
+def seconds(text: str) -> float | str:
+    """Read the value of `--hang-after`. Argparse puts this function's name in its error."""
+    if text in ("auto", "none"):
+        return text
+    if not 0 < float(text) < float("inf"):
+        raise ValueError(text)
+    return float(text)
+
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "strict": {"action": "store_true", "help": "stop at any NaN or Inf, also at one that the run would survive"},
@@ -23,45 +33,69 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "core_dir": {"metavar": "DIR", "help": "where cores go, or 'none' (default: cores)"},
     "core_weights": {"choices": ["trainable", "all"], "help": "which weights a core holds (default: trainable)"},
     "keep": {"type": int, "metavar": "N", "help": "how many of the newest cores stay (default: 3)"},
+    "hang_after": {
+        "type": seconds,
+        "metavar": "SECONDS",
+        "help": "report where the run waits after this long with no progress, or 'none' (default: by the run's pace)",
+    },
+    "report_to": {"choices": ["tensorboard", "wandb", "none"], "help": "also send findings, spikes and hangs there"},
+    "pdb": {"action": "store_true", "help": "open the debugger at a fault, or at any other uncaught exception"},
 }
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    for name, settings in _FLAGS.items():
-        parser.add_argument(_flag(name), default=None, **settings)
+    for name, keywords in _FLAGS.items():
+        parser.add_argument(_flag(name), default=None, **keywords)
     script.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
+    given = settings.read(_FLAGS) | {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
+    given = {name: value for name, value in given.items() if value is not False}
     flags = [_flag(name) if value is True else f"{_flag(name)}={value}" for name, value in given.items()]
-    options: dict[str, Any] = {"core_weights": "trainable"} | {
-        name: None if v == "none" else v for name, v in given.items()
-    }
-    process, rank = os.getpid(), int(os.environ.get("RANK", "0"))
+    options: dict[str, Any] = {"core_weights": "trainable"}
+    for name, value in given.items():
+        options[name] = None if value == "none" else value
+    debugs = options.pop("pdb", False)
+    rank = int(os.environ.get("RANK", "0"))
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
-        from sapwood.cli import children, summary
-        from sapwood.watching import watch
+        from sapwood.cli import children
+        from sapwood.cli.process import WatchedProcess
 
-        def sum_up() -> None:
-            if os.getpid() == process and (watched.loop.updates or not spawned):  # else its children have spoken
-                summary.sum_up(watched, rank, has_raised)
-
-        watched = watch(**options)
-        spawned: list[object] = []
-        has_raised = False
-        after_the_traceback.callback(sum_up)
+        process = WatchedProcess(options, rank)
+        after_the_traceback.callback(process.sum_up)
         try:
-            with children.watched(options, flags, spawned), watched:
+            with children.watched(options, flags, process.delegate), process.running():
                 yield
-        except Exception:
-            has_raised = True
+        except Exception as error:
+            if debugs and not process.has_delegated:
+                after_the_traceback.callback(_debug, error)
             raise
 
     with contextlib.ExitStack() as after_the_traceback:
         return script.run(args, block())
+
+
+def _debug(error: Exception) -> None:
+    """Open the debugger at the script's innermost line of the traceback."""
+    import pdb
+
+    from sapwood import _messages
+    from sapwood._observe.sites import is_users
+
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        _messages.say("--pdb opens no debugger in a job of several ranks, which share one terminal")
+        return
+    entry, innermost = error.__traceback__, None
+    while entry is not None:
+        if is_users(entry.tb_frame.f_code):
+            innermost = entry
+        entry = entry.tb_next
+    if innermost is not None:
+        innermost.tb_next = None
+        pdb.post_mortem(error.__traceback__)
 
 
 def _flag(name: str) -> str:

@@ -11,7 +11,7 @@ import runpy
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from sapwood.cli import shadows
@@ -43,10 +43,7 @@ def run(args: argparse.Namespace, block: contextlib.AbstractContextManager[Any])
     if not args.module and not os.path.exists(target) and pkgutil.get_importer(target) is None:
         print(f"sapwood: can't open file {target!r}: no such file or folder", file=sys.stderr)
         return 2
-    try:
-        return _status_of(target, arguments, args.module, block)
-    finally:
-        shadows.put_folder_last()
+    return _status_of(target, arguments, args.module, block)
 
 
 def _status_of(
@@ -68,11 +65,25 @@ def _status_of(
     else:
         return 0
     _trim(uncaught, set())
+    if _is_under_a_debugger():
+        raise ForTheDebugger(uncaught)
     sys.excepthook(type(uncaught), uncaught, uncaught.__traceback__)
     if isinstance(uncaught, KeyboardInterrupt):  # a shell ends its loop for that death, and not for a status of 130
         sys.excepthook = lambda *_: None
         raise KeyboardInterrupt
     return 1
+
+
+class ForTheDebugger(BaseException):
+    """Carries the script's exception past the command's own handling of errors, to a debugger's post-mortem."""
+
+
+def _is_under_a_debugger() -> bool:
+    """Tell whether `python -m pdb`, or another debugger made from `bdb`, has started the command."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "bdb":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _script_and_arguments(args: argparse.Namespace) -> list[str]:

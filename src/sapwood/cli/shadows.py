@@ -63,21 +63,20 @@ def keep_apart(folder: str) -> None:
         _separations[0].install()
 
 
-def put_folder_last() -> None:
-    """Move the script's folder to the end of `sys.path` once the script has ended, until `restore_path`.
+@contextlib.contextmanager
+def folder_last() -> Iterator[None]:
+    """Have the script's folder at the end of `sys.path` for a block that draws a page.
 
-    The command then draws its pages, and Graphviz runs in a new interpreter that is given this path.
+    Graphviz runs in a new interpreter that is given this path.
     """
-    for separation in _separations:
-        separation.scripts_path = list(sys.path)
-        sys.path[:] = [*_path_without(separation.folder), separation.folder]
-
-
-def restore_path() -> None:
-    """Undo `put_folder_last`, for the script's threads and exit handlers."""
-    for separation in _separations:
-        if separation.scripts_path is not None:
-            sys.path[:] = separation.scripts_path
+    whole = list(sys.path)
+    try:
+        for separation in _separations:
+            sys.path[:] = [*_path_without(separation.folder), separation.folder]
+        yield
+    finally:
+        if _separations:
+            sys.path[:] = whole
 
 
 def carried(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,7 +95,6 @@ class _Separation:
 
     def __init__(self, folder: str, names: set[str]) -> None:
         self.folder = folder
-        self.scripts_path: list[str] | None = None
         self._names = names
         self._aside: dict[str, ModuleType] = {}
         """The installed modules and their submodules, while the script's are in `sys.modules`."""

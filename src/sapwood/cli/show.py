@@ -1,4 +1,4 @@
-"""Print a core, a checkpoint, a program, a model file or a file of tensors."""
+"""Print a core, a run's record, a checkpoint, a program, a model file or a file of tensors."""
 
 import argparse
 
@@ -13,6 +13,7 @@ def run(args: argparse.Namespace) -> int:
     from sapwood._state.file import kind_of
     from sapwood.run.checkpoints import summary
     from sapwood.tree import files
+    from sapwood.watching import record
 
     fs, name = _files.resolve(args.file)
     kind = "checkpoint" if fs.isdir(name) else kind_of(args.file)
@@ -23,7 +24,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         with _files.open_binary(args.file, block_size=4096) as file:
             head = file.read(4096)
-        if files.holds_tensors(head):
+        if record.is_record(head):
+            print(record.summarise(args.file))
+        elif files.holds_tensors(head):
             _show_tensors(args.file)
         else:
             print(Program.load(args.file).listing(backward=args.backward))
