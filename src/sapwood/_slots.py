@@ -69,12 +69,12 @@ def lines_of(slots: list[Slot]) -> list[str]:
     return [printable(slot.lines.value.decode(errors="replace")) for slot in slots]
 
 
-def work(slot: Slot, arguments: dict[str, Any]) -> None:
+def work(slot: Slot, fetching: _torch.Fetching, arguments: dict[str, Any]) -> None:
     """Run a loader's worker, and keep its slot up to date."""
     is_over = threading.Event()
     ended = _threads.start(functools.partial(_answer, slot, threading.get_ident(), is_over))
     try:
-        _torch.run_worker(arguments | {"index_queue": _Tasks(slot, arguments)})
+        _torch.run_worker(arguments, functools.partial(_Tasks, slot, fetching))
     finally:
         is_over.set()
         ended.wait(_GLANCE)
@@ -92,18 +92,16 @@ def _answer(slot: Slot, thread: int, is_over: threading.Event) -> None:
 class _Tasks:
     """Stands in for a worker's queue of tasks, and notes each one that it hands on."""
 
-    def __init__(self, slot: Slot, arguments: dict[str, Any]) -> None:
+    def __init__(self, slot: Slot, fetching: _torch.Fetching, queue: Any) -> None:
         self._numbers = slot.numbers
-        self._queue = arguments["index_queue"]
-        self._has_indices = _torch.has_indices(arguments)
-        self._is_batched = arguments["auto_collation"]
-        self._is_one_by_one = _torch.fetches_one_by_one(arguments["dataset"])
+        self._queue = queue
+        self._has_indices, self._is_batched, self._is_one_by_one = fetching
 
     def get(self, *args: Any, **kwargs: Any) -> Any:
         numbers = self._numbers
         numbers[_STATE] = _IDLE
         task = self._queue.get(*args, **kwargs)
-        if type(task) is not tuple:  # an order to stop, or to begin a new epoch
+        if type(task) is not tuple or len(task) != 2:  # an order to stop, or to begin a new epoch
             return task
         number, indices = task
         numbers[_COUNT] += 1

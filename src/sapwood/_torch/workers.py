@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import Subset, _DatasetKind
 from torch.utils.data._utils import fetch, worker
@@ -14,24 +14,36 @@ def worker_arguments(process: BaseProcess) -> dict[str, Any] | None:
     """Give the arguments of a loader's worker that has not started, by name. None for any other process."""
     if getattr(process, "_target", None) is not worker._worker_loop:
         return None
-    return dict(inspect.signature(worker._worker_loop).bind(*vars(process)["_args"]).arguments)
+    given = inspect.signature(worker._worker_loop).bind(*vars(process)["_args"], **vars(process)["_kwargs"])
+    return dict(given.arguments) if {"index_queue", "worker_id"} <= given.arguments.keys() else None
 
 
 def redirect_worker(process: BaseProcess, target: Callable[..., None], *args: Any) -> None:
     """Have a process that has not started call `target(*args)` instead."""
-    vars(process).update(_target=target, _args=args)
+    vars(process).update(_target=target, _args=args, _kwargs={})
 
 
-def run_worker(arguments: dict[str, Any]) -> None:
-    worker._worker_loop(**arguments)
+def run_worker(arguments: dict[str, Any], wrap_tasks: Callable[[Any], Any]) -> None:
+    """Run a worker's loop, with `wrap_tasks(queue)` in the place of its queue of tasks."""
+    worker._worker_loop(**arguments | {"index_queue": wrap_tasks(arguments["index_queue"])})
 
 
-def has_indices(arguments: dict[str, Any]) -> bool:
-    """Tell whether a worker's dataset is map-style."""
-    return bool(arguments["dataset_kind"] == _DatasetKind.Map)
+class Fetching(NamedTuple):
+    """How a worker gets its samples."""
+
+    has_indices: bool
+    is_batched: bool
+    is_one_by_one: bool
 
 
-def fetches_one_by_one(dataset: Any) -> bool:
+def fetching_of(arguments: dict[str, Any]) -> Fetching:
+    """Read it from a worker's arguments. Torch 2.14 hands the dataset over in a list."""
+    dataset = arguments["dataset_holder"][0] if "dataset_holder" in arguments else arguments["dataset"]
+    has_indices = arguments["dataset_kind"] == _DatasetKind.Map
+    return Fetching(has_indices, arguments["auto_collation"], _fetches_one_by_one(dataset))
+
+
+def _fetches_one_by_one(dataset: Any) -> bool:
     """Tell whether only torch's own code gets a batch's list of indices, and goes through it once."""
     method = inspect.getattr_static(dataset, "__getitems__", None)
     if method is None:

@@ -31,7 +31,9 @@ class Workers:
             @functools.wraps(start)
             def wrapper(process: BaseProcess) -> None:
                 worker = None
-                with _signals.errors_ignored():  # with no shared memory, the worker runs as it is
+                with (
+                    _signals.errors_ignored()
+                ):  # with no shared memory, or in an unknown torch, the worker runs as it is
                     worker = _prepared(process)
                 start(process)
                 if worker is not None:
@@ -64,5 +66,5 @@ def _prepared(process: BaseProcess) -> Worker | None:
     if arguments is None:
         return None
     slot = Slot()
-    _torch.redirect_worker(process, _slots.work, slot, arguments)
+    _torch.redirect_worker(process, _slots.work, slot, _torch.fetching_of(arguments), arguments)
     return Worker(arguments["worker_id"], None, weakref.ref(process), slot)
