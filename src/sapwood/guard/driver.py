@@ -35,6 +35,7 @@ from sapwood.guard.explain.evidence.witness import Witness
 from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.history.monitor import Monitor
 from sapwood.guard.history.steps import Step as HistoryStep
+from sapwood.guard.news import News
 from sapwood.guard.options import Options
 from sapwood.guard.replay.doubts import is_really_fault
 from sapwood.guard.replay.limits import CheckBeforeLaunch
@@ -83,7 +84,7 @@ class Driver(Listener):
 
     def __init__(self, training: Training, options: Options) -> None:
         self.options = options
-        self.findings: list[Finding] = []
+        self.findings: News[Finding] = News()
         self.results = Results(options.ignore)
         self.survivals = Survivals()
         self.steps = 0

@@ -28,6 +28,7 @@ from sapwood.guard.history.log import LENGTH, Log
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback, SafeRate
 from sapwood.guard.history.spikes import MANY, Detector, Excess, Spike, grown_modules, is_like_many
 from sapwood.guard.history.steps import Outcome, Step
+from sapwood.guard.news import News
 from sapwood.guard.options import Options
 from sapwood.guard.step.record import Measure, StepRecord
 
@@ -41,7 +42,7 @@ class Monitor:
     """With ranks, whatever leads to an action comes from numbers that they have agreed on, so all act alike."""
 
     def __init__(self, options: Options) -> None:
-        self.spikes: list[Spike] = []
+        self.spikes: News[Spike] = News()
         self.early = EarlyWarnings()
         self.rollback = None if options.rollback is None else Rollback(options.rollback)
         self._micro_batches = 1

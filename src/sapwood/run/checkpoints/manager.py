@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import numbers
 import operator
 import threading
@@ -15,6 +14,7 @@ import torch
 
 from sapwood import _random, _ranks
 from sapwood._files import PathLike, pinned
+from sapwood._messages import logger
 from sapwood._state import shards
 from sapwood._state.encoding import decode, encode
 from sapwood._state.file import DamagedError
@@ -26,8 +26,6 @@ from sapwood.run.checkpoints import finite
 from sapwood.run.checkpoints.directory import Directory, Entry, best_of, new_shards_name
 from sapwood.run.checkpoints.replicas import collect, on_first, together
 from sapwood.tree.paths import quoted
-
-logger = logging.getLogger("sapwood")
 
 
 class Checkpoints:
