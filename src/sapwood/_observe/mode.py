@@ -40,7 +40,7 @@ class _Eager:
 _EAGER = _Eager()
 
 
-class Watcher(_torch.DispatchMode):
+class OperatorMode(_torch.DispatchMode):
     """A context in which `observers` see every operator. Compiled code runs eagerly in it, and stays compiled.
 
     What the stack holds from `top` outwards, such as an optimizer whose hook is running, is no part of the run.

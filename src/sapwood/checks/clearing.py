@@ -33,7 +33,7 @@ class _Pass:
         return self.missed or (self.dropped and not self.read)  # test_gradients_that_are_taken_away_and_combined
 
 
-class ZeroGrad(Check):
+class ZeroGradCheck(Check):
     """Marks each gradient with the passes that it is the sum of."""
 
     kind = "zero-grad"

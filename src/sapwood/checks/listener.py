@@ -15,7 +15,7 @@ from sapwood._loop.events import Event, Listener
 from sapwood._loop.listeners import listening
 from sapwood._loop.tracker import Phase, Tracker, current
 from sapwood._observe.calls import Call, Observer
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood._patches import replaced
 from sapwood.checks import stack
 from sapwood.checks.meeting import Meeting
@@ -72,7 +72,7 @@ class CheckListener(Listener):
         with listening(self) as tracker, replaced(nn.Parameter, "__new__", self._reporting_parameters):
             self.tracker = tracker
             try:
-                with Watcher([_Operators(self)]):
+                with OperatorMode([_Operators(self)]):
                     yield
                 tracker.find_update_by_hand()
             finally:

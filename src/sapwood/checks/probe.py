@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sapwood import _random, _torch, tree
 from sapwood._loop.by_hand import graph_of, leaves_of
 from sapwood._observe.calls import Call, Observer
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood._observe.sites import Site
 from sapwood._state.attributes import attributes_kept
 from sapwood.checks.marks import storage, tensors_of
@@ -67,7 +67,7 @@ class Probe:
             contextlib.redirect_stdout(io.StringIO()),
             torch.autocast(self.device, self.autocast, enabled=self.autocast is not None),
             torch.enable_grad(),  # as in training: without it, torch's transformers take a path of their own
-            Watcher([writes, scores := _Scores(), *observers], self.module),
+            OperatorMode([writes, scores := _Scores(), *observers], self.module),
         ):
             self.module.eval()
             outputs = [t for t in tensors_of(self.module(*args, **kwargs)) if t.requires_grad and t.numel() > 1]

@@ -40,7 +40,7 @@ CHECKS = (
     dead.WeightsNotFinite,
     optimizers.OptimizerParams,
     gradients.NoGradient,
-    clearing.ZeroGrad,
+    clearing.ZeroGradCheck,
     dead.AllGradientsZero,
     clipping.BadClipping,
     optimizers.LrZero,

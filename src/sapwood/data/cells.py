@@ -13,12 +13,12 @@ from sapwood.data.hints import native
 from sapwood.data.layout import Layout
 from sapwood.data.notation import COMMA, POINT, Notation, notation_of
 from sapwood.data.scalars import SCALARS
-from sapwood.data.source import Source
+from sapwood.data.source import TextFile
 from sapwood.data.spelling import unescape
-from sapwood.data.table import QUOTED_EMPTY, Table
+from sapwood.data.table import QUOTED_EMPTY, CsvTable
 
 
-def read_columns(source: Source, layout: Layout, table: Table) -> list[Sequence[Any]]:
+def read_columns(source: TextFile, layout: Layout, table: CsvTable) -> list[Sequence[Any]]:
     """The values of each of the layout's columns."""
     notations = _notations(layout, table)
     try:
@@ -43,7 +43,7 @@ def _advice(cell: str, title: str, is_total: bool) -> str:
     return "; this line looks like a header" if cell.strip().casefold() == title.casefold() else ""
 
 
-def _notations(layout: Layout, table: Table) -> list[Notation | None]:
+def _notations(layout: Layout, table: CsvTable) -> list[Notation | None]:
     notations = [None if column.field.parse else notation_of(column.field.hint) for column in layout.columns]
     telling = [
         (native(column.field.kind) is int, notation, cells)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from sapwood._text import printable
 from sapwood.data.errors import quoted
 from sapwood.data.fields import Field
-from sapwood.data.source import LINE_BREAK, TOP_LINES, Source
+from sapwood.data.source import LINE_BREAK, TOP_LINES, TextFile
 from sapwood.data.spelling import unescape
 from sapwood.data.splitting import CELL_LIMIT, Dialect, unreadable
 
@@ -39,7 +39,7 @@ class Header:
         return _count(self.names), self.fits_below, self.close, not self.is_comment, self.dialect.delimiter != " "
 
 
-def find_header(source: Source, fields: Sequence[Field], start: int, dialects: Sequence[Dialect]) -> Header:
+def find_header(source: TextFile, fields: Sequence[Field], start: int, dialects: Sequence[Dialect]) -> Header:
     """The line that names most fields. A title may name some too, so look a little past the first that would do."""
     required = {field.name for field in fields if field.required}
     best = None
@@ -65,7 +65,7 @@ def is_comment(line: str) -> bool:
     return line.lstrip(" ").startswith(("#", "% ", "//"))
 
 
-def uncommented(source: Source, number: int, delimiter: str) -> Iterator[str]:
+def uncommented(source: TextFile, number: int, delimiter: str) -> Iterator[str]:
     """The top lines from `number` on, without the first one's comment sign. A `#` alone in a cell is a title."""
     first = source.top[number]
     if is_comment(first) and (delimiter == " " or not first.startswith("#" + delimiter)):
@@ -73,7 +73,7 @@ def uncommented(source: Source, number: int, delimiter: str) -> Iterator[str]:
     return itertools.chain([first], source.top[number + 1 :])
 
 
-def _candidates(source: Source, fields: Sequence[Field], start: int, dialects: Sequence[Dialect]) -> Iterator[Header]:
+def _candidates(source: TextFile, fields: Sequence[Field], start: int, dialects: Sequence[Dialect]) -> Iterator[Header]:
     """A title names a field exactly; or else whatever its case, spaces, hyphens and underscores; or else whatever its
     punctuation, if no other title names that field more closely.
     """
@@ -93,7 +93,7 @@ def _candidates(source: Source, fields: Sequence[Field], start: int, dialects: S
         yield Header(dialect, number, titles, names, _count(close), is_comment(source.top[number]), fits_below)
 
 
-def _check_titles(source: Source, fields: Sequence[Field], header: Header) -> None:
+def _check_titles(source: TextFile, fields: Sequence[Field], header: Header) -> None:
     titles, names_any = [title.strip() for title in header.titles], any(header.names)
     places: dict[tuple[str | None, str], int] = {}
     for index, (title, name) in enumerate(zip(titles, header.names, strict=True)):

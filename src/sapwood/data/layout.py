@@ -11,7 +11,7 @@ from sapwood.data.fields import Field
 from sapwood.data.header import Header, find_header, is_comment, uncommented
 from sapwood.data.notation import has_notation, notation_of
 from sapwood.data.quoting import OFTEN_UNQUOTED, has_quoting
-from sapwood.data.source import Source
+from sapwood.data.source import TextFile
 from sapwood.data.splitting import Dialect, is_blank, needs_quotes
 
 _DELIMITERS = ",;\t| "
@@ -38,7 +38,7 @@ class Layout:
 
 
 def find_layout(
-    source: Source, fields: Sequence[Field], header: bool, delimiter: str | None, quoting: bool | None
+    source: TextFile, fields: Sequence[Field], header: bool, delimiter: str | None, quoting: bool | None
 ) -> Layout:
     start = 0
     if declared := re.fullmatch(r'(?i)"?sep=([^"\r\n])"?[,;\s]*', "".join(source.top[:1])):
@@ -51,7 +51,7 @@ def find_layout(
     return layout
 
 
-def _by_name(source: Source, fields: Sequence[Field], start: int, given: str | None, quoting: bool | None) -> Layout:
+def _by_name(source: TextFile, fields: Sequence[Field], start: int, given: str | None, quoting: bool | None) -> Layout:
     dialects = [Dialect(delimiter, padded=True, quoting=quoting is not False) for delimiter in given or _DELIMITERS]
     header = find_header(source, fields, start, dialects)
     delimiter, titles = header.dialect.delimiter, header.titles
@@ -84,7 +84,7 @@ def _by_name(source: Source, fields: Sequence[Field], start: int, given: str | N
     )
 
 
-def _refuse_row_above(source: Source, above: list[str], header: Header, columns: list[Column]) -> None:
+def _refuse_row_above(source: TextFile, above: list[str], header: Header, columns: list[Column]) -> None:
     """A sorted file has its header among the rows, and those above it are no title to pass over."""
     if not above or is_comment(above[-1]):
         return
@@ -96,7 +96,7 @@ def _refuse_row_above(source: Source, above: list[str], header: Header, columns:
 
 
 def _by_position(
-    source: Source, fields: Sequence[Field], start: int, given: str | None, quoting: bool | None
+    source: TextFile, fields: Sequence[Field], start: int, given: str | None, quoting: bool | None
 ) -> Layout:
     delimiters = given or (_DELIMITERS if len(fields) > 1 else ",")
     layouts = [_positional(source, fields, start, delimiter, bool(given), quoting) for delimiter in delimiters]
@@ -109,7 +109,7 @@ def _by_position(
 
 
 def _positional(
-    source: Source, fields: Sequence[Field], start: int, delimiter: str, given: bool, quoting: bool | None
+    source: TextFile, fields: Sequence[Field], start: int, delimiter: str, given: bool, quoting: bool | None
 ) -> Layout:
     """The layout if `delimiter` is the right one."""
     columns = [Column(field, index, field.name) for index, field in enumerate(fields)]
@@ -135,7 +135,7 @@ def _positional(
     return Layout(dialect, start, columns[:titled], titled, width, quotes_all=quotes_all, doubt=doubt)
 
 
-def _merit(source: Source, layout: Layout) -> tuple[int, ...]:
+def _merit(source: TextFile, layout: Layout) -> tuple[int, ...]:
     """How well a layout suits a file without a header. The first number says whether it will do at all."""
     rows = _sample(source, layout.start, layout.dialect)
     whole = [row for row in rows if len(row) == layout.width and is_blank(row[layout.titled :])]
@@ -167,7 +167,7 @@ def _has_extra_columns(rows: list[list[str]], fields: Sequence[Field], delimiter
 
 
 def _quoting(
-    source: Source, start: int, delimiter: str, width: int, given: bool | None
+    source: TextFile, start: int, delimiter: str, width: int, given: bool | None
 ) -> tuple[bool, Exception | None]:
     """Whether quotes enclose the cells below line `start`, and the error to raise if that cannot be told."""
     if given is not None:
@@ -181,7 +181,7 @@ def _quoting(
     return False, source.error(cause, start + found.line + 1)
 
 
-def _sample(source: Source, start: int, dialect: Dialect) -> list[list[str]]:
+def _sample(source: TextFile, start: int, dialect: Dialect) -> list[list[str]]:
     return list(itertools.islice(dialect.guess(source.lines(start)), _SAMPLE_ROWS))
 
 

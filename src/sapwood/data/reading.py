@@ -14,7 +14,7 @@ from sapwood.data.cells import read_columns
 from sapwood.data.errors import described, quoted
 from sapwood.data.fields import Field, fields_of, row_builder
 from sapwood.data.layout import find_layout
-from sapwood.data.source import Source, load
+from sapwood.data.source import TextFile, load
 from sapwood.data.splitting import long_cells
 from sapwood.data.table import read_table
 
@@ -111,7 +111,7 @@ def _ends_with_sum(column: Sequence[Any]) -> bool:
     return False
 
 
-def _keyed(source: Source, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
+def _keyed(source: TextFile, lines: list[int], rows: list[Row], key: Key, many: bool) -> dict[Any, Any]:
     result: dict[Any, Any] = {}
     column = key if isinstance(key, str) else ", ".join(key)
     for index, row in enumerate(rows):

@@ -64,7 +64,7 @@ class _Guess(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class TextFile:
     """A file's text as UTF-8, which can be gone through any number of times."""
 
     path: PathLike
@@ -81,7 +81,7 @@ class Source:
         return manifest_error(self.path, cause, line, column)
 
 
-def load(path: PathLike, encoding: str | None) -> Source:
+def load(path: PathLike, encoding: str | None) -> TextFile:
     """Read the file, unpack it and decode it. With no `encoding`, it is detected."""
     with open_binary(path) as file:
         start = file.read(_START)
@@ -92,7 +92,7 @@ def load(path: PathLike, encoding: str | None) -> Source:
         data = _gunzip(path, data)
     encoding = encoding or _encoding_of(path, data)
     try:
-        return Source(path, data.decode(encoding).lstrip("\ufeff").encode())
+        return TextFile(path, data.decode(encoding).lstrip("\ufeff").encode())
     except UnicodeDecodeError as error:
         raise manifest_error(
             path,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sapwood.data.errors import ManifestError, quoted
-from sapwood.data.source import Source
+from sapwood.data.source import TextFile
 
 CELL_LIMIT = 2**24
 """The most characters in one cell."""
@@ -48,7 +48,7 @@ def is_blank(cells: Iterable[str]) -> bool:
     return not "".join(cells).strip()
 
 
-def unreadable(source: Source, line: int, complaint: Exception) -> ManifestError:
+def unreadable(source: TextFile, line: int, complaint: Exception) -> ManifestError:
     """The error for the row that begins on `line`, which the parser refused."""
     row = quoted(next(source.lines(line - 1)).rstrip("\r\n"))
     if "limit" in str(complaint):

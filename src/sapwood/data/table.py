@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sapwood.data.errors import ManifestError, quoted
 from sapwood.data.layout import Layout
-from sapwood.data.source import Source
+from sapwood.data.source import TextFile
 from sapwood.data.splitting import is_blank, unreadable
 
 _TOTAL = re.compile(r"(?i)\s*(?:grand |sub)?(?:total[se]?|sum(?:me|a)?|gesamt\w*|totaal|итого|合计|合計)\b")
@@ -24,7 +24,7 @@ QUOTED_EMPTY = _QuotedEmpty()
 
 
 @dataclass(frozen=True)
-class Table:
+class CsvTable:
     """The rows that are not blank, as far as the first broken one. A bad cell above it is reported before `fault`."""
 
     lines: list[int]  # on which each row begins
@@ -38,7 +38,7 @@ class Table:
         return any(map(_TOTAL.match, self.last))
 
 
-def read_table(source: Source, layout: Layout) -> Table:
+def read_table(source: TextFile, layout: Layout) -> CsvTable:
     # Quotes tell empty text from None, and a row of empty texts from a blank line.
     may_be_blank = all(column.field.accepts("") for column in layout.columns)
     has_two_empties = any(c.field.optional and c.field.cast("") is not None for c in layout.columns)
@@ -69,10 +69,10 @@ def read_table(source: Source, layout: Layout) -> Table:
         fault = unreadable(source, line, error)
     if layout.aligned:
         cells = [cell.rstrip(" ") for cell in cells]
-    return Table(lines, [tuple(cells[start :: len(indices)]) for start in range(len(indices))], last, fault)
+    return CsvTable(lines, [tuple(cells[start :: len(indices)]) for start in range(len(indices))], last, fault)
 
 
-def _wrong_length(source: Source, layout: Layout, line: int, row: list[str]) -> ManifestError | None:
+def _wrong_length(source: TextFile, layout: Layout, line: int, row: list[str]) -> ManifestError | None:
     delimiter = layout.dialect.delimiter
     may_trail = is_blank(row) or delimiter == " " or len(row) in (layout.width, layout.titled)
     if len(row) >= min(layout.width, layout.titled) and may_trail and is_blank(row[layout.titled :]):

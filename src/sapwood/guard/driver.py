@@ -21,7 +21,7 @@ from sapwood._loop.index import ModelIndex
 from sapwood._loop.listeners import Subscription, paused
 from sapwood._loop.tracker import Tracker, current
 from sapwood._loop.training import Training
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood._ranks import on_any
 from sapwood._text import listed
 from sapwood.guard.blame import raised
@@ -244,7 +244,7 @@ class Driver(Listener):
         if self.options.every_op and live is not None:
             opened.tracing = Tracing(self._training, *live, Blame(keeps_all=True), record=True)
             opened.enter(contextlib.closing(opened.tracing))
-            opened.enter(Watcher([CheckBeforeLaunch(), *opened.tracing.observers], self._training.roots))
+            opened.enter(OperatorMode([CheckBeforeLaunch(), *opened.tracing.observers], self._training.roots))
 
     def _new_step(self, source: Source, number: int, client: Client) -> _Open:
         training, options = self._training, self.options

@@ -22,7 +22,7 @@ from sapwood.program.render.listing import file_and_line
 from sapwood.program.render.page import page
 from sapwood.program.render.picture import BUDGET, Picture
 from sapwood.program.render.routes import route_through
-from sapwood.program.render.view import Patterns, Route, View, compiled
+from sapwood.program.render.view import MarkedWay, Patterns, View, compiled
 from sapwood.tree.rows import Row, row_of
 
 _MAX_ROWS = 40
@@ -66,7 +66,7 @@ def _without_credentials(core: Core) -> Core:
     return replace(core, finding=contents.masked_finding(core.finding), sources=sources)
 
 
-def _route(core: Core) -> Route:
+def _route(core: Core) -> MarkedWay:
     """Find the way from origin to damage in the core's program, with the captions of its two ends."""
     operators = core.program.blocks[0].operators
     if not all(isinstance(position, int) and 0 <= position < len(operators) for position in core.way):
@@ -101,7 +101,7 @@ def _stops_at_the_loss(core: Core) -> bool:
     return bool(core.way) and not losses.isdisjoint(operators[core.way[-1]].writes)
 
 
-def _ending_at_the_loss(route: Route, core: Core) -> Route:
+def _ending_at_the_loss(route: MarkedWay, core: Core) -> MarkedWay:
     """End a route at the loss. The gradients may be bad too, but the backward pass does not read the loss's value."""
     last = core.way[-1]
     return replace(

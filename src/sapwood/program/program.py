@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sapwood._files import PathLike, write_bytes
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood._observe.sites import Models
 from sapwood._text import counted
 from sapwood.program.formats import export, saved
@@ -111,7 +111,7 @@ def trace(
         raise TypeError(f"model must be a torch.nn.Module, a list of them or None, found a {type(model).__name__}")
     kwargs = kwargs or {}
     recorder = Recorder(model, args, kwargs, fn)
-    watcher = Watcher([recorder], model)
+    watcher = OperatorMode([recorder], model)
     recorder.roots = watcher.locator.roots
     try:
         with watcher:

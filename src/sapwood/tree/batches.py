@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sapwood.tree.containers import Node
+from sapwood.tree.containers import OpenContainer
 from sapwood.tree.maps import call_each
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path, kind, quoted, where
@@ -90,7 +90,7 @@ def unstack(tree: Any, dim: int = 0) -> list[Any]:
     return [spec.unflatten(row) for row in zip(*filled, strict=True)]
 
 
-def _open_outer(trees: Any) -> Node:
+def _open_outer(trees: Any) -> OpenContainer:
     outer = open_node(trees)
     if outer is None or trees is None:
         raise TypeError(f"expected a list, tuple or dict of trees, found {kind(type(trees))}")
@@ -99,7 +99,7 @@ def _open_outer(trees: Any) -> Node:
     return outer
 
 
-def _columns(outer: Node, is_leaf: IsLeaf) -> tuple[Spec, list[tuple[Any, ...]]]:
+def _columns(outer: OpenContainer, is_leaf: IsLeaf) -> tuple[Spec, list[tuple[Any, ...]]]:
     """The structure that the trees in `outer` share, and what they hold at each of its leaves."""
     first, spec = flatten(outer.children[0], is_leaf=is_leaf)
     rows, first_name = [first], _name(outer.keys[0])

@@ -17,7 +17,7 @@ Build = Callable[[Sequence[Any], Sequence[Any]], Any]
 State = dict[str, Any]
 
 
-class Node(NamedTuple):
+class OpenContainer(NamedTuple):
     """An open container. `build(keys, children)` makes another like it, and pickles if its class does."""
 
     keys: Sequence[Any]
@@ -25,7 +25,7 @@ class Node(NamedTuple):
     build: Build
 
 
-Opener = Callable[[Any], Node]
+Opener = Callable[[Any], OpenContainer]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,12 +93,12 @@ def _dict_base(cls: type) -> Any:
     return OrderedDict if issubclass(cls, OrderedDict) else dict
 
 
-def open_tuple(tree: Any) -> Node:
+def open_tuple(tree: Any) -> OpenContainer:
     """Namedtuples, struct sequences (what `torch.max` returns) and other subclasses of tuple."""
     cls, children = type(tree), tuple.__getitem__(tree, slice(None))
     fields = getattr(cls, "__match_args__" if hasattr(cls, "n_sequence_fields") else "_fields", None)
     keys = fields if fields and len(fields) == len(children) else range(len(children))
-    return Node(keys, children, partial(build_instance, cls, state_of(tree) if cls.__dictoffset__ else {}))
+    return OpenContainer(keys, children, partial(build_instance, cls, state_of(tree) if cls.__dictoffset__ else {}))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,7 +108,7 @@ def is_plain_namedtuple(cls: Any) -> bool:
     return is_bare and hasattr(cls, "_fields") and cls.__iter__ is tuple.__iter__
 
 
-def open_list(tree: Any) -> Node:
+def open_list(tree: Any) -> OpenContainer:
     """Subclasses of list, deque and UserList."""
     cls, state = type(tree), state_of(tree)
     if isinstance(tree, UserList):
@@ -117,20 +117,20 @@ def open_list(tree: Any) -> Node:
         children, build = tuple(deque.__iter__(tree)), partial(build_instance, cls, state, maxlen=tree.maxlen)
     else:
         children, build = tuple(list.__iter__(tree)), partial(build_instance, cls, state)
-    return Node(range(len(children)), children, build)
+    return OpenContainer(range(len(children)), children, build)
 
 
-def open_dict(tree: Any) -> Node:
+def open_dict(tree: Any) -> OpenContainer:
     """Subclasses of dict, and those among them whose items are attributes too (EasyDict, ModelOutput)."""
     cls = type(tree)
     keys, children = tuple(_dict_base(cls).keys(tree)), tuple(_dict_base(cls).values(tree))
     attributes = vars(tree) if cls.__dictoffset__ else {}
     factory = tree.default_factory if isinstance(tree, defaultdict) else None
     if attributes is tree:
-        return Node(keys, children, partial(build_instance, cls, None, factory=factory))
+        return OpenContainer(keys, children, partial(build_instance, cls, None, factory=factory))
     mirrored = {name for name, value in attributes.items() if dict.get(tree, name, tree) is value}
     build = _build_mirrored if mirrored else build_instance
-    return Node(keys, children, partial(build, cls, state_of(tree, mirrored), factory=factory))
+    return OpenContainer(keys, children, partial(build, cls, state_of(tree, mirrored), factory=factory))
 
 
 def _build_mirrored(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any], factory: Any) -> Any:
@@ -139,7 +139,7 @@ def _build_mirrored(cls: type, state: State, keys: Sequence[Any], children: Sequ
     return build_instance(cls, state, keys, children, factory=factory)
 
 
-def open_mapping(tree: Any) -> Node:
+def open_mapping(tree: Any) -> OpenContainer:
     """Any other Mapping. Most keep their items in one dict, as UserDict and BatchEncoding do: that is swapped."""
     cls, keys, state = type(tree), tuple(tree), state_of(tree)
     children = tuple(tree[key] for key in keys)
@@ -147,12 +147,12 @@ def open_mapping(tree: Any) -> Node:
     if stores and (keys or len(stores) == 1):
         store = state.pop(stores[0])
         build_store = (open_dict if isinstance(store, dict) else open_mapping)(store).build
-        return Node(keys, children, partial(_build_wrapper, cls, state, stores[0], build_store))
+        return OpenContainer(keys, children, partial(_build_wrapper, cls, state, stores[0], build_store))
     if dataclasses.is_dataclass(cls):
         return open_record(tree)
     if keys and all(key in state and state[key] is child for key, child in zip(keys, children, strict=True)):
-        return Node(keys, children, partial(_build_record, cls, state_of(tree, keys)))
-    return Node(keys, children, partial(_construct_mapping, cls))
+        return OpenContainer(keys, children, partial(_build_record, cls, state_of(tree, keys)))
+    return OpenContainer(keys, children, partial(_construct_mapping, cls))
 
 
 def _holds(store: Any, keys: Sequence[Any], children: Sequence[Any]) -> bool:
@@ -182,11 +182,11 @@ def _construct_mapping(cls: type, keys: Sequence[Any], children: Sequence[Any]) 
     )
 
 
-def open_record(tree: Any) -> Node:
+def open_record(tree: Any) -> OpenContainer:
     """Dataclasses and SimpleNamespace. A field that was never set stays unset."""
     names = [field.name for field in dataclasses.fields(tree)] if dataclasses.is_dataclass(tree) else vars(tree)
     items = {name: getattr(tree, name) for name in names if hasattr(tree, name)}
-    return Node(tuple(items), tuple(items.values()), partial(_build_record, type(tree), state_of(tree, items)))
+    return OpenContainer(tuple(items), tuple(items.values()), partial(_build_record, type(tree), state_of(tree, items)))
 
 
 def _build_record(cls: type, state: State, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -213,10 +213,10 @@ def _build_none(keys: Sequence[Any], children: Sequence[Any]) -> None:
 
 
 BUILT_IN: dict[type, Opener] = {
-    dict: lambda tree: Node(tuple(tree), tuple(tree.values()), build_dict),
-    list: lambda tree: Node(range(len(tree)), tuple(tree), build_list),
-    tuple: lambda tree: Node(range(len(tree)), tree, build_tuple),
-    NoneType: lambda tree: Node((), (), _build_none),
+    dict: lambda tree: OpenContainer(tuple(tree), tuple(tree.values()), build_dict),
+    list: lambda tree: OpenContainer(range(len(tree)), tuple(tree), build_list),
+    tuple: lambda tree: OpenContainer(range(len(tree)), tree, build_tuple),
+    NoneType: lambda tree: OpenContainer((), (), _build_none),
     OrderedDict: open_dict,
     defaultdict: open_dict,
     deque: open_list,

@@ -14,7 +14,7 @@ import torch
 
 from sapwood import _torch
 from sapwood.tree import containers, tensordicts
-from sapwood.tree.containers import Node, Opener
+from sapwood.tree.containers import OpenContainer, Opener
 
 ATOMS = frozenset(
     {torch.Tensor, torch.nn.Parameter, torch.Size, np.ndarray, bool, int, float, complex, str, bytes, object}
@@ -25,7 +25,7 @@ ATOMS = frozenset(
 _ALWAYS_LEAVES = (torch.Tensor, torch.nn.Module, np.ndarray, str, bytes, enum.Enum)
 
 
-def open_node(tree: Any, namespace: str = "") -> Node | None:
+def open_node(tree: Any, namespace: str = "") -> OpenContainer | None:
     """The keys and children of `tree` in its own order, or None if it is a leaf. `None` is a node with no children.
 
     >>> node = open_node({"b": 1, "a": 2})
@@ -66,11 +66,11 @@ def _from_optree(cls: type, namespace: str) -> Opener | None:
     if not entry or entry.type is not cls:  # optree answers for every namedtuple with one entry
         return None
 
-    def opener(tree: Any) -> Node:
+    def opener(tree: Any) -> OpenContainer:
         found, context, *keys = entry.flatten_func(tree)
         children = tuple(found)
         build = functools.partial(_build_with_optree, cls, namespace, context)
-        return Node(tuple(keys[0]) if keys and keys[0] is not None else range(len(children)), children, build)
+        return OpenContainer(tuple(keys[0]) if keys and keys[0] is not None else range(len(children)), children, build)
 
     return opener
 
@@ -86,11 +86,11 @@ def _from_torch(cls: type) -> Opener | None:
         return None
     flatten, _, keys_of = functions
 
-    def opener(tree: Any) -> Node:
+    def opener(tree: Any) -> OpenContainer:
         children, context = flatten(tree)
         keys = keys_of(tree)
         build = functools.partial(_build_with_torch, cls, context)
-        return Node(range(len(children)) if keys is None else tuple(keys), tuple(children), build)
+        return OpenContainer(range(len(children)) if keys is None else tuple(keys), tuple(children), build)
 
     return opener
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sapwood._text import listed, printable
-from sapwood.tree.containers import Node, allocator, build_instance, state_of
+from sapwood.tree.containers import OpenContainer, allocator, build_instance, state_of
 from sapwood.tree.nodes import open_node
 
 Path = tuple[Any, ...]
@@ -77,7 +77,7 @@ def rebuild(cls: type, path: Path, build: Any, keys: Sequence[Any], children: Se
         raise TypeError(f"cannot rebuild the {cls.__name__} at {where(path)}: {error}") from error
 
 
-def _position(tree: Any, node: Node, key: Any) -> int | None:
+def _position(tree: Any, node: OpenContainer, key: Any) -> int | None:
     if key in node.keys:
         return node.keys.index(key)
     indexed = isinstance(tree, _SEQUENCES) or isinstance(node.keys, range) or _is_model_output(tree)
@@ -142,7 +142,7 @@ def _stores_attribute(tree: Any, name: str, may_add: bool) -> bool:
     )
 
 
-def _missing(tree: Any, node: Node | None, key: Any, path: Path) -> Exception:
+def _missing(tree: Any, node: OpenContainer | None, key: Any, path: Path) -> Exception:
     start = f"nothing at {where((*path, key))}: "
     place = f"the {type(tree).__name__} at {where(path)}"
     if tree is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from sapwood.tree.containers import Node
+from sapwood.tree.containers import OpenContainer
 
 
 def is_tensordict(cls: type) -> bool:
@@ -34,13 +34,13 @@ class _Frame:
     stacked: frozenset[str]
 
 
-def open_tensordict(tree: Any) -> Node:
+def open_tensordict(tree: Any) -> OpenContainer:
     from tensordict import NonTensorStack
 
     keys = tuple(tree.keys())
     stacked = frozenset(key for key in keys if isinstance(tree.get(key), NonTensorStack))
     frame = _Frame(type(tree), tuple(tree.batch_size), list(tree.names), tree.device, tree.is_locked, stacked)
-    return Node(keys, tuple(tree[key] for key in keys), functools.partial(_build, frame))
+    return OpenContainer(keys, tuple(tree[key] for key in keys), functools.partial(_build, frame))
 
 
 def _build(frame: _Frame, keys: Sequence[Any], children: Sequence[Any]) -> Any:

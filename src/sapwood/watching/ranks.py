@@ -29,7 +29,7 @@ _MOST_MISSED = 3
 """After this many meetings in a row that not all came to, a rank goes to no more."""
 
 
-class Peers(Listener):
+class WatchedRanks(Listener):
     """A listener of its own, so that it goes on with its collective whatever becomes of the rest of the watch."""
 
     wants = (Backward,)

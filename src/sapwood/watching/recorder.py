@@ -39,7 +39,7 @@ class Owner(Protocol):
     def tape_is_full(self) -> None: ...
 
 
-class Recorder(TorchFunctionMode):
+class TapeRecorder(TorchFunctionMode):
     """While it is paused, it is not on torch's stack of modes at all, so that code runs just as it does without it."""
 
     def __init__(self, tape: Tape, owner: Owner) -> None:

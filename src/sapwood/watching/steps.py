@@ -23,8 +23,8 @@ from sapwood.guard.driver import Driver
 from sapwood.guard.explain import is_everyday
 from sapwood.guard.finding import NonFiniteError
 from sapwood.guard.step.client import Client
-from sapwood.watching.ranks import Peers
-from sapwood.watching.recorder import Recorder
+from sapwood.watching.ranks import WatchedRanks
+from sapwood.watching.recorder import TapeRecorder
 from sapwood.watching.tape.entries import Entry, Kind
 from sapwood.watching.tape.playback import TapeSource
 from sapwood.watching.tape.tape import Tape
@@ -64,9 +64,9 @@ class Steps(Listener):
         self.driver = driver
         self.tape = Tape()
         driver.witness = TapeWitness(self.tape, driver)
-        self.recorder = Recorder(self.tape, self)
+        self.recorder = TapeRecorder(self.tape, self)
         self.members = Members(self.release_if_idle)
-        self.peers = Peers(driver, needs_agreement=driver.options.needs_agreement(is_strict=is_strict))
+        self.peers = WatchedRanks(driver, needs_agreement=driver.options.needs_agreement(is_strict=is_strict))
         self.updates = self.backward_passes = 0
         self.steps_of_others = 0
         """How many steps the script's own guards have watched, which this one has then left alone."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from sapwood._observe.sites import Site
 from sapwood.guard.driver import Driver
 from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in_models, users_frames
-from sapwood.guard.explain.evidence.witness import Field, Retake, Start, Witness
+from sapwood.guard.explain.evidence.witness import BatchTensor, Retake, Start, Witness
 from sapwood.guard.step.inputs import Inputs, Rerun
 from sapwood.tree.paths import Path, dotted
 from sapwood.watching.tape.entries import Entry
@@ -32,13 +32,13 @@ class TapeWitness(Witness):
         self._steps: weakref.WeakKeyDictionary[Optimizer, dict[Site, None]] = weakref.WeakKeyDictionary()
         self._backward_passes: dict[Site, None] = {}
 
-    def batches(self) -> list[list[Field]]:
+    def batches(self) -> list[list[BatchTensor]]:
         """Give what the latest call of a model from each line was given, unless that came from another model.
 
         The first also has the loader's latest batch, which the loop may have reshaped before a model saw it.
         """
         failed = [self._tape.failed[0]] if self._tape.failed else []
-        latest: dict[Site, list[Field]] = {}
+        latest: dict[Site, list[BatchTensor]] = {}
         for entry in reversed([*self._tape.entries, *failed]):
             if entry.is_old or entry.called is None or next(entry.called.parameters(), None) is None:
                 continue
@@ -136,19 +136,19 @@ def _site_of(entry: Entry) -> Site:
     return Site("forward", name, entry.place.code.co_filename, entry.place.line)
 
 
-def _batch_of(entry: Entry, site: Site) -> list[Field]:
+def _batch_of(entry: Entry, site: Site) -> list[BatchTensor]:
     batch = []
     for position, slot in enumerate(entry.inputs):
         tensor = _present_value(slot)
         if isinstance(tensor, Tensor) and not slot.has_graph:
             keys = (site, position), (id(entry.called), position)  # validation calls the model from a new line
-            batch.append(Field(keys, tensor, slot.rows.batch.indices() if slot.rows else ()))
+            batch.append(BatchTensor(keys, tensor, slot.rows.batch.indices() if slot.rows else ()))
     return batch
 
 
-def _loaded_in(entries: list[Entry]) -> list[Field]:
+def _loaded_in(entries: list[Entry]) -> list[BatchTensor]:
     """Give the tensors of the latest batch of a loader's that this step has used."""
-    fields: dict[int, Field] = {}
+    fields: dict[int, BatchTensor] = {}
     latest = None
     for entry in entries:
         for slot in entry.inputs:
@@ -159,7 +159,7 @@ def _loaded_in(entries: list[Entry]) -> list[Field]:
                 fields, latest = {}, slot.rows.batch
             if slot.rows.position not in fields:
                 keys = ((_site_of(entry), "loaded", slot.rows.position),)
-                fields[slot.rows.position] = Field(keys, tensor, slot.rows.batch.indices())
+                fields[slot.rows.position] = BatchTensor(keys, tensor, slot.rows.batch.indices())
     return list(fields.values())
 
 

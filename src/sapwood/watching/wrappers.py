@@ -16,7 +16,7 @@ from sapwood._loop import hooks
 from sapwood._loop.events import Forward, Invocation, Opaque
 from sapwood._loop.tracker import Tracker, current
 from sapwood._patches import Patch, replaced
-from sapwood.watching.recorder import Recorder
+from sapwood.watching.recorder import TapeRecorder
 from sapwood.watching.steps import Steps
 
 _TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian")
@@ -76,7 +76,7 @@ def _is_loops_own_call() -> bool:
     return current.tracker is not None and current.tracker.forward is None and not _torch.is_tracing()
 
 
-def _off_the_tape(recorder: Recorder) -> Callable[..., Any]:
+def _off_the_tape(recorder: TapeRecorder) -> Callable[..., Any]:
     """Wrap a distribution's check of its arguments, which is half the calls of a rollout.
 
     One that fails is made again on the tape, so that its exception can be explained.

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from sapwood._observe.calls import Observer, tensors_in
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from tests.guard.explain.mistakes import plain, rows, train
 
 each_front = pytest.mark.parametrize("front", ["watch", "decorator"])
@@ -87,6 +87,6 @@ def test_explaining_makes_no_large_tensor(front):
 
     model, sizes = nn.Sequential(nn.Linear(4, 2), Full(1)), Sizes()
     arguments = plain(model, lambda x: model(x).sum(), rows(2**20 + 1))
-    with Watcher([sizes]):
+    with OperatorMode([sizes]):
         _, (finding,) = train(front, *arguments)
     assert sizes.largest < 2**16 and finding.core_path is None

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import TorchDispatchMode
 
 import sapwood as sw
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood.program.tracing.recorder import Recorder
 from tests.program.helpers import layers, training_step, variables
 
@@ -285,7 +285,7 @@ def test_mistaken_arguments():
 def test_a_call_that_raised_is_the_last_operator_and_has_no_outputs():
     model, x = layers(1), torch.ones(2, 4)
     recorder = Recorder(model, (x,), {}, model)
-    with pytest.raises(RuntimeError, match="shapes"), Watcher([recorder], model):
+    with pytest.raises(RuntimeError, match="shapes"), OperatorMode([recorder], model):
         model(x) @ x
     record = recorder.program()
     last = record.blocks[0].operators[-1]

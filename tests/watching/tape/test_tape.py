@@ -214,7 +214,7 @@ def test_an_exception_at_any_line_arrives_and_leaves_the_tape_usable():
 def test_a_batch_that_cannot_be_taken_apart_is_passed_over():
     batch = [torch.ones(2)]
     batch.append(batch)
-    fields = rows.Fields()
+    fields = rows.BatchFields()
     fields.add_batch(iter(DataLoader([0])), batch)
     assert fields.get(batch[0]) is None
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from sapwood._observe.calls import Call, tensors_in
 from sapwood._observe.sites import Site
 from sapwood._tensors import floating_values
-from sapwood.guard.blame.taint import Link, Marks, Origin, Taint, precedence
+from sapwood.guard.blame.taint import Link, Origin, Taint, Taints, precedence
 
 
 class Collectives:
     """Marks what each collective of a run receives."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: Taints) -> None:
         self._marks = marks
         self._sent: Link | None = None
         self._awaited: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages into which collectives receive

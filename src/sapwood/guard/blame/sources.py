@@ -18,7 +18,7 @@ from sapwood._observe.calls import Call, FunctionCall
 from sapwood._observe.sites import Site
 from sapwood._tensors import computable, floating_values
 from sapwood.guard.blame.clues import Past
-from sapwood.guard.blame.taint import Link, Marks, Origin, Taint, covers
+from sapwood.guard.blame.taint import Link, Origin, Taint, Taints, covers
 from sapwood.guard.blame.unseen import OpenFunction, UnseenCode
 from sapwood.guard.blame.unwritten import Stamp
 
@@ -26,7 +26,7 @@ from sapwood.guard.blame.unwritten import Stamp
 class Sources:
     """Gives the taint of any non-finite tensor of one run."""
 
-    def __init__(self, marks: Marks, past: Past) -> None:
+    def __init__(self, marks: Taints, past: Past) -> None:
         self.named: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
         """By storage: the tensors from before the step that have a name."""
         self.unseen = UnseenCode()

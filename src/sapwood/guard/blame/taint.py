@@ -149,7 +149,7 @@ class Taint(NamedTuple):
         return cls.of(min((present or links).values(), key=precedence))
 
 
-class Marks:
+class Taints:
     """The taint of each storage, for as long as the storage lives. Its labels span the whole storage."""
 
     def __init__(self) -> None:

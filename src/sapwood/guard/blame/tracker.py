@@ -18,7 +18,7 @@ from sapwood.guard.blame.attribution import BORN, Attribution, outputs_of
 from sapwood.guard.blame.clues import Past
 from sapwood.guard.blame.collectives import Collectives
 from sapwood.guard.blame.sources import Sources
-from sapwood.guard.blame.taint import Link, Marks, Origin, OriginCall, Rows, Taint, precedence
+from sapwood.guard.blame.taint import Link, Origin, OriginCall, Rows, Taint, Taints, precedence
 from sapwood.guard.blame.unwritten import UNINITIALISED
 from sapwood.guard.replay.lockstep import COLLECTIVES
 from sapwood.guard.replay.updates import Stop
@@ -54,7 +54,7 @@ class Blame(FunctionObserver):
         self.follows = follows
         self._until = until
         self._keeps_all = keeps_all
-        self._marks = Marks()
+        self._marks = Taints()
         self._past = Past()
         self._sources = Sources(self._marks, self._past)
         self._collectives = Collectives(self._marks)

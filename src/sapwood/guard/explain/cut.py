@@ -6,7 +6,7 @@ from sapwood._observe.sites import Site
 from sapwood._text import listed
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
 from sapwood.guard.explain.evidence import operands, source
-from sapwood.guard.explain.evidence.lineage import Operation, Value, values_behind
+from sapwood.guard.explain.evidence.lineage import Operation, TensorVersion, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at, dtype_name
 
@@ -47,13 +47,13 @@ def _not_tracked(backward: Operation) -> Diagnosis | None:
     return None
 
 
-def _is_cut(value: Value) -> bool:
+def _is_cut(value: TensorVersion) -> bool:
     if value.requires_grad or value.maker is None or value.maker.name.endswith("_like"):
         return False
     return any(each.requires_grad for each in value.maker.inputs)
 
 
-def _cut(cuts: list[Value]) -> Diagnosis:
+def _cut(cuts: list[TensorVersion]) -> Diagnosis:
     """Lead with a cut that nobody would make on purpose, as they do for a target, and then with the nearest."""
     found: dict[object, tuple[str, Site, str, str | None]] = {}
     for value in sorted(cuts, key=_is_deliberate):
@@ -65,11 +65,11 @@ def _cut(cuts: list[Value]) -> Diagnosis:
     return Diagnosis(origin, site, because, seen, fix)
 
 
-def _is_deliberate(value: Value) -> bool:
+def _is_deliberate(value: TensorVersion) -> bool:
     return value.maker is not None and (not value.maker.grad_enabled or value.maker.name in ("detach", "data"))
 
 
-def _reading(value: Value, call: Operation) -> tuple[str, Site, str, str | None]:
+def _reading(value: TensorVersion, call: Operation) -> tuple[str, Site, str, str | None]:
     """Give a cut's name, line, reason and advice."""
     origin = call_at(call.site)
     if not call.grad_enabled:
@@ -95,7 +95,7 @@ def _reading(value: Value, call: Operation) -> tuple[str, Site, str, str | None]
     return origin, call.site, because, f"leave out .{call.name} here" if _is_deliberate(value) else None
 
 
-def _frozen(behind: list[Value], backward: Operation) -> Diagnosis | None:
+def _frozen(behind: list[TensorVersion], backward: Operation) -> Diagnosis | None:
     weights = [value for value in behind if value.is_weight]
     if not weights:
         return None
@@ -106,7 +106,7 @@ def _frozen(behind: list[Value], backward: Operation) -> Diagnosis | None:
     return Diagnosis("weights that are frozen", weights[0].first_use or backward.site, because, seen, fix)
 
 
-def _made_anew(behind: list[Value], inquiry: Inquiry) -> Diagnosis | None:
+def _made_anew(behind: list[TensorVersion], inquiry: Inquiry) -> Diagnosis | None:
     """Explain a loss that no weight leads to: it has gone through Python or NumPy, or was never computed from one."""
     starts = [value for value in behind if value.maker is None or not value.maker.inputs]
     starts = [value for value in starts if not value.start.is_loaded]

@@ -9,7 +9,7 @@ from sapwood._observe.sites import Site
 from sapwood.guard.blame import raised
 from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import operands
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, first_with, values_behind
+from sapwood.guard.explain.evidence.lineage import Dataflow, Operation, TensorVersion, first_with, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, as_subject, dtype_name
 
@@ -22,7 +22,7 @@ class _Odd(NamedTuple):
     """The operand of `call` whose dtype is wrong."""
 
     call: Operation
-    value: Value
+    value: TensorVersion
     wanted: torch.dtype
     is_tried: bool
     """Whether the call was seen to work with it cast."""
@@ -53,7 +53,7 @@ class DtypesExplainer(EverydayExplainer):
         return Diagnosis(origin, site, because, seen, fix, leaf=source.name and source.name.text)
 
 
-def _odd_operand(lineage: Lineage) -> _Odd | None:
+def _odd_operand(lineage: Dataflow) -> _Odd | None:
     call = lineage.failed
     if call is None:
         return None
@@ -69,7 +69,7 @@ def _odd_operand(lineage: Lineage) -> _Odd | None:
     return None
 
 
-def _strangeness(call: Operation, value: Value, dtype: torch.dtype) -> tuple[bool, ...]:
+def _strangeness(call: Operation, value: TensorVersion, dtype: torch.dtype) -> tuple[bool, ...]:
     """Sort key of the casts that work: one that keeps the graph, to a dtype of the same kind, and to a usual one."""
     cuts_graph = value.requires_grad and not dtype.is_floating_point
     changes_kind = dtype.is_floating_point != value.dtype.is_floating_point
@@ -90,7 +90,7 @@ def _odd_target(backward: Operation) -> _Odd | None:
     return None
 
 
-def _birth(source: Value) -> str:
+def _birth(source: TensorVersion) -> str:
     """Say how the first tensor with the odd dtype came by it."""
     found = dtype_name(source.dtype)
     if source.maker is not None and source.maker.inputs:
@@ -104,7 +104,7 @@ def _dtypes(call: Operation) -> str:
     return ", ".join(described[: operands.MOST_OPERANDS])
 
 
-def _advice(odd: _Odd, source: Value) -> str:
+def _advice(odd: _Odd, source: TensorVersion) -> str:
     if source.maker is not None and source.maker.inputs and source.maker.inputs[0].dtype == odd.wanted:
         return f"leave this tensor as {dtype_name(odd.wanted)}"
     if odd.value.dtype.is_floating_point and not odd.wanted.is_floating_point:

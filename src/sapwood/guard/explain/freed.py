@@ -5,7 +5,7 @@ from sapwood._observe.sites import Site
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
 from sapwood.guard.explain.evidence import carried, graphs, source
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
+from sapwood.guard.explain.evidence.lineage import Dataflow, Operation, TensorVersion, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at
 
@@ -32,11 +32,11 @@ class FreedGraphExplainer(EverydayExplainer):
         return _shared(lineage, backward)
 
 
-def _is_cut(value: Value) -> bool:
+def _is_cut(value: TensorVersion) -> bool:
     return value.maker is not None and (value.maker.name in ("detach", "data") or not value.maker.grad_enabled)
 
 
-def _carried(value: Value, backward: Operation, inquiry: Inquiry, error: BaseException) -> Diagnosis:
+def _carried(value: TensorVersion, backward: Operation, inquiry: Inquiry, error: BaseException) -> Diagnosis:
     """Explain a value that has come into the step with a graph which is used up."""
     use = value.first_use or backward.site
     name = carried.variable_at(use, value.name, error)
@@ -70,7 +70,7 @@ def _carried(value: Value, backward: Operation, inquiry: Inquiry, error: BaseExc
     return Diagnosis(f"{what}, as it is set here", made, because, [used, through], fix, leaf=name)
 
 
-def _shared(lineage: Lineage, backward: Operation) -> Diagnosis | None:
+def _shared(lineage: Dataflow, backward: Operation) -> Diagnosis | None:
     """Explain two backward passes of one step that have a part of their graphs in common."""
     for earlier in reversed(lineage.operations[: backward.order]):
         if not earlier.is_backward:
@@ -89,6 +89,6 @@ def _shared(lineage: Lineage, backward: Operation) -> Diagnosis | None:
     return None
 
 
-def _graph_of(backward: Operation) -> list[Value]:
+def _graph_of(backward: Operation) -> list[TensorVersion]:
     behind = values_behind(backward.inputs[:1], lambda value: value.requires_grad)
     return [value for value in behind if value.requires_grad and value.maker is not None]

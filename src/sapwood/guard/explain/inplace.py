@@ -11,7 +11,7 @@ from sapwood._observe.sites import Site
 from sapwood.guard.blame import tracebacks
 from sapwood.guard.explain.everyday import EverydayExplainer, is_torchs_with
 from sapwood.guard.explain.evidence import carried, graphs
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, first_with, values_behind
+from sapwood.guard.explain.evidence.lineage import Dataflow, Operation, TensorVersion, first_with, values_behind
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, as_subject, call_at
 
@@ -53,7 +53,7 @@ def _stale_weight(error: BaseException) -> Tensor | None:
     return next((weight for weight in weights if weight.numel() == _size_in(error)), None)
 
 
-def _written_in_step(lineage: Lineage, error: BaseException) -> Diagnosis | None:
+def _written_in_step(lineage: Dataflow, error: BaseException) -> Diagnosis | None:
     if lineage.failed is None or lineage.stale_node is None:
         return None
     saver = next((each for each in lineage.operations if lineage.stale_node in each.nodes), None)
@@ -76,15 +76,15 @@ def _written_in_step(lineage: Lineage, error: BaseException) -> Diagnosis | None
     return Diagnosis(call_at(writer.site), writer.site, because, seen, _advice(writer, saver, owner), leaf=leaf)
 
 
-def _only_write(lineage: Lineage, error: BaseException) -> Diagnosis | None:
+def _only_write(lineage: Dataflow, error: BaseException) -> Diagnosis | None:
     """Find the write where the graph does not show who saved the tensor: in a custom Function, or a write to a slice.
 
     It must be the only line that writes over a tensor of the size in torch's message, after a call has taken that.
     """
     if lineage.failed is None:
         return None
-    taken: dict[object, Value] = {}
-    writers: dict[object, tuple[Operation, Value]] = {}
+    taken: dict[object, TensorVersion] = {}
+    writers: dict[object, tuple[Operation, TensorVersion]] = {}
     for call in lineage.operations:
         for value in call.inputs:
             if math.prod(value.shape) == _size_in(error) and value not in call.written and not value.is_weight:
@@ -99,11 +99,11 @@ def _only_write(lineage: Lineage, error: BaseException) -> Diagnosis | None:
     return Diagnosis(call_at(writer.site), writer.site, because, fix="make a new tensor here, or write to a clone()")
 
 
-def _first_write(value: Value, later: list[Operation]) -> Operation | None:
+def _first_write(value: TensorVersion, later: list[Operation]) -> Operation | None:
     return next((each for each in later if any(written.memory is value.memory for written in each.written)), None)
 
 
-def _advice(writer: Operation, saver: Operation, value: Value) -> str:
+def _advice(writer: Operation, saver: Operation, value: TensorVersion) -> str:
     if value.is_weight:
         return "write to the weight only after the backward pass"
     if value.maker is None:  # it is state, which has to be written

@@ -19,9 +19,9 @@ from sapwood.guard.blame.healing import element_that_reaches
 from sapwood.guard.blame.taint import Origin, OriginCall
 from sapwood.guard.blame.trace import Trace, find_origin, origin_call
 from sapwood.guard.core.write import Evidence
-from sapwood.guard.explain.evidence.lineage import Lineage
+from sapwood.guard.explain.evidence.lineage import Dataflow
 from sapwood.guard.explain.evidence.tracing import lineage_of
-from sapwood.guard.explain.evidence.usual import Change
+from sapwood.guard.explain.evidence.usual import ShapeChange
 from sapwood.guard.explain.failure import Failure
 from sapwood.guard.finding import Finding, Weights, noted
 from sapwood.guard.replay.replayer import Replayer, assist
@@ -60,7 +60,7 @@ class Inquiry:
         self._part: Narrowed | None = None
         self._explanation: Explanation | None = None
         self._has_rivals = False
-        self._lineages: dict[bool, Lineage] = {}
+        self._lineages: dict[bool, Dataflow] = {}
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -124,12 +124,12 @@ class Inquiry:
                         self._cause = raised.find_cause(self._replayer, error, record=self.failure.cores is not None)
         return self._cause
 
-    def lineage(self, *, tries_casts: bool = False) -> Lineage:
+    def lineage(self, *, tries_casts: bool = False) -> Dataflow:
         """Replay a step that raised, to see who made each tensor. The lineage is empty if it cannot be replayed."""
         error = self._fault.error
         assert error is not None
         if tries_casts not in self._lineages:
-            self._lineages[tries_casts] = Lineage()
+            self._lineages[tries_casts] = Dataflow()
             retake = self.failure.witness.retake(error)
             if retake is not None:
                 replayer = Replayer.of(self.record._replace(source=retake.rerun))
@@ -142,7 +142,7 @@ class Inquiry:
     def has_raised_again(self) -> bool:
         return any(lineage.has_raised for lineage in self._lineages.values())
 
-    def change_in_batch(self) -> Change | None:
+    def change_in_batch(self) -> ShapeChange | None:
         """Tell how the step's latest batch differs from those of the steps that worked."""
         batches = self.failure.witness.batches()
         return self.failure.usual.change_in(batches[0]) if batches else None

@@ -18,7 +18,7 @@ from sapwood._text import counted
 from sapwood.guard.blame import raised
 from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import padding, source
-from sapwood.guard.explain.evidence.holders import Holders, Variable
+from sapwood.guard.explain.evidence.holders import Holders, HoldingVariable
 from sapwood.guard.explain.evidence.usual import shape_of
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at, size_in_bytes
@@ -152,7 +152,7 @@ def _total(holders: Holders) -> int:
     return holders.weights + holders.gradients + holders.optimizer + sum(each.bytes for each in holders.variables)
 
 
-def _keeps_graphs(variable: Variable) -> bool:
+def _keeps_graphs(variable: HoldingVariable) -> bool:
     return bool(variable.name) and variable.passes >= _MANY_PASSES and variable.graph_bytes > 0
 
 
@@ -180,7 +180,7 @@ def _holdings(holders: Holders) -> list[tuple[str, Site | None]]:
     return [(text, None) for text in texts] if _total(holders) else []
 
 
-def _keeper(holders: Holders, request: _Request) -> Variable | None:
+def _keeper(holders: Holders, request: _Request) -> HoldingVariable | None:
     """Find a variable that has piled up tensors or graphs: most of the memory, and more than was asked for."""
     for variable in holders.variables:
         is_most = variable.bytes > max(_total(holders) / 2, request.bytes or 0)
@@ -193,11 +193,11 @@ def _keeper(holders: Holders, request: _Request) -> Variable | None:
     return None
 
 
-def _line_that_grows(variable: Variable) -> Site | None:
+def _line_that_grows(variable: HoldingVariable) -> Site | None:
     return source.line_that_grows(variable.latest, variable.frame.f_code.co_filename)
 
 
-def _kept(keeper: Variable, seen: list[tuple[str, Site | None]]) -> Diagnosis:
+def _kept(keeper: HoldingVariable, seen: list[tuple[str, Site | None]]) -> Diagnosis:
     because = f"it keeps {size_in_bytes(keeper.bytes)} alive: it holds {counted(keeper.tensors, 'tensor')}"
     fix = None
     if _keeps_graphs(keeper):

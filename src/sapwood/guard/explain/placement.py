@@ -3,7 +3,7 @@
 from sapwood._observe.sites import Site
 from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import operands
-from sapwood.guard.explain.evidence.lineage import Operation, Value, first_with
+from sapwood.guard.explain.evidence.lineage import Operation, TensorVersion, first_with
 from sapwood.guard.explain.evidence.names import Name
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, as_subject
@@ -38,7 +38,7 @@ class PlacementExplainer(EverydayExplainer):
         return Diagnosis(origin, site, because, seen, fix, leaf=source.name and source.name.text)
 
 
-def _odd_and_usual(call: Operation) -> tuple[Value, Value] | None:
+def _odd_and_usual(call: Operation) -> tuple[TensorVersion, TensorVersion] | None:
     """Give an operand on the wrong device, and one on the right one: an accelerator, and the weights' if they have one.
 
     A single number on the CPU may meet a tensor on any device.
@@ -50,7 +50,7 @@ def _odd_and_usual(call: Operation) -> tuple[Value, Value] | None:
     return next(((value, usual) for value in placed if value.device != usual.device), None)
 
 
-def _why_left_behind(name: Name, inquiry: Inquiry, usual: Value) -> tuple[str, str]:
+def _why_left_behind(name: Name, inquiry: Inquiry, usual: TensorVersion) -> tuple[str, str]:
     """Give the reason and the advice for a tensor that a model holds."""
     if name.kind == "attribute":
         reason = "it is a plain attribute and no buffer, so the model's .to() does not move it"

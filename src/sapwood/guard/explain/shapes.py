@@ -9,8 +9,8 @@ from sapwood._observe.sites import Site
 from sapwood.guard.blame import raised
 from sapwood.guard.explain.everyday import EverydayExplainer
 from sapwood.guard.explain.evidence import operands, padding
-from sapwood.guard.explain.evidence.lineage import Operation, Value, first_with, values_behind
-from sapwood.guard.explain.evidence.usual import Change
+from sapwood.guard.explain.evidence.lineage import Operation, TensorVersion, first_with, values_behind
+from sapwood.guard.explain.evidence.usual import ShapeChange
 from sapwood.guard.explain.inquiry import Inquiry
 from sapwood.guard.report.diagnosis import Diagnosis, call_at
 
@@ -61,12 +61,12 @@ class ShapesExplainer(EverydayExplainer):
         return replace(diagnosis, seen=[(size.text, None), *seen], samples=size.samples, indices=size.indices)
 
 
-def _shaped(value: Value) -> Value:
+def _shaped(value: TensorVersion) -> TensorVersion:
     """Go back to the first value that had this one's shape."""
     return first_with(value, lambda each: each.shape, along_graph=True)
 
 
-def _worth_describing(call: Operation) -> list[Value]:
+def _worth_describing(call: Operation) -> list[TensorVersion]:
     """Choose the first operand of each shape, and beside a lone one the first of the model's own tensors."""
     own = [value for value in call.inputs if value.is_weight or (value.name and value.name.kind == "buffer")]
     data = [value for value in dict.fromkeys(call.inputs) if value not in own]
@@ -75,7 +75,7 @@ def _worth_describing(call: Operation) -> list[Value]:
     return data[: operands.MOST_OPERANDS] + (own[:1] if len(data) < 2 else [])
 
 
-def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
+def _described(value: TensorVersion, call: Operation) -> list[tuple[str, Site | None]]:
     """Say where an operand got its shape. Behind a reshaping, also where that one's input got its own."""
     text = f"{operands.label(value, call)} is {list(value.shape)}"
     if value.is_weight or (value.name is not None and value.name.kind != "variable"):
@@ -90,7 +90,7 @@ def _described(value: Value, call: Operation) -> list[tuple[str, Site | None]]:
     return facts
 
 
-def _batch_of_one(call: Operation, change: Change) -> _Mistake | None:
+def _batch_of_one(call: Operation, change: ShapeChange) -> _Mistake | None:
     """Find what cannot take a batch of one sample: a `squeeze()` with no dimension, or batch normalisation."""
     if change.sizes is None or change.sizes[0] != 1:
         return None
@@ -135,7 +135,7 @@ def _rounded_size(call: Operation) -> _Mistake | None:
     return None
 
 
-def _fixed_size(call: Operation, change: Change) -> _Mistake | None:
+def _fixed_size(call: Operation, change: ShapeChange) -> _Mistake | None:
     """Find what has kept the size that earlier batches had: a number in a call, or a tensor from before the step."""
     if change.sizes is None:
         return None
@@ -176,7 +176,7 @@ def _wrong_layer_input(call: Operation) -> _Mistake | None:
     return None
 
 
-def _wrong_features(call: Operation, given: Value, layer: str, wanted: int) -> _Mistake:
+def _wrong_features(call: Operation, given: TensorVersion, layer: str, wanted: int) -> _Mistake:
     because = f"{layer} takes {wanted} features, and was given {given.shape[-1]}"
     shaped = _shaped(given)
     maker = shaped.maker
@@ -199,7 +199,7 @@ def _wrong_features(call: Operation, given: Value, layer: str, wanted: int) -> _
     return _Mistake(call_at(call.site), call.site, because, advice)
 
 
-def _wrong_channels(call: Operation, given: Value, layer: str, weight: Value) -> _Mistake | None:
+def _wrong_channels(call: Operation, given: TensorVersion, layer: str, weight: TensorVersion) -> _Mistake | None:
     wanted, shape = weight.shape[1], given.shape
     what, site = operands.source_of(_shaped(given))
     takes = f"{layer} takes {wanted} {'channel' if wanted == 1 else 'channels'}"

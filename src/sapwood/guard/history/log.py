@@ -13,7 +13,7 @@ LENGTH = 1000
 _AT_A_TIME = 64
 
 
-class Log:
+class StepLog:
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         self._steps = deque(steps, LENGTH)
         self._raw: list[tuple[Training, int, float | None, float | None, Outcome, Sequence[Measure]]] = []

@@ -24,7 +24,7 @@ from sapwood.guard.finding import Finding, noted
 from sapwood.guard.history import divergence, rates, steps, trials
 from sapwood.guard.history.early import NEAR_OVERFLOW, EarlyWarnings
 from sapwood.guard.history.levels import LASTING, Level
-from sapwood.guard.history.log import LENGTH, Log
+from sapwood.guard.history.log import LENGTH, StepLog
 from sapwood.guard.history.rollback import MOST_HELD, MOST_IN_A_ROW, Rollback, SafeRate
 from sapwood.guard.history.spikes import MANY, Detector, Excess, Spike, grown_modules, is_like_many
 from sapwood.guard.history.steps import Outcome, Step
@@ -50,7 +50,7 @@ class Monitor:
         """The step that follows the history which was loaded, for a client that has no count of its own."""
         self._on_spike = options.on_spike
         self._detector = Detector()
-        self._log = Log()
+        self._log = StepLog()
         self._first_size = math.inf
         # Under a watch, optimizers come and go, so each gets a number that outlasts its position.
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -203,7 +203,7 @@ class Monitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         history, learnt = steps.from_text(state.get("history", "")), json.loads(state.get("monitor", "{}"))
-        self._log = Log(history)
+        self._log = StepLog(history)
         self.resumed_at = self._next_step()
         self._detector, self.early = Detector(**learnt.get("detector", {})), EarlyWarnings(**learnt.get("early", {}))
         self.spikes[:] = [Spike(**spike | {"samples": tuple(spike["samples"])}) for spike in learnt.get("spikes", ())]

@@ -20,7 +20,7 @@ from sapwood._loop.index import ModelIndex, gradients_of
 from sapwood._loop.listeners import paused
 from sapwood._loop.training import Training
 from sapwood._observe.calls import Observer
-from sapwood._observe.mode import Watcher
+from sapwood._observe.mode import OperatorMode
 from sapwood._ranks import Group, on_any
 from sapwood._signals import signals_held
 from sapwood._state.attributes import attributes_kept
@@ -205,7 +205,7 @@ class Replayer:
 
             # `lockstep` comes last: once it has promised a collective, no other observer may fail before it.
             watching = [CheckBeforeLaunch(), gate.observer, writes, *observers, lockstep]
-            watcher = Watcher(watching, training.roots, sys._getframe())
+            watcher = OperatorMode(watching, training.roots, sys._getframe())
             undoing.callback(watcher.locator.close)
             result = None
             try:

@@ -36,7 +36,7 @@ class Seen(NamedTuple):
 _NOTHING_SEEN = Seen()
 
 
-class Batch:
+class RowBatch:
     """The arguments as `size` rows: of lists, and of arrays along their first dimension, or second after time."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Batch:
         self._columns = _columns(arguments, seen)
 
     @classmethod
-    def readings(cls, arguments: Arguments, layouts: Layouts, drawn: int | None = None) -> list["Batch"]:
+    def readings(cls, arguments: Arguments, layouts: Layouts, drawn: int | None = None) -> list["RowBatch"]:
         """List the ways to read `arguments` as rows.
 
         The number of samples that a loader has `drawn` comes first, and then the size that the most parts agree on.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sapwood.guard.replay.layouts import Layouts
-from sapwood.guard.samples.batch import Batch
+from sapwood.guard.samples.batch import RowBatch
 from sapwood.guard.samples.bisect import BUDGET, GiveUp
-from sapwood.guard.samples.scope import Samples, Scope
+from sapwood.guard.samples.scope import Samples, SearchScope
 from sapwood.guard.step.inputs import Arguments, Rerun
 
 _FIRST_PARTS, _PARTS = 8, 4
@@ -33,7 +33,7 @@ class OutlierSearch:
             return Samples()
         for draw in self.rerun.draws:  # the update is left out, so this is not the run that it would have been
             draw.may_fetch = True
-        scope = Scope.of(self.rerun)
+        scope = SearchScope.of(self.rerun)
         try:
             if parts := scope.micro_batches(self.layouts):
                 scope = max(parts, key=lambda part: self._value(part.arguments))
@@ -42,7 +42,7 @@ class OutlierSearch:
         except GiveUp as reason:
             return scope.no_samples(str(reason))
 
-    def _search(self, batch: Batch) -> list[int]:
+    def _search(self, batch: RowBatch) -> list[int]:
         if batch.size < 2:
             return list(range(batch.size))
         values: dict[_Rows, float] = {}
@@ -75,7 +75,7 @@ class OutlierSearch:
                 least = added[part]
         return [part for part in ranked if added[part] >= least / 2 and values[part] > self.limit]
 
-    def _on(self, batch: Batch, rows: _Rows) -> float:
+    def _on(self, batch: RowBatch, rows: _Rows) -> float:
         """The batch keeps its size, so a loss that is a sum compares as one that is a mean does."""
         return self._value(batch.take([rows[position % len(rows)] for position in range(batch.size)]))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sapwood import tree
 from sapwood._text import counted, listed, printable
 from sapwood.guard.replay.layouts import Layouts
-from sapwood.guard.samples.batch import Batch, micro_batches
+from sapwood.guard.samples.batch import RowBatch, micro_batches
 from sapwood.guard.samples.bisect import BUDGET
 from sapwood.guard.samples.draws import Draw
 from sapwood.guard.step.inputs import Arguments, Rerun
@@ -23,7 +23,7 @@ class Samples(NamedTuple):
     """Whether these are some of the rows, and not all."""
 
 
-class Scope(NamedTuple):
+class SearchScope(NamedTuple):
     """The arguments in which samples are looked for: the step's, or those of the micro-batch that has this `name`."""
 
     rerun: Rerun
@@ -32,14 +32,14 @@ class Scope(NamedTuple):
     name: str = ""
 
     @classmethod
-    def of(cls, rerun: Rerun) -> "Scope":
+    def of(cls, rerun: Rerun) -> "SearchScope":
         arguments = rerun.inputs.kept()
         draw = rerun.draws[0] if len(rerun.draws) == 1 else None
         if draw is not None and not draw.fields and draw.places_among(tree.leaves(arguments)) is None:
             draw = None  # the step's inputs are not from that batch
         return cls(rerun, arguments, draw)
 
-    def micro_batches(self, layouts: Layouts) -> list["Scope"]:
+    def micro_batches(self, layouts: Layouts) -> list["SearchScope"]:
         parts = micro_batches(self.rerun, layouts)
         if len(parts) > BUDGET:
             return []
@@ -47,14 +47,14 @@ class Scope(NamedTuple):
         if len(draws) != len(parts):
             draws = [self.draw] * len(parts)
         return [
-            Scope(self.rerun, part, draw, f"micro-batch {position} of {len(parts)}")
+            SearchScope(self.rerun, part, draw, f"micro-batch {position} of {len(parts)}")
             for position, (part, draw) in enumerate(zip(parts, draws, strict=True))
         ]
 
-    def readings(self, layouts: Layouts) -> list[Batch]:
-        return Batch.readings(self.arguments, layouts, len(self.draw.indices) if self.draw else None)
+    def readings(self, layouts: Layouts) -> list[RowBatch]:
+        return RowBatch.readings(self.arguments, layouts, len(self.draw.indices) if self.draw else None)
 
-    def counts_samples(self, batch: Batch, layouts: Layouts) -> bool:
+    def counts_samples(self, batch: RowBatch, layouts: Layouts) -> bool:
         """Tell whether the rows of `batch` can be the loader's samples, and are not their tokens or their nodes."""
         if self.draw is None:
             return True
@@ -63,7 +63,7 @@ class Scope(NamedTuple):
             return True
         return batch.size in layouts.sizes and (batch.size < drawn or batch.size % drawn == 0)
 
-    def samples(self, batch: Batch, rows: list[int], note: str | None = None) -> Samples:
+    def samples(self, batch: RowBatch, rows: list[int], note: str | None = None) -> Samples:
         """Name these rows, with their indices in the dataset if all of those are confirmed."""
         if self.draw is None:
             own = batch.indices()
@@ -99,7 +99,7 @@ class Scope(NamedTuple):
         indices = [draw.indices[position] for position in positions]
         return Samples(None, indices, self._with_name(lines), stand_out=True)
 
-    def _named(self, batch: Batch, rows: list[int], indices: list[int] | None, note: str | None) -> Samples:
+    def _named(self, batch: RowBatch, rows: list[int], indices: list[int] | None, note: str | None) -> Samples:
         described = {}
         if self.draw is not None and indices is not None:
             described = {row: self.draw.describe(index) for row, index in zip(rows, indices, strict=True)}

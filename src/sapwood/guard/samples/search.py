@@ -11,10 +11,10 @@ from sapwood.guard.blame.taint import Rows
 from sapwood.guard.blame.trace import Trace, find_origin
 from sapwood.guard.replay.layouts import Layouts
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.guard.samples.batch import Batch
+from sapwood.guard.samples.batch import RowBatch
 from sapwood.guard.samples.bisect import BUDGET, Search
 from sapwood.guard.samples.collated import Collated
-from sapwood.guard.samples.scope import Samples, Scope
+from sapwood.guard.samples.scope import Samples, SearchScope
 from sapwood.guard.samples.written import written_rows
 from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.inputs import Arguments, Inputs
@@ -47,7 +47,7 @@ class SampleSearch:
             return Samples()
         for draw in self.replayer.rerun.draws:
             draw.may_fetch = may_fetch
-        scope = Scope.of(self.replayer.rerun)
+        scope = SearchScope.of(self.replayer.rerun)
         parts = scope.micro_batches(self.trace.outcome.layouts) if self.replays else []
         guilty = [position for position, part in enumerate(parts) if self.fails(part.arguments, exactly=True)]
         if 1 < len(guilty) < len(parts):
@@ -70,7 +70,7 @@ class SampleSearch:
         # In a list of samples, an input's path changes with its place.
         return (trace.origin.phase, trace.origin.site) == (origin.phase, origin.site)
 
-    def _among_drawn(self, scope: Scope) -> Samples | None:
+    def _among_drawn(self, scope: SearchScope) -> Samples | None:
         """Search among the loader's own samples, where a `collate_fn` has laid them out in some way of its own."""
         if scope.draw is None or not self.replays or self.replayer.group is not None:
             return None
@@ -85,7 +85,7 @@ class SampleSearch:
         found = Search(len(scope.draw.indices), fails_on, fixed=True).run()
         return scope.drawn_samples(found.rows, self.trace.outcome.layouts) if found.rows else None
 
-    def _within(self, scope: Scope) -> Samples:
+    def _within(self, scope: SearchScope) -> Samples:
         origin, layouts, pointed = self.trace.origin, self.trace.outcome.layouts, self._pointed()
         leaf = origin.leaf if origin is not None and origin.phase == "input" else None
         # A rank that cut its batch would have one like no other's.
@@ -129,7 +129,7 @@ class SampleSearch:
             origin is not None and origin.phase == "forward" and origin.site is not None and origin.site.module is None
         )
 
-    def _fails_on(self, batch: Batch, rows: list[int], exactly: bool) -> bool | None:
+    def _fails_on(self, batch: RowBatch, rows: list[int], exactly: bool) -> bool | None:
         return self.fails(batch.take(rows), exactly)
 
     def _pointed(self) -> Rows | None:
@@ -143,21 +143,21 @@ class Narrowed(NamedTuple):
 
     replayer: Replayer
     trace: Trace
-    batch: Batch
+    batch: RowBatch
     rows: range
 
     def in_whole_batch(self, found: Samples) -> Samples:
         if not found.rows:
             return Samples()
         note = "other rows, which were not replayed, may fail too"
-        return Scope.of(self.replayer.rerun).samples(self.batch, [self.rows[row] for row in found.rows], note)
+        return SearchScope.of(self.replayer.rerun).samples(self.batch, [self.rows[row] for row in found.rows], note)
 
 
 def narrowed(replayer: Replayer, damage: Sequence[Damage], layouts: Layouts, *, record: bool) -> Narrowed | None:
     """The first part of the batch that fits in memory and fails as the whole did."""
     if replayer.rerun.fixed_shapes or replayer.group is not None:
         return None
-    for batch in Batch.readings(replayer.rerun.inputs.kept(), layouts)[:1]:
+    for batch in RowBatch.readings(replayer.rerun.inputs.kept(), layouts)[:1]:
         for length in dict.fromkeys(max(2, -(-batch.size // count)) for count in _PARTS):
             for start in range(0, batch.size if length < batch.size else 0, length):
                 rows = range(min(start, batch.size - length), min(start + length, batch.size))

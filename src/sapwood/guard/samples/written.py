@@ -15,10 +15,10 @@ from sapwood import _torch, tree
 from sapwood._finite import exact
 from sapwood.guard.blame.taint import Rows
 from sapwood.guard.replay.replayer import Replayer
-from sapwood.guard.samples.batch import Batch
+from sapwood.guard.samples.batch import RowBatch
 
 
-def written_rows(replayer: Replayer, batch: Batch) -> list[int]:
+def written_rows(replayer: Replayer, batch: RowBatch) -> list[int]:
     """Give the rows that became non-finite in a tensor whose other rows are still those of an argument."""
     originals = _with_rows(batch.arguments, batch.size)
     found: list[int] = []

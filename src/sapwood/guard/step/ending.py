@@ -91,7 +91,7 @@ def _may_have_spoilt_state(progress: Progress, doubts_updates: bool) -> bool:
 
 def facts(
     subject: Subject, progress: Progress, read: EndRequest, items: Items, client: Client, results: Results
-) -> tuple[judge.Facts, DamagedTensors]:
+) -> tuple[judge.StepFacts, DamagedTensors]:
     """Find out exactly what is damaged, once a sum has shown that something may be."""
     training, plan, on_purpose = subject
     found = progress.damaged | damage.in_gradients(training, read.gradients)
@@ -113,7 +113,7 @@ def facts(
     for each in found:
         if each.kind == "result":
             roles[each] = "loss" if is_evaluation else results.role(each, items, overflowed)
-    known = judge.Facts(
+    known = judge.StepFacts(
         damage=found,
         roles=roles,
         stopped=progress.stopped,

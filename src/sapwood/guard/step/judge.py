@@ -9,7 +9,7 @@ from sapwood.guard.step.results import Role
 from sapwood.guard.step.verdict import Fault, Healthy, Overflow, Unclear, Verdict
 
 
-class Facts(NamedTuple):
+class StepFacts(NamedTuple):
     """What one rank has seen."""
 
     damage: Collection[Damage]
@@ -32,7 +32,7 @@ class Claims(NamedTuple):
     in_weights: bool
 
 
-def claims_of(facts: Facts) -> Claims:
+def claims_of(facts: StepFacts) -> Claims:
     """Say what this rank's own damage amounts to.
 
     >>> facts = Facts([Damage("gradient", "w", True)], {}, False, True, False, 1024.0, True)
@@ -50,7 +50,7 @@ def claims_of(facts: Facts) -> Claims:
     )
 
 
-def verdict_of(facts: Facts, agreed: Claims) -> Verdict:
+def verdict_of(facts: StepFacts, agreed: Claims) -> Verdict:
     """Give the verdict of a rank that has seen `facts`, once the ranks have `agreed` on their claims."""
     metrics = tuple(damage for damage in facts.damage if facts.roles.get(damage) == "metric")
     damage = tuple(each for each in facts.damage if each not in metrics)
@@ -71,13 +71,13 @@ def verdict_of(facts: Facts, agreed: Claims) -> Verdict:
     return Healthy(facts.accumulated, metrics)
 
 
-def _is_harmless(damage: Damage, facts: Facts) -> bool:
+def _is_harmless(damage: Damage, facts: StepFacts) -> bool:
     if damage.kind == "gradient":
         return facts.overflowed
     return facts.roles.get(damage) == "metric"
 
 
-def _is_unclear(damage: Damage, facts: Facts) -> bool:
+def _is_unclear(damage: Damage, facts: StepFacts) -> bool:
     """Tell whether only a replay can show what a value is: a loss or a metric, the model's doing or the script's."""
     if damage.kind == "buffer":
         return not facts.is_strict and not masks.is_running_statistic(damage.name)

@@ -7,7 +7,7 @@ its forward, and the activations that it saved take a short way across.
 from collections.abc import Iterator, Mapping
 
 from sapwood._text import printable
-from sapwood.program.render.picture import Cluster, Edge, Node, Picture
+from sapwood.program.render.picture import Cluster, Edge, Picture, PictureNode
 
 Style = Mapping[str, object]
 
@@ -53,9 +53,9 @@ def dot(picture: Picture) -> str:
     return "digraph program {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
-def _contents(nodes: list[Node], level: int, ids: dict[Node, str]) -> Iterator[str]:
+def _contents(nodes: list[PictureNode], level: int, ids: dict[PictureNode, str]) -> Iterator[str]:
     """The nodes that lie `level` clusters deep, and the clusters that hold the rest."""
-    inner: dict[Cluster, list[Node]] = {}
+    inner: dict[Cluster, list[PictureNode]] = {}
     for node in nodes:
         if len(node.clusters) > level:
             inner.setdefault(node.clusters[level], []).append(node)
@@ -73,7 +73,7 @@ def _contents(nodes: list[Node], level: int, ids: dict[Node, str]) -> Iterator[s
         yield "}"
 
 
-def _node(node: Node, id: str) -> str:
+def _node(node: PictureNode, id: str) -> str:
     marks = [mark for mark in _MARKS if mark in node.marks]
     style = {"label": _label(*node.lines), "id": id, "class": " ".join([node.kind, *marks]), **_NODES[node.kind]}
     for mark in marks:
@@ -81,7 +81,7 @@ def _node(node: Node, id: str) -> str:
     return f"{id} {_attributes(style)}"
 
 
-def _edge(edge: Edge, ids: dict[Node, str]) -> str:
+def _edge(edge: Edge, ids: dict[PictureNode, str]) -> str:
     tail, head = ids[edge.tail], ids[edge.head]
     style: dict[str, object] = {"id": f"{tail}-{head}"}
     if edge.control:

@@ -7,7 +7,7 @@ from typing import Any
 from sapwood._text import counted, printable
 from sapwood.program.render.flow import FlowOperator, Value
 from sapwood.program.render.listing import declaration, place, statement, tensor_type
-from sapwood.program.render.picture import Node, Picture
+from sapwood.program.render.picture import Picture, PictureNode
 
 _PACKAGE = "sapwood.program.render"
 _MAX_STATEMENT = 500
@@ -38,7 +38,7 @@ def page(picture: Picture, svg: str, template: str = "page.html", package: str =
     )
 
 
-def _details(node: Node) -> dict[str, Any]:
+def _details(node: PictureNode) -> dict[str, Any]:
     """What a click shows and a search looks in. A table's row is a variable, or the key of a statement."""
     facts: dict[str, str | None] = {}
     own = list(map(_key, node.steps))

@@ -20,7 +20,7 @@ Cluster = tuple[Literal["phase", "block", "module"], str]
 
 
 @dataclass(slots=True, eq=False)
-class Node:
+class PictureNode:
     """`steps` are in the order in which they run. `values` are its own, or the ones that were folded into it."""
 
     kind: Kind
@@ -44,8 +44,8 @@ class Node:
 class Edge:
     """`control` is true from a body to the operator that runs it."""
 
-    tail: Node
-    head: Node
+    tail: PictureNode
+    head: PictureNode
     control: bool = False
     on_route: bool = False
 
@@ -80,10 +80,10 @@ class Picture:
 
     def __init__(self, data: Flow, boxes: list[Box], note: str = "") -> None:
         self.program, self.route, self.note, self.compact = data.program, data.view.route, note, bool(note)
-        self.nodes: list[Node] = []
-        self._edges: dict[tuple[Node, Node], Edge] = {}
+        self.nodes: list[PictureNode] = []
+        self._edges: dict[tuple[PictureNode, PictureNode], Edge] = {}
         self.edges = self._edges.values()
-        self.node_of: dict[FlowOperator, Node] = {}
+        self.node_of: dict[FlowOperator, PictureNode] = {}
         several_phases = len({box.section[0] for box in boxes}) > 1
         for box in boxes:
             self._add_box(box, several_phases)
@@ -104,7 +104,7 @@ class Picture:
 
     def _place(self, values: list[Value]) -> None:
         """Give the values their nodes. Many that go into one box, or come out of it, may share one."""
-        ends: dict[tuple[Node | None, bool], list[tuple[Value, list[FlowOperator]]]] = {}
+        ends: dict[tuple[PictureNode | None, bool], list[tuple[Value, list[FlowOperator]]]] = {}
         for value in values:
             for readers in self._appearances(value):
                 beside = self.node_of[value.writer or readers[0]] if value.writer or readers else None
@@ -117,7 +117,7 @@ class Picture:
             for each in found:
                 self._add_values([each], beside)
 
-    def _may_bundle(self, value: Value, beside: Node | None) -> bool:
+    def _may_bundle(self, value: Value, beside: PictureNode | None) -> bool:
         unconnected = beside is None and value.variable.role != "input"
         return (self.compact or unconnected) and value.variable.name != self.route.start
 
@@ -136,7 +136,7 @@ class Picture:
         lines = captions.of_box(box, with_result=self.compact or box.folded)
         if self.route.caption and box.steps[0].position == self.route.start:
             lines = (*lines, printable(self.route.caption, 80))
-        node = Node("fold" if box.folded else "operator", lines, tuple(clusters), phase)
+        node = PictureNode("fold" if box.folded else "operator", lines, tuple(clusters), phase)
         for step in box.members:
             self.node_of[step] = node
             if self._on_route(step):
@@ -176,14 +176,16 @@ class Picture:
                 by_phase.setdefault(node.phase, []).append(reader)
         return list(by_phase.values())
 
-    def _add_values(self, found: list[tuple[Value, list[FlowOperator]]], beside: Node | None) -> None:
+    def _add_values(self, found: list[tuple[Value, list[FlowOperator]]], beside: PictureNode | None) -> None:
         values = [value for value, _ in found]
         clusters = beside.clusters if beside else tuple(self._block_clusters(values[0].block))
         kind = _kind(values[0])
         if beside and not values[0].writer and kind != "parameter":  # it comes from outside the modules
             blocks = self._block_clusters(values[0].block)
             clusters = tuple(cluster for cluster in clusters if cluster[0] == "phase" or cluster in blocks)
-        node = Node(kind, captions.of_values(values), clusters, beside.phase if beside else "forward", values=values)
+        node = PictureNode(
+            kind, captions.of_values(values), clusters, beside.phase if beside else "forward", values=values
+        )
         self.nodes.append(node)
         for value, readers in found:
             name, onward = value.variable.name, [reader for reader in readers if self._on_route(reader)]
@@ -197,7 +199,7 @@ class Picture:
             for reader in readers:
                 self._link(node, self.node_of[reader], marked and self._on_route(reader))
 
-    def _link(self, tail: Node, head: Node, on_route: bool = False, *, control: bool = False) -> None:
+    def _link(self, tail: PictureNode, head: PictureNode, on_route: bool = False, *, control: bool = False) -> None:
         if tail is not head:
             self._edges.setdefault((tail, head), Edge(tail, head, control)).on_route |= on_route
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from sapwood.program.record import Record
 from sapwood.program.render.flow import Flow, FlowOperator, Value
-from sapwood.program.render.view import Route, View
+from sapwood.program.render.view import MarkedWay, View
 
 
-def route_through(program: Record, positions: Sequence[int], variable: str | None = None) -> Route:
+def route_through(program: Record, positions: Sequence[int], variable: str | None = None) -> MarkedWay:
     """The route from `variable` if the program has it, or else from the first of `positions`, through all of them.
 
     Gaps, such as views, are closed by the shortest chain of data. The end is carried on to a result or to a weight's
@@ -31,9 +31,11 @@ def route_through(program: Record, positions: Sequence[int], variable: str | Non
         steps += _chain(values, is_end, lambda step: len(step.reads) == 1)
     start = variable if known else next(iter(positions), None)
     if not steps:
-        return Route(start)
+        return MarkedWay(start)
     last = steps[-1]
-    return Route(start, frozenset(step.position for step in steps), frozenset(last.operator.writes), end=last.position)
+    return MarkedWay(
+        start, frozenset(step.position for step in steps), frozenset(last.operator.writes), end=last.position
+    )
 
 
 def _leading_to(target: FlowOperator, values: list[Value]) -> list[FlowOperator]:

@@ -11,7 +11,7 @@ Patterns = str | re.Pattern[str] | Iterable[str | re.Pattern[str]]
 
 
 @dataclass(frozen=True)
-class Route:
+class MarkedWay:
     """A way through block 0 to mark: the positions of its operators, and the names of the variables where it ends.
 
     `start`, an operator's position or a variable's name, is never folded away. `caption` is written on that operator.
@@ -32,7 +32,7 @@ class View:
     depth: int | None = None
     backward: bool = False
     block: int | None = None
-    route: Route = Route()
+    route: MarkedWay = MarkedWay()
 
     def __post_init__(self) -> None:
         if self.depth is not None and not _is_index(self.depth):

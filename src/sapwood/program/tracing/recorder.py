@@ -25,7 +25,7 @@ _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch
 
 
 class Recorder(Observer):
-    """The observer that turns the calls of a `Watcher` into a program. `fn` lends its parameters' names to the inputs.
+    """Turns the calls of an `OperatorMode` into a program. `fn` lends its parameters' names to the inputs.
 
     Autograd hooks tell it what each gradient belongs to. They change no value, and they are
     gone after `program` or `close`, or with the recorder.

@@ -31,7 +31,7 @@ logger = logging.getLogger("sapwood")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckpointFile:
     """A file that is named like a checkpoint, and what its first bytes say."""
 
     name: str
@@ -57,7 +57,7 @@ class Directory:
     def __truediv__(self, name: str) -> str:
         return posixpath.join(self.path, name)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CheckpointFile]:
         """The checkpoints, the last one written first."""
         return self._survey()[0]
 
@@ -66,7 +66,9 @@ class Directory:
         taken = names_in(self.path)
         names = (f"step-{step:08d}{f'-v{number}' if number > 1 else ''}.pt" for number in itertools.count(1))
         serial = 1 + max((entry.serial or 0 for entry in self.entries()), default=0)
-        entry = Entry(next(n for n in names if n not in taken), step, serial, metric, not content["non_finite"], shards)
+        entry = CheckpointFile(
+            next(n for n in names if n not in taken), step, serial, metric, not content["non_finite"], shards
+        )
         file.write(self / entry.name, KIND, VERSION, entry.header() | content, overwrite=False)
 
     def read(self, name: str) -> dict[str, Any]:
@@ -78,7 +80,7 @@ class Directory:
             file.check_sum(posixpath.join(self / content["shards"], shard), checksum)
         return content
 
-    def prune(self, keep: int | None, best: str | None, damaged: Collection[Entry]) -> None:
+    def prune(self, keep: int | None, best: str | None, damaged: Collection[CheckpointFile]) -> None:
         """Delete the checkpoints that are no longer wanted, and what killed writers left. Never anything else."""
         found, unfinished = self._survey()
         ours = [entry for entry in found if entry.serial is not None]
@@ -100,7 +102,7 @@ class Directory:
             if (shards := _SHARDS.fullmatch(name)) and name not in in_use and int(shards[1]) not in unread_steps:
                 _remove_shards(self / name)
 
-    def _survey(self) -> tuple[list[Entry], set[str]]:
+    def _survey(self) -> tuple[list[CheckpointFile], set[str]]:
         """The entries, and the names of those that a writer has not finished.
 
         Where a move is a copy, a part of that copy lies beside the whole original for a while, or after a kill.
@@ -111,12 +113,12 @@ class Directory:
         unfinished = {entry.name for entry in found if entry.torn} & unpublished
         return _newest_first([entry for entry in found if entry.name not in unfinished]), unfinished
 
-    def _entry(self, name: str) -> Entry | None:
+    def _entry(self, name: str) -> CheckpointFile | None:
         try:
             header, ended = file.peek(self / name)
         except (FileNotFoundError, IsADirectoryError):  # pruned meanwhile, or no file
             return None
-        unknown = Entry(name, int(re.findall(r"\d+", name)[0]), torn=not ended)
+        unknown = CheckpointFile(name, int(re.findall(r"\d+", name)[0]), torn=not ended)
         if header.get("format") != f"sapwood {KIND}" or header["version"] > VERSION:
             return unknown
         fields: dict[str, Any] = {key: header.get(key) for key in unknown.header() if key != "check"}
@@ -128,14 +130,14 @@ def new_shards_name(step: int) -> str:
     return f"step-{step:08d}.{secrets.token_hex(4)}.shards"
 
 
-def best_of(found: Iterable[Entry], best: str | None) -> Entry | None:
+def best_of(found: Iterable[CheckpointFile], best: str | None) -> CheckpointFile | None:
     """The finite entry with the best metric; of equals, the one that got there first."""
     sign = -1 if best == "max" else 1
     rated = [e for e in found if best and e.finite and e.metric is not None and not math.isnan(e.metric)]
     return min(reversed(rated), key=lambda entry: sign * (entry.metric or 0), default=None)
 
 
-def _newest_first(found: list[Entry]) -> list[Entry]:
+def _newest_first(found: list[CheckpointFile]) -> list[CheckpointFile]:
     """By the order of writing. Files that do not tell it are placed by their step."""
     ordered = sorted((e for e in found if e.serial is not None), key=lambda e: (e.serial, e.step), reverse=True)
     for entry in (e for e in found if e.serial is None):
@@ -143,9 +145,9 @@ def _newest_first(found: list[Entry]) -> list[Entry]:
     return ordered
 
 
-def _one_a_step(found: Iterable[Entry]) -> list[Entry]:
+def _one_a_step(found: Iterable[CheckpointFile]) -> list[CheckpointFile]:
     """A step that was saved again takes the place of its earlier checkpoint."""
-    newest: dict[int, Entry] = {}
+    newest: dict[int, CheckpointFile] = {}
     for entry in found:
         newest.setdefault(entry.step, entry)
     return list(newest.values())

@@ -23,7 +23,7 @@ from sapwood._state.objects import capture, check, restoring
 from sapwood._state.storages import Staging
 from sapwood._text import printable
 from sapwood.run.checkpoints import finite
-from sapwood.run.checkpoints.directory import Directory, Entry, best_of, new_shards_name
+from sapwood.run.checkpoints.directory import CheckpointFile, Directory, best_of, new_shards_name
 from sapwood.run.checkpoints.replicas import collect, on_first, together
 from sapwood.tree.paths import quoted
 
@@ -57,7 +57,7 @@ class Checkpoints:
         self.best = best
         self._at_start = finite.at_start(objects)
         self._files = Directory(self.directory)
-        self._damaged: set[Entry] = set()
+        self._damaged: set[CheckpointFile] = set()
         self._staging = Staging()
         self._writing: Future[None] | None = None
 
@@ -146,8 +146,8 @@ class Checkpoints:
         except OSError as error:  # the new checkpoint is safe, and the next save prunes again
             logger.warning("cannot prune %s: %s", printable(self.directory), error)
 
-    def _latest(self, found: list[Entry]) -> tuple[Entry, dict[str, Any]]:
-        errors: dict[Entry, DamagedError] = {}
+    def _latest(self, found: list[CheckpointFile]) -> tuple[CheckpointFile, dict[str, Any]]:
+        errors: dict[CheckpointFile, DamagedError] = {}
         for entry in sorted(found, key=lambda entry: not entry.finite):
             try:
                 content = self._read(entry)
@@ -165,7 +165,7 @@ class Checkpoints:
             f"no checkpoint can be restored: {'; '.join(map(str, errors.values()))}; to start afresh, move them away"
         )
 
-    def _best(self, found: list[Entry]) -> Entry:
+    def _best(self, found: list[CheckpointFile]) -> CheckpointFile:
         entry = best_of(found, self.best)
         unknown = [e.name for e in found if e.serial is None]
         doubt = f"{quoted(unknown)} may be damaged, and cannot be rated"
@@ -178,7 +178,7 @@ class Checkpoints:
             warnings.warn(f"{doubt}; the best of the others is step {entry.step}", RuntimeWarning, stacklevel=3)
         return entry
 
-    def _of_step(self, found: list[Entry], step: int) -> Entry:
+    def _of_step(self, found: list[CheckpointFile], step: int) -> CheckpointFile:
         if alike := [entry for entry in found if entry.step == step]:
             return min(alike, key=lambda entry: not entry.finite)
         steps = sorted({entry.step for entry in found}, reverse=True)
@@ -186,7 +186,7 @@ class Checkpoints:
             f"no checkpoint of step {step} is in {printable(self.directory)}; it has {quoted(steps) or 'none'}"
         )
 
-    def _read(self, entry: Entry) -> dict[str, Any]:
+    def _read(self, entry: CheckpointFile) -> dict[str, Any]:
         def read() -> tuple[dict[str, Any], DamagedError | None]:
             try:
                 return self._files.read(entry.name), None
@@ -200,7 +200,7 @@ class Checkpoints:
         self._damaged.discard(entry)
         return content
 
-    def _load(self, entry: Entry, content: dict[str, Any]) -> None:
+    def _load(self, entry: CheckpointFile, content: dict[str, Any]) -> None:
         rank, ranks = _ranks.rank(), content["ranks"]
         own = ranks[rank] if rank < len(ranks) else {"objects": {}, "random": None}
         read = None

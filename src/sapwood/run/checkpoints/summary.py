@@ -11,7 +11,7 @@ from sapwood import tree
 from sapwood._files import PathLike, pinned, resolve
 from sapwood._state.encoding import decode
 from sapwood._text import counted, printable
-from sapwood.run.checkpoints.directory import Directory, Entry, best_of
+from sapwood.run.checkpoints.directory import CheckpointFile, Directory, best_of
 from sapwood.tree.paths import quoted
 
 
@@ -49,7 +49,7 @@ def _of_checkpoint(directory: Directory, name: str) -> str:
     return "\n".join([title, *_aligned(rows)])
 
 
-def _of_directory(directory: Directory, found: list[Entry]) -> str:
+def _of_directory(directory: Directory, found: list[CheckpointFile]) -> str:
     whole = [entry for entry in found if entry.serial is not None and not entry.torn]
     latest = next((entry for entry in whole if entry.finite), None)
     # The directory does not record which end is the better one.

@@ -32,7 +32,7 @@ _ABOUT_A_VALUE = re.compile(r"\bnans?\b|\binfs?\b|infinit|finite|invalid|converg
 """What a solver's message says when it refuses a value, as `np.asarray_chkfinite` does."""
 
 
-class Check(NamedTuple):
+class Validation(NamedTuple):
     """A distribution's check of one of its parameters, or of a sample."""
 
     kind: type[Distribution]
@@ -44,7 +44,7 @@ class Condition(NamedTuple):
     slot: Slot
     value: bool | None
     """The truth value that the loop saw; None if it saw a NaN or Inf."""
-    check: "Check | None" = None
+    check: "Validation | None" = None
     """Set in its place if a distribution has refused the value."""
 
     def holds(self, tensor: Tensor) -> bool:
@@ -116,7 +116,7 @@ def _refused_by_distribution(error: BaseException, tape: Tape) -> Condition | No
     # Bounds for each row would stay those of the live batch, and so a replay on other rows could blame any.
     if any(isinstance(bound, Tensor) and bound.numel() > 1 for bound in vars(constraint).values()):
         return None
-    return Condition(slot, False, Check(type(owner), variables.get("param", "sample"), constraint))
+    return Condition(slot, False, Validation(type(owner), variables.get("param", "sample"), constraint))
 
 
 def _check_again(error: BaseException, self: Distribution, param: str, constraint: Any, value: Tensor) -> None:

@@ -81,7 +81,7 @@ class BatchField(NamedTuple):
     position: int
 
 
-class Fields:
+class BatchFields:
     """The field of each tensor that has one, for as long as the tensor lives."""
 
     def __init__(self) -> None:

@@ -97,7 +97,7 @@ def sliced(entries: Sequence[Entry], wanted: Collection[Slot], roots: Collection
     return Slice(entries=kept[::-1], inputs=outside | cuts, cuts=set(cuts))
 
 
-def is_innocent(entry: Entry, values: dict[Slot, Tensor]) -> bool:
+def can_be_input(entry: Entry, values: dict[Slot, Tensor]) -> bool:
     """Whether no bad value was born in the making of `values`. Leaving that out is what keeps a long rollout short."""
     if not entry.is_old and entry.kind != "selection":
         if not all(tensor.dim() for tensor in values.values()):  # a lone number is no batch

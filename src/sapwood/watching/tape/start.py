@@ -17,7 +17,7 @@ from torch import Tensor
 from sapwood._finite import exact
 from sapwood._tensors import floating_values
 from sapwood.watching.tape.entries import Entry
-from sapwood.watching.tape.slicing import Cut, Slice, is_innocent, only_fetches, sliced
+from sapwood.watching.tape.slicing import Cut, Slice, can_be_input, only_fetches, sliced
 from sapwood.watching.tape.slots import Slot
 
 _SHORT = 256
@@ -42,7 +42,7 @@ def step_in(
     cut = _at_data(entries)
     step = step_from(cut)
     if len(step.entries) > _SHORT:
-        cut = is_innocent
+        cut = can_be_input
         step = step_from(cut)
     argument = first_argument(step.entries)
     if argument is None or len(step.entries) > LONG:
@@ -81,7 +81,7 @@ def _at_data(entries: Sequence[Entry]) -> Cut:
     def cut(entry: Entry, values: dict[Slot, Tensor]) -> bool:
         is_made_up = all(slot.base not in from_outside for slot in entry.inputs)
         is_data = entry.is_old or entry.kind == "selection" or is_made_up or only_fetches(entry)
-        return is_data and is_innocent(entry, values)
+        return is_data and can_be_input(entry, values)
 
     return cut
 

@@ -36,8 +36,8 @@ from sapwood.watching.tape.arguments import Encoder
 from sapwood.watching.tape.entries import Entry, Kind, tensors_of
 from sapwood.watching.tape.keeper import BUDGET, Keeper
 from sapwood.watching.tape.places import CallSite
-from sapwood.watching.tape.rows import Fields, Loaded
-from sapwood.watching.tape.slicing import Slice, is_innocent, sliced
+from sapwood.watching.tape.rows import BatchFields, Loaded
+from sapwood.watching.tape.slicing import Slice, can_be_input, sliced
 from sapwood.watching.tape.slots import NodeOutput, Role, Slot, nothing
 
 _ENTRIES = 2048
@@ -82,7 +82,7 @@ class Tape:
         self.has_backward = False
         self.forgotten_passes = 0
         """How many of this step's backward passes were finite, and have been dropped."""
-        self.fields = Fields()
+        self.fields = BatchFields()
         self._slots: dict[int, Slot] = {}
         self._keeper = Keeper()
         self._encoder = Encoder(self._add_input, self._keeper)
@@ -221,7 +221,7 @@ class Tape:
         if effects:
             roots = {entry for entry in self.entries if entry.kind == "effect" and not entry.is_old}
         results = [slot for slots in self.result.values() for slot in slots]
-        cut = is_innocent if reads_values else None
+        cut = can_be_input if reads_values else None
         self._keep_only(sliced(self.entries, [*wanted, *results], roots, cut), wanted)
         if len(self.entries) > _MOST_ENTRIES or self._random_bytes > _MOST_RANDOM_BYTES:
             self.clear()

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from sapwood import tree
 from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import is_users
-from sapwood.tree.containers import Node, state_of
+from sapwood.tree.containers import OpenContainer, state_of
 from sapwood.tree.nodes import open_node
 from sapwood.tree.paths import Path
 from sapwood.tree.walk import flatten
@@ -42,7 +42,7 @@ _ABOUT_ROWS = re.compile(r"(.*_)?(meta\w*|infos?|ids?|idx|index|indices|uids?|\w
 _LEFT_OUT: Any = object()
 
 
-class Variable(NamedTuple):
+class LoopVariable(NamedTuple):
     name: str
     value: Any
     leaves: list[Any]
@@ -71,7 +71,7 @@ class Variable(NamedTuple):
         return bool(batches - used)
 
 
-def variables_in(frames: Iterable[FrameType]) -> Iterator[Variable]:
+def variables_in(frames: Iterable[FrameType]) -> Iterator[LoopVariable]:
     """Yield the variables of the user's frames that may be a batch or hold a part of one."""
     for frame in frames:
         if not is_users(frame.f_code) or is_stand_in(frame.f_code):
@@ -84,7 +84,7 @@ def variables_in(frames: Iterable[FrameType]) -> Iterator[Variable]:
             except (ValueError, TypeError):  # a container that holds itself, say
                 continue
             if len(leaves) <= _MOST_LEAVES and not any(isinstance(leaf, nn.Module) for leaf in leaves):
-                yield Variable(name, value, leaves, spec.paths())
+                yield LoopVariable(name, value, leaves, spec.paths())
 
 
 class _Within(NamedTuple):
@@ -146,11 +146,11 @@ class Sieve:
             return _LEFT_OUT
         return _rebuilt(value, node, children)
 
-    def _rows_of(self, node: Node) -> set[int]:
+    def _rows_of(self, node: OpenContainer) -> set[int]:
         """Give the numbers of rows of the batches among a container's children."""
         return {size for child in node.children for size in self.batches.get(id(child), ())}
 
-    def _is_list_of_samples(self, value: Any, node: Node) -> bool:
+    def _is_list_of_samples(self, value: Any, node: OpenContainer) -> bool:
         """Whether this is a list of several items, each of which holds a model's argument."""
         if not isinstance(value, list | tuple) or len(value) < 2:
             return False
@@ -192,7 +192,7 @@ def _is_column(value: Any, rows: Collection[int]) -> bool:
     return type(value) in (list, tuple) and len(value) in rows and all(map(_is_id_or_text, value))
 
 
-def _rebuilt(original: Any, node: Node, children: list[Any]) -> Any:
+def _rebuilt(original: Any, node: OpenContainer, children: list[Any]) -> Any:
     """Build a container like `original`, in which the same keys lead to those `children` that are not left out.
 
     A mapping loses the other keys, and any other container has None in their places.
@@ -210,7 +210,7 @@ def _rebuilt(original: Any, node: Node, children: list[Any]) -> Any:
     return SimpleNamespace(**kept)
 
 
-def _can_keep_its_type(container: Any, node: Node, children: list[Any]) -> bool:
+def _can_keep_its_type(container: Any, node: OpenContainer, children: list[Any]) -> bool:
     """Whether a container of the same type with these `children` would hold no more than they do.
 
     Its other attributes would come along. Those may be the store of its items, as in a `UserDict`, or anything else.

@@ -26,7 +26,7 @@ _MODULE_DEPTH = 2
 
 
 @dataclass
-class Variable:
+class HoldingVariable:
     """A variable of the script's, with the memory that it keeps alive. Those of torch's frames have no name."""
 
     name: str
@@ -70,10 +70,10 @@ class Holders:
             if tensors:
                 self.variables.append(self._variable(frame, "", {str(id(tensor)): tensor for tensor in tensors}))
 
-    def _variable(self, frame: FrameType, name: str, held: dict[str, Tensor]) -> Variable:
+    def _variable(self, frame: FrameType, name: str, held: dict[str, Tensor]) -> HoldingVariable:
         tensors = list(held.values())
         latest = max(held, key=lambda text: _precedence([held[text]]))
-        variable = Variable(name, frame, latest, tensors=len(tensors))
+        variable = HoldingVariable(name, frame, latest, tensors=len(tensors))
         nodes = list(graphs.nodes_behind((tensor.grad_fn for tensor in tensors), self._nodes))
         uses: Counter[int] = Counter()
         module = ""

@@ -19,7 +19,7 @@ from sapwood.guard.explain.evidence.witness import Start
 
 
 @dataclass(eq=False)
-class Value:
+class TensorVersion:
     """A tensor, as it was between two writes."""
 
     shape: Shape
@@ -47,15 +47,15 @@ class Operation:
     name: str
     site: Site
     order: int
-    inputs: list[Value]
+    inputs: list[TensorVersion]
     numbers: list[int] = field(default_factory=list)
     """The whole numbers among its arguments, such as the sizes of a view."""
-    outputs: list[Value] = field(default_factory=list)
-    written: list[Value] = field(default_factory=list)
+    outputs: list[TensorVersion] = field(default_factory=list)
+    written: list[TensorVersion] = field(default_factory=list)
     nodes: range = range(0)
     """The numbers of the autograd nodes that it made."""
     grad_enabled: bool = True
-    roles: dict[Value, str] = field(default_factory=dict)
+    roles: dict[TensorVersion, str] = field(default_factory=dict)
     """The names of the parameters that the inputs were passed as, where the function shows them."""
     callers: list[Site] = field(default_factory=list)
     """If gradients were off: each line of the user's on the stack, the innermost first."""
@@ -66,13 +66,13 @@ class Operation:
 
 
 @dataclass
-class Lineage:
+class Dataflow:
     operations: list[Operation] = field(default_factory=list)
     failed: Operation | None = None
     """The call that raised in the live step. It is None if the replay has gone past it, or raised another error."""
     has_raised: bool = False
     """Whether it was made, and raised again. Under DDP a backward pass is not."""
-    cures: list[tuple[Value, torch.dtype]] = field(default_factory=list)
+    cures: list[tuple[TensorVersion, torch.dtype]] = field(default_factory=list)
     """Each cast of one operand with which that call did not raise."""
     stale_node: int | None = None
     """If that call is a backward pass: the number of the node whose saved tensor had been written to."""
@@ -89,7 +89,9 @@ class Lineage:
         return passes[-1] if passes else None
 
 
-def values_behind(values: list[Value], goes_on: Callable[[Value], bool] = lambda _: True) -> Iterator[Value]:
+def values_behind(
+    values: list[TensorVersion], goes_on: Callable[[TensorVersion], bool] = lambda _: True
+) -> Iterator[TensorVersion]:
     """Yield `values` and what they were computed from, the nearest first, for as far as it `goes_on`."""
     found = list(dict.fromkeys(values))
     seen = set(found)
@@ -101,7 +103,9 @@ def values_behind(values: list[Value], goes_on: Callable[[Value], bool] = lambda
             found += new
 
 
-def first_with(value: Value, trait: Callable[[Value], object], *, along_graph: bool = False) -> Value:
+def first_with(
+    value: TensorVersion, trait: Callable[[TensorVersion], object], *, along_graph: bool = False
+) -> TensorVersion:
     """Follow `value` back for as long as an input has the same `trait`. Weights are passed over.
 
     A loss for each sample has the shape of its labels, and is no copy of them. `along_graph` does not take that way.

@@ -2,7 +2,7 @@
 
 from sapwood._observe.sites import Site
 from sapwood.guard.explain.evidence import source
-from sapwood.guard.explain.evidence.lineage import Operation, Value
+from sapwood.guard.explain.evidence.lineage import Operation, TensorVersion
 from sapwood.guard.report.diagnosis import call_at
 
 MOST_OPERANDS = 4
@@ -11,7 +11,7 @@ MOST_OPERANDS = 4
 _ORDINALS = ("first", "second", "third", "fourth", "fifth")
 
 
-def label(value: Value, call: Operation) -> str:
+def label(value: TensorVersion, call: Operation) -> str:
     """Name an operand by its name in the model, by what it was passed as, or by its place among the call's tensors."""
     if value.name is not None and (value.is_weight or value.name.kind != "variable"):
         return value.name.text
@@ -24,7 +24,7 @@ def label(value: Value, call: Operation) -> str:
     return f"the {_ORDINALS[position]} tensor" if position < len(_ORDINALS) else f"tensor {position + 1}"
 
 
-def source_of(value: Value) -> tuple[str, Site | None]:
+def source_of(value: TensorVersion) -> tuple[str, Site | None]:
     """Say what made `value`, and give that line. If no such line is known, it is the line of its first use."""
     if value.maker is not None:
         return call_at(value.maker.site), value.maker.site
@@ -37,13 +37,13 @@ def source_of(value: Value) -> tuple[str, Site | None]:
     return name or "a tensor that no call of the step was seen to make", definition or value.first_use
 
 
-def comes_from(value: Value) -> tuple[str, Site | None]:
+def comes_from(value: TensorVersion) -> tuple[str, Site | None]:
     """Say where `value` is from, to end a sentence that its line follows."""
     what, site = source_of(value)
     return f"from {what}{', first used here' if site is value.first_use else ''}", site
 
 
-def first_use(value: Value, *named: Site | None) -> list[tuple[str, Site | None]]:
+def first_use(value: TensorVersion, *named: Site | None) -> list[tuple[str, Site | None]]:
     """Say where the step takes up a value from outside, unless that is among the lines which are `named` anyway."""
     if value.first_use is None or value.first_use.place in [site.place for site in named if site is not None]:
         return []

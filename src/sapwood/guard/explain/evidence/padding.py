@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sapwood.guard.explain.evidence.usual import Usual, shape_of
-from sapwood.guard.explain.evidence.witness import Field
+from sapwood.guard.explain.evidence.witness import BatchTensor
 
 _MOST_SAMPLES = 1024
 """Each sample takes a few small reads, and on an accelerator each read waits for the device."""
@@ -32,7 +32,7 @@ class BatchSize(NamedTuple):
     indices: list[int] | None
 
 
-def size_of(batch: list[Field], usual: Usual) -> BatchSize | None:
+def size_of(batch: list[BatchTensor], usual: Usual) -> BatchSize | None:
     """Describe the largest tensor of a batch, or the largest of those that have grown."""
     grown = [field for field in batch if usual.is_outgrown_by(field)]
     field = max(grown or batch, key=lambda each: math.prod(shape_of(each.tensor)), default=None)
@@ -59,7 +59,7 @@ def size_of(batch: list[Field], usual: Usual) -> BatchSize | None:
     return BatchSize(text, bool(grown), samples, indices)
 
 
-def _longest_in(field: Field, dim: int) -> _Longest | None:
+def _longest_in(field: BatchTensor, dim: int) -> _Longest | None:
     """Find the samples with no padding at either end of dimension `dim`, if most of the batch has some."""
     batch = field.tensor.detach()
     sample_dim = 1 if dim == 0 else 0

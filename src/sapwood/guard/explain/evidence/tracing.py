@@ -26,7 +26,7 @@ from sapwood._observe.frames import variables_of
 from sapwood._observe.sites import FrameKind, Locator, Site, frame_kind, is_torchs, is_users, users_frame
 from sapwood.guard.blame import raised, tracebacks
 from sapwood.guard.explain.evidence import graphs
-from sapwood.guard.explain.evidence.lineage import Lineage, Operation, Value, values_behind
+from sapwood.guard.explain.evidence.lineage import Dataflow, Operation, TensorVersion, values_behind
 from sapwood.guard.explain.evidence.names import Name, names_in_frames, names_in_models, users_frames
 from sapwood.guard.explain.evidence.usual import shape_of
 from sapwood.guard.explain.evidence.witness import Retake, Start
@@ -42,7 +42,7 @@ _MOST_TRIED = 4
 """How many operands are cast, one at a time. A recurrent layer or a `cat` may have dozens."""
 
 
-def lineage_of(replayer: Replayer, retake: Retake, live: BaseException, *, tries_casts: bool) -> Lineage:
+def lineage_of(replayer: Replayer, retake: Retake, live: BaseException, *, tries_casts: bool) -> Dataflow:
     """Replay once. With `tries_casts`, the call that raises is made again with each operand in other dtypes."""
     arguments = replayer.arguments()
     tracer = _Tracer(replayer.training, names_in_frames(users_frames(live)), tries_casts=tries_casts)
@@ -72,7 +72,7 @@ class _Tracer(TorchFunctionMode, Listener):
 
     def __init__(self, training: Training, names: dict[int, Name], *, tries_casts: bool) -> None:
         super().__init__()
-        self.lineage = Lineage()
+        self.lineage = Dataflow()
         self.starts: dict[int, Start] = {}
         self.unrun_backward: Operation | None = None
         """The backward pass before which the replay was ended, as it must be under DDP."""
@@ -80,7 +80,7 @@ class _Tracer(TorchFunctionMode, Listener):
         self._names = names
         self._tries_casts = tries_casts
         self._locator = Locator(training.roots)
-        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._values: dict[int, tuple[weakref.ref[Tensor], TensorVersion]] = {}
         self._memories: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._raised: tuple[Operation, int] | None = None
         """The latest call that raised, with the id of its exception."""
@@ -189,7 +189,7 @@ class _Tracer(TorchFunctionMode, Listener):
         self.lineage.operations.append(operation)
         return operation
 
-    def _value_of(self, tensor: Tensor, use: Site) -> Value:
+    def _value_of(self, tensor: Tensor, use: Site) -> TensorVersion:
         ref, value = self._values.get(id(tensor), (None, None))
         if ref is not None and value is not None and ref() is tensor:
             # A custom Function gives its result a graph only after the calls that made it.
@@ -203,11 +203,11 @@ class _Tracer(TorchFunctionMode, Listener):
         value.has_freed_graph = tensor.grad_fn is not None and graphs.is_freed(tensor.grad_fn)
         return value
 
-    def _new_value(self, tensor: Tensor, maker: Operation | None) -> Value:
+    def _new_value(self, tensor: Tensor, maker: Operation | None) -> TensorVersion:
         memory = object()
         if tensor.layout is torch.strided and not _torch.is_wrapper(tensor):
             memory = self._memories.setdefault(tensor.untyped_storage(), memory)
-        value = Value(
+        value = TensorVersion(
             shape=shape_of(tensor),
             dtype=tensor.dtype,
             device=tensor.device,
@@ -221,7 +221,9 @@ class _Tracer(TorchFunctionMode, Listener):
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value
 
-    def _cures(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> list[tuple[Value, torch.dtype]]:
+    def _cures(
+        self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]
+    ) -> list[tuple[TensorVersion, torch.dtype]]:
         """Find each cast of one operand, other than a weight, with which the call does not raise."""
         cures = []
         dtypes = dict.fromkeys([*(tensor.dtype for tensor in tensors), *_COMMON_DTYPES])

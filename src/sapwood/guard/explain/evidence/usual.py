@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from sapwood.guard.explain.evidence.witness import Field, Witness
+from sapwood.guard.explain.evidence.witness import BatchTensor, Witness
 
 Shape = tuple[int, ...]
 
@@ -22,7 +22,7 @@ _LARGER = 1.5
 """Batches that are padded to their longest sample differ by less than this factor all the time."""
 
 
-class Change(NamedTuple):
+class ShapeChange(NamedTuple):
     """A batch whose shape no noted step had."""
 
     shape: Shape
@@ -52,28 +52,28 @@ class Usual:
                     if key in self._shapes or len(self._shapes) < _MOST_FIELDS:
                         self._shapes.setdefault(key, []).append(shape_of(field.tensor))
 
-    def _noted(self, field: Field) -> list[Shape]:
+    def _noted(self, field: BatchTensor) -> list[Shape]:
         return next((self._shapes[key] for key in field.keys if key in self._shapes), [])
 
-    def change_in(self, batch: list[Field]) -> Change | None:
+    def change_in(self, batch: list[BatchTensor]) -> ShapeChange | None:
         """Find a tensor that differs in its number of dimensions, or in a size that all noted steps agreed on."""
         for field in batch:
             shape, known = shape_of(field.tensor), self._noted(field)
             if not known or shape in known:
                 continue
             if any(len(each) != len(shape) for each in known):
-                return Change(shape, known[-1])
+                return ShapeChange(shape, known[-1])
             fixed = [(dim, sizes[0]) for dim, sizes in enumerate(zip(*known, strict=True)) if len(set(sizes)) == 1]
             changed = [(shape[dim], size) for dim, size in fixed if shape[dim] != size]
             if changed:
-                return Change(shape, known[-1], changed[0] if len(changed) == 1 else None)
+                return ShapeChange(shape, known[-1], changed[0] if len(changed) == 1 else None)
         return None
 
-    def largest_before(self, field: Field) -> Shape | None:
+    def largest_before(self, field: BatchTensor) -> Shape | None:
         """Give the largest shape that was noted for `field`."""
         return max(self._noted(field), key=math.prod, default=None)
 
-    def is_outgrown_by(self, field: Field) -> bool:
+    def is_outgrown_by(self, field: BatchTensor) -> bool:
         largest = self.largest_before(field)
         return largest is not None and math.prod(shape_of(field.tensor)) > _LARGER * math.prod(largest)
 

@@ -14,7 +14,7 @@ from sapwood.guard.step.inputs import Arguments, Rerun, Source, Step
 from sapwood.tree.paths import Path, dotted
 
 
-class Field(NamedTuple):
+class BatchTensor(NamedTuple):
     """One tensor of a step's batch."""
 
     keys: tuple[Hashable, ...]
@@ -52,12 +52,12 @@ class Witness:
         self._source = source
         self._live = live
 
-    def batches(self) -> list[list[Field]]:
+    def batches(self) -> list[list[BatchTensor]]:
         """Give the batches that the step's models were given, the latest first."""
         if not isinstance(self._source, Rerun):
             return []
         items = tree.items(self._source.inputs.kept())
-        return [[Field((path,), leaf) for path, leaf in items if isinstance(leaf, Tensor)]]
+        return [[BatchTensor((path,), leaf) for path, leaf in items if isinstance(leaf, Tensor)]]
 
     def retake(self, error: BaseException) -> Retake | None:
         """Give the step that raised `error`, from as far back as it can be run."""
