@@ -123,7 +123,7 @@ STAGES = {
     "the origin's inputs": (inquiry, "origin_call"),
     "the reason": (causes.Facts, "__post_init__"),
     "the wording": (wording, "with_origin"),
-    "reading the batch": (batches.Batch, "readings"),
+    "reading the batch": (batches.RowBatch, "readings"),
     "a trial of rows": (search.SampleSearch, "fails"),
     "a trial of advice": (advice, "tried"),
     "the history": (Monitor, "with_history"),

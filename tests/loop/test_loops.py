@@ -8,7 +8,6 @@ import torch
 
 import sapwood as sw
 from sapwood._loop.listeners import listening
-from sapwood.checks.session import checking
 from tests.loop.hearing import Hearing
 from tests.watching import loops
 
@@ -79,7 +78,7 @@ def test_the_events_and_the_updates(loop):
     heard, updates = LOOPS[loop]
     with listening(hearing := Hearing()), (watch := sw.watch(core_dir=None)) as guard:
         loop()
-    with checking(None, ()) as report:
+    with sw.check() as report:
         loop()
     assert hearing.heard == heard
     assert watch.loop.updates == report.updates == len(guard.history) == updates

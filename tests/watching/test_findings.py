@@ -158,11 +158,11 @@ def test_a_loop_that_leaves_out_a_bad_batch_by_itself_is_not_stopped(clears, bad
             (loss := model(torch.randn(3, 4) * (step != bad)).square().log().mean()).backward()
             if math.isfinite(loss.item()):
                 optimizer.step()
-        return model.weight
+        return model, optimizer
 
     with sw.watch(core_dir=None) as guard:
-        watched = loop()
-    assert torch.equal(watched, loop())
+        watched, _optimizer = loop()
+    assert torch.equal(watched.weight, loop()[0].weight)
     assert [(finding.op, finding.survived) for finding in guard.findings] == [("log", True)]
 
 

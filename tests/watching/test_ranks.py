@@ -208,7 +208,7 @@ def _on_a_rank(rank, folder):
         results[case] = [handling(rank, *case, block) for block in (contextlib.nullcontext(), sw.watch(core_dir=None))]
     for case in CHORES:
         blocks = contextlib.nullcontext(), sw.watch(core_dir=None)
-        results[case] = [with_chores(rank, *case, block) for block in blocks]
+        results["chores", case] = [with_chores(rank, *case, block) for block in blocks]
     results["reduces"] = with_an_optimizer_that_reduces(rank)
     results["slow core"] = with_a_slow_core(rank, folder)
     ranks.PATIENCE = 0.2
@@ -257,7 +257,7 @@ def test_a_defect_of_the_watch_on_any_rank_does_not_reach_the_run(results, case,
 
 @pytest.mark.parametrize("case", CHORES, ids=str)
 def test_ranks_may_do_different_things_between_their_shared_steps(results, case):
-    for plain, watched in (seen[case] for seen in results):
+    for plain, watched in (seen["chores", case] for seen in results):
         assert watched == plain
 
 

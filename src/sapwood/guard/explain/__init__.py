@@ -33,10 +33,11 @@ _EXPLAINERS: tuple[Explainer, ...] = (
     FreedGraphExplainer(),
     CutGraphExplainer(),
     PlacementExplainer(),
-    DtypesExplainer(),
     RaisedOverNaNExplainer(),
     RefusedValueExplainer(),
-    ShapesExplainer(),  # after those two, since a NaN or one sample's values may decide a shape
+    # The next two come after those, since a value may decide a shape, or be too large for its dtype.
+    DtypesExplainer(),
+    ShapesExplainer(),
     UnexplainedErrorExplainer(),
 )
 

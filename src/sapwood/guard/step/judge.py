@@ -35,7 +35,7 @@ class Claims(NamedTuple):
 def claims_of(facts: StepFacts) -> Claims:
     """Say what this rank's own damage amounts to.
 
-    >>> facts = Facts([Damage("gradient", "w", True)], {}, False, True, False, 1024.0, True)
+    >>> facts = StepFacts([Damage("gradient", "w", True)], {}, False, True, False, 1024.0, True)
     >>> verdict_of(facts, claims_of(facts))
     Overflow(scale=1024.0, damage=(Damage(kind='gradient', name='w', nan=True),))
     """
