@@ -45,3 +45,8 @@ def test_a_bad_setting_is_named_with_its_file(table, message):
 def test_another_tools_broken_file_is_left_alone():
     Path("pyproject.toml").write_text("[tool.black")
     assert read("keep = 1") == {}
+
+
+def test_a_file_as_windows_saves_it():
+    Path("../pyproject.toml").write_bytes('[tool.sapwood]\r\ncore-dir = "cörés"\r\n'.encode("utf-8-sig"))
+    assert settings.read(run._FLAGS) == {"core_dir": "cörés"}

@@ -57,7 +57,7 @@ def _table_in(path: str) -> dict[str, Any]:
     """Read `[tool.sapwood]`. A broken file that does not name Sapwood is another tool's concern."""
     if not os.access(path, os.R_OK):
         return {}
-    with open(path, encoding="utf-8", errors="replace") as file:
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
         text = file.read()
     if "sapwood" not in text:
         return {}

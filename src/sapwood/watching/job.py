@@ -16,8 +16,8 @@ from sapwood.guard.history.spikes import Spike
 from sapwood.watching.ending import ending_of
 from sapwood.watching.record import Record
 from sapwood.watching.stalls import lost
-from sapwood.watching.stalls.monitor import Monitor
-from sapwood.watching.stalls.progress import Progress
+from sapwood.watching.stalls.monitor import StallMonitor
+from sapwood.watching.stalls.progress import Activity
 from sapwood.watching.stalls.workers import Workers
 from sapwood.watching.steps import Steps
 
@@ -30,7 +30,7 @@ class Job:
     def __init__(self, loop: Steps, hang_after: HangAfter) -> None:
         _check(hang_after)
         self._loop, self._hang_after = loop, hang_after
-        self.progress = Progress()
+        self.progress = Activity()
         self.record = Record(loop.driver.options.core_dir, lambda: loop.driver.history)
         self.ending = ending_of(None)
         self.is_whole_process = False
@@ -41,7 +41,7 @@ class Job:
         """The latest that this process has had. It stays when the group is destroyed."""
         self._trainers_steps: dict[int, int] = {}
         self._workers = Workers()
-        self._monitor: Monitor | None = None
+        self._monitor: StallMonitor | None = None
         self._looking = contextlib.ExitStack()
         self._is_inner = False
 
@@ -84,7 +84,7 @@ class Job:
         seconds = None if self._hang_after == "auto" else float(self._hang_after)
         if self._monitor is not None:
             stack.enter_context(self._monitor.standing_aside())
-        self._monitor = Monitor(self.progress, self._workers, seconds, self._report_stall, self._report_resume)
+        self._monitor = StallMonitor(self.progress, self._workers, seconds, self._report_stall, self._report_resume)
         stack.enter_context(self._monitor.running())
 
     def end(self, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from sapwood import _ranks, _stacks, _torch
 from sapwood._observe.frames import variables_of
 from sapwood._text import listed, printable
 from sapwood.watching.stalls import report, roll, whereabouts
-from sapwood.watching.stalls.progress import Progress
+from sapwood.watching.stalls.progress import Activity
 from sapwood.watching.stalls.roll import Roll
 from sapwood.watching.stalls.whereabouts import Whereabouts
 from sapwood.watching.stalls.workers import Worker, Workers
@@ -87,7 +87,7 @@ def tells_of_another_rank(error: BaseException | None) -> bool:
     return bool(_LOST_PEER.search(str(error)) or _TIMED_OUT.search(str(error)))
 
 
-def of_ranks(error: BaseException | None, ended: str, progress: Progress) -> str | None:
+def of_ranks(error: BaseException | None, ended: str, progress: Activity) -> str | None:
     """Leave word of how this rank has ended. If `error` only tells of another rank, find out which, and say so."""
     if _ranks.world_size() == 1:
         return None

@@ -16,7 +16,7 @@ from sapwood._observe.frames import variables_of
 from sapwood._text import printable
 from sapwood.watching.stalls import report, roll, whereabouts
 from sapwood.watching.stalls.clock import Clock
-from sapwood.watching.stalls.progress import Progress
+from sapwood.watching.stalls.progress import Activity
 from sapwood.watching.stalls.roll import Call, Roll
 from sapwood.watching.stalls.whereabouts import Whereabouts
 from sapwood.watching.stalls.workers import Workers
@@ -46,12 +46,12 @@ class _Calls:
     """Whether it has only been slow to answer, so that it is worth trying again once the run has moved."""
 
 
-class Monitor:
+class StallMonitor:
     """`on_stall` gets the seconds and the report's body, and `on_resume` the seconds. Both run in the thread."""
 
     def __init__(
         self,
-        progress: Progress,
+        progress: Activity,
         workers: Workers,
         hang_after: float | None,
         on_stall: Callable[[float, str], None],

@@ -28,7 +28,7 @@ class Pass:
     has_ended: bool = False
 
 
-class Progress(Listener):
+class Activity(Listener):
     wants = (Batch, Forward, Backward, Update)
 
     def __init__(self) -> None:

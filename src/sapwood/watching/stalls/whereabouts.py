@@ -7,7 +7,7 @@ from typing import Any
 
 from sapwood import _ranks, _signals, _stacks, _torch
 from sapwood._stacks import Call
-from sapwood.watching.stalls.progress import Progress
+from sapwood.watching.stalls.progress import Activity
 
 POINT_TO_POINT = ("send", "recv")
 """Gloo does not record these, and only two ranks take part in each."""
@@ -63,7 +63,7 @@ class Whereabouts:
         return cls(**fields)
 
 
-def of_this_rank(stack: list[Call], progress: Progress, **known: Any) -> Whereabouts:
+def of_this_rank(stack: list[Call], progress: Activity, **known: Any) -> Whereabouts:
     """Collect what a stack, the loop's counts and the flight recorder say. `known` are further fields."""
     fields: dict[str, Any] = {
         "rank": _ranks.rank(),
@@ -84,7 +84,7 @@ def of_this_rank(stack: list[Call], progress: Progress, **known: Any) -> Whereab
     return Whereabouts(**fields | known)
 
 
-def _of_the_loader(progress: Progress) -> dict[str, Any]:
+def _of_the_loader(progress: Activity) -> dict[str, Any]:
     latest = progress.training_pass
     if latest is None:
         return {}
