@@ -14,7 +14,8 @@ demo: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-# The hub's models, the browser, inductor, the examples, torchrun and the simulated device.
+# The hub's models, the browser, inductor, the examples, the simulated device, and the files that start many processes,
+# run a trainer or fill memory.
 test-slow: .venv/.dev
 	$(BIN)/python $(PYTEST) -m slow
 

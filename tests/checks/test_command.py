@@ -9,6 +9,8 @@ import pytest
 import sapwood
 from sapwood.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import itertools, sys, torch
 model = torch.nn.Linear(4, 3)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 from tests.checks.programs import batches, checked, mlp
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 

@@ -10,6 +10,8 @@ import sapwood as sw
 from sapwood.cli.main import main
 from tests.guard.steps import batch, fault, training
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):

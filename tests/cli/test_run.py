@@ -10,6 +10,8 @@ import pytest
 import sapwood as sw
 from tests.ranks import torchrun
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import os, sys, torch
 from torch import nn

@@ -12,6 +12,8 @@ import pytest
 
 import sapwood
 
+pytestmark = pytest.mark.slow
+
 COMMAND = '''"""Run a script in a block."""
 import contextlib, os, sys
 from sapwood.cli import main, script

@@ -19,6 +19,8 @@ from tests.guard.test_properties import FAILURES, failing, survives
 from tests.processes import forked
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 GUILTY = 2
 ON_THE_INNOCENT = ("undoing", "copying the arguments", "noting the weights", "reading the replay", "blame")
 

@@ -15,6 +15,8 @@ from tests.guard.steps import ORIGIN, Model, batch, origin, training
 from tests.processes import forked
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 FAULTS = {  # what goes into row 3 of rank 1's batch, and the phase and operator to be named
     "input": ({"x": torch.nan}, "input", None),
     "forward": ({"weight": 0.0}, "forward", "div"),

@@ -8,7 +8,10 @@ from sapwood.integrations.transformers import guard_trainer, replay
 from tests.guard.steps import ORIGIN, Model, assert_same, origin, state_of
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:Detected call of `lr_scheduler.step")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*pin_memory", "ignore:Detected call of `lr_scheduler.step"),
+]
 
 
 class Wrapped(Model):

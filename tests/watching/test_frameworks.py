@@ -12,7 +12,7 @@ import sapwood as sw
 from tests.guard.steps import ORIGIN, Model, assert_same, origin
 from tests.integrations import test_lightning, test_transformers
 
-pytestmark = [*map(pytest.mark.filterwarnings, ["ignore::UserWarning"])]
+pytestmark = [pytest.mark.slow, *map(pytest.mark.filterwarnings, ["ignore::UserWarning"])]
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,8 @@ from tests.guard.test_ranks import not_syncing, weights
 from tests.integrations import test_lightning
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def wrapped(kind):
     torch.manual_seed(0)

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 import sapwood as sw
 from tests.guard.explain.mistakes import mlp, plain, train
 
+pytestmark = pytest.mark.slow
+
 
 class Clips(Dataset):
     def __init__(self, fault):

@@ -10,11 +10,14 @@ from tests.guard.history import clients
 from tests.guard.history.clients import CLIP, RATE, samples
 from tests.guard.history.runs import Run
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*pin_memory",
-    "ignore:Detected call of `lr_scheduler.step",
-    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:.*pin_memory",
+        "ignore:Detected call of `lr_scheduler.step",
+        "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    ),
+]
 ALL = {"on_spike": "skip", "rollback": 10}
 
 

@@ -15,6 +15,8 @@ from sapwood.watching.stalls.clock import Clock
 from tests.guard.steps import batch, training
 from tests.watching.stalls.jobs import line_of
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(condition):
     deadline = time.monotonic() + 60

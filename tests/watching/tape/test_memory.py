@@ -16,6 +16,8 @@ import sapwood as sw
 from tests.guard.steps import training
 from tests.watching.test_findings import failure
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 FLOATS_IN_A_MB = MB // 4
 
