@@ -147,6 +147,13 @@ class Driver(Listener):
             opened.step.look_at_weights()
         return opened.step.stopped
 
+    def replace_losses(self, loss: Any) -> None:
+        """Take `loss`, if it is one number, in the place of those that the open step's backward passes began from."""
+        opened = self._open.get(threading.get_ident())
+        if opened is not None and isinstance(loss, Tensor) and loss.numel() == 1:
+            with _torch.unwatched():
+                opened.step.replace_losses(loss)
+
     def holds_tensors(self) -> bool:
         return any(plan.holds_tensors for plan in list(self._plans.values()))
 

@@ -111,6 +111,8 @@ class _Guarding(TrainerCallback):
         number = self.trainer.state.global_step
         self.driver.begin(source, number, client=Client(), micro_batches=micro_batches, live=(step, arguments))
         self._loss = backward(inputs)
+        # What it returns is always the batch's share of the window. Under 4.46, what it goes back from is not.
+        self.driver.replace_losses(self._loss)
         if not updates:
             self.driver.end(self._loss)
         return self._loss

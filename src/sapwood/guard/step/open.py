@@ -150,6 +150,12 @@ class OpenStep:
         survived, self.survived = self.survived, None
         return survived
 
+    def replace_losses(self, loss: Tensor) -> None:
+        losses = self._progress.losses
+        if losses.unread and not self._options.every_op:  # whose trace has to find the very tensors that it saw
+            losses.drop()
+            losses.add([loss])
+
     def is_finite_so_far(self) -> bool:
         """Read the gradients and losses that have been accumulated."""
         index = self.plan.index
