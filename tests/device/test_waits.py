@@ -84,13 +84,19 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "added"), KINDS, ids=str)
+def name_of(value):
+    if not isinstance(value, dict):
+        return str(value)
+    return ", ".join(f"{key}={getattr(item, '__name__', item)}" for key, item in value.items())
+
+
+@pytest.mark.parametrize(("kind", "added"), KINDS, ids=name_of)
 def test_a_healthy_step(device, waits, kind, added):
     model, optimizer, scaler, step = run_of(device, **kind)
     assert settled(waits, sw.Guard(model, optimizer, scaler=scaler)(step)) - settled(waits, step) == added
 
 
-@pytest.mark.parametrize(("kind", "added"), KINDS, ids=str)
+@pytest.mark.parametrize(("kind", "added"), KINDS, ids=name_of)
 def test_a_watched_step(device, waits, kind, added):
     *_, step = run_of(device, **kind)
     with sw.watch():

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood import _torch
 from sapwood._observe.calls import Call, Observer, tensors_in
 from sapwood._observe.sites import Site, plain
 from sapwood.guard.blame.taint import Origin
@@ -125,14 +126,17 @@ class _Recent(Observer):
     lineage: Lineage = field(default_factory=Lineage)
     calls: deque[_Made] = field(default_factory=deque)
     size: int = 0
+    is_done: bool = False
 
     def before(self, call: Call) -> None:
-        start = self._start_in(call)
+        start = None if self.is_done else self._start_in(call)
         if start is not None:
             with torch.no_grad():
                 _Walk(self.calls, self.arguments, self.lineage, self.operand.is_vast).run(start)
         if start is not None or call.index >= self.origin.order:
             self.calls.clear()
+            self.is_done = True
+        if self.is_done and _torch.running_node() is None:  # a backward pass is left to end, on the device's thread
             raise Stop(self)
         for written in () if call.schema.is_view else filter(_is_plain, call.written()):
             self._forget(written.untyped_storage())
