@@ -67,3 +67,9 @@ def from_hub():
         return name
 
     return available
+
+
+@pytest.fixture(autouse=True)
+def _distributions_validate():
+    """The first `torch.compile` in a process turns their checks off for good, so results would depend on the order."""
+    torch.distributions.Distribution.set_default_validate_args(True)
