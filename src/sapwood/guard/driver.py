@@ -390,7 +390,7 @@ class Driver(Listener):
             if self._goes_on(record, finding):
                 return True
         else:
-            self._report(finding)
+            self.findings.append(finding)
         error.add_note(f"\nSapwood: {self.findings[-1]}")
         if isinstance(error, SystemExit):  # whose notes Python does not print
             log.error("%s", finding)
@@ -493,10 +493,6 @@ class Driver(Listener):
     def _witness(self, opened: _Open) -> Witness:
         return self.witness or Witness(opened.step.source, opened.live)
 
-    def _report(self, finding: Finding) -> None:
-        """Hand over a new finding. Every one comes through here."""
-        self.findings.append(finding)
-
     def _survive(self, opened: _Open, survived: Survived) -> None:
         """Explain a fault that the run goes on from, unless one like it has been explained. Nothing is changed."""
         record, fault = survived.record, survived.record.verdict
@@ -513,7 +509,7 @@ class Driver(Listener):
                 finding = explain(Inquiry(self._failure(opened, record)))
         self.survivals.note(record.training, fault, was_explained=is_due)
         if finding is not None:
-            self._report(finding)
+            self.findings.append(finding)
             if record.group is None or finding.rank == _ranks.rank():
                 log.warning("Sapwood: %s", finding)
 
@@ -536,7 +532,7 @@ class Driver(Listener):
 
     def _rolls_back(self, record: StepRecord, finding: Finding) -> bool:
         finding, goes_on = self._monitor.roll_back(record, finding)
-        self._report(finding)
+        self.findings.append(finding)
         self._skips, self._has_new_weights = 0, True
         if goes_on:
             log.warning("rolled back: %s", finding)
@@ -556,7 +552,7 @@ class Driver(Listener):
         elif goes_on and self._skips > limit:
             finding = noted(finding, f"this is fault {self._skips} in a row, and max_skips is {limit}")
             goes_on = False
-        self._report(finding)
+        self.findings.append(finding)
         if goes_on:
             log.warning("skipped: %s", finding)
         return goes_on
