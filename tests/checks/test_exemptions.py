@@ -7,7 +7,7 @@ import sapwood.checks
 
 
 def names_in(folder, pattern):
-    return {name for file in folder.glob("*.py") for name in re.findall(pattern, file.read_text(encoding="utf-8"))}
+    return {name for file in folder.rglob("*.py") for name in re.findall(pattern, file.read_text(encoding="utf-8"))}
 
 
 def test_every_test_that_the_source_names_exists():

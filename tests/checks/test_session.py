@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import sapwood as sw
-from sapwood.checks import losses
+from sapwood.checks.forward import losses
 from sapwood.checks.session import KINDS
 from tests.checks.programs import C, D, H, Net, batches, checked, healthy, mlp, train
 from tests.ranks import on_ranks

@@ -17,9 +17,9 @@ from sapwood._loop.tracker import Phase, Tracker, current
 from sapwood._observe.calls import Call, Observer
 from sapwood._observe.mode import OperatorMode
 from sapwood._patches import replaced
-from sapwood.checks import stack
+from sapwood.checks.evidence import stack
+from sapwood.checks.evidence.probe import Probe
 from sapwood.checks.meeting import Meeting
-from sapwood.checks.probe import Probe
 from sapwood.checks.run import BackwardPass, Check, Run, StateLoad, WeightUpdate
 
 _MOST_PROBES = 16

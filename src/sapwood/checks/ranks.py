@@ -13,11 +13,11 @@ from torch.utils.data import DistributedSampler
 
 from sapwood._observe.calls import Call
 from sapwood._text import counted, listed
-from sapwood.checks import stack
-from sapwood.checks.marks import checksum, sampled_rows, tensors_of
+from sapwood.checks.evidence import stack
+from sapwood.checks.evidence.marks import checksum, sampled_rows, tensors_of
+from sapwood.checks.evidence.stack import Place
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run, WeightUpdate
-from sapwood.checks.stack import Place
 
 _MOST_UPDATES = 64
 """Only so many are compared, which bounds what a rank sends."""

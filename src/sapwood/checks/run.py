@@ -17,10 +17,10 @@ from sapwood._observe.calls import Observer
 from sapwood._observe.sites import Site
 from sapwood._state.names import plain_name
 from sapwood._text import counted
-from sapwood.checks.passes import Passes
-from sapwood.checks.probe import Probe
+from sapwood.checks.evidence.passes import Passes
+from sapwood.checks.evidence.probe import Probe
+from sapwood.checks.evidence.stack import Place
 from sapwood.checks.problem import Problem
-from sapwood.checks.stack import Place
 
 ENOUGH = 3
 """What happens in fewer updates than this may be a start or an accident, and is no evidence."""

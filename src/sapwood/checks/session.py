@@ -6,34 +6,17 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from sapwood.checks import (
-    attention,
-    clearing,
-    clipping,
-    data,
-    dead,
-    discarded,
-    evaluation,
-    gradients,
-    leaks,
-    loading,
-    losses,
-    memory,
-    modes,
-    optimizers,
-    order,
-    precision,
-    ranks,
-    schedules,
-    stack,
-    tokens,
-    validation,
-)
+from sapwood.checks import ranks
+from sapwood.checks.batches import order, repeats, validation
+from sapwood.checks.evidence import stack
+from sapwood.checks.forward import attention, discarded, leaks, losses, tokens
 from sapwood.checks.listener import CheckListener
 from sapwood.checks.meeting import Meeting
 from sapwood.checks.problem import Report
 from sapwood.checks.reporting import Reporter
 from sapwood.checks.run import Run
+from sapwood.checks.state import evaluation, loading, memory, modes
+from sapwood.checks.updates import clearing, clipping, dead, gradients, optimizers, precision, schedules
 
 CHECKS = (
     dead.NoUpdate,
@@ -61,7 +44,7 @@ CHECKS = (
     loading.SelfCopy,
     precision.UpdateRounded,
     precision.PositionsRounded,
-    data.RepeatedData,
+    repeats.RepeatedData,
     order.SameOrder,
     memory.GraphKept,
     ranks.RanksDiverge,

@@ -1,0 +1,1 @@
+"""Checks of the data: its repeats, its order, and the validation set."""

@@ -1,0 +1,1 @@
+"""Checks of what a model and its loss compute."""

@@ -1,0 +1,1 @@
+"""Casts text and other values to the types that annotations ask for."""
