@@ -501,7 +501,7 @@ def a_singular_matrix_beside_a_harmless_nan():
 CHECKS = {"gt", "ge", "le", "lt", "eq", "and", "bitwise_and", "all", "linalg_cholesky_ex", "remainder", "bitwise_or"}
 
 
-@refusal(CHECKS, rows=[4], raises=ValueError, says=r"covariance_matrix is refused at \[4\]; it must be positive-def")
+@refusal(CHECKS, rows=[4], raises=ValueError, says=r"covariance_matrix is invalid at \[4\]; it must be positive-def")
 def a_covariance_that_is_singular():
     def fwd(m, b):
         return D.MultivariateNormal(b["y"], torch.diag_embed(m.enc(b["x"]).square())).entropy().sum()  # <- origin

@@ -150,7 +150,7 @@ def crf_state_that_no_move_reaches():
     return loop(Net(fwd, enc=lin()), changed("y", 2, 99.0))
 
 
-@case("forward", {"to_copy"}, rows=[1], says="a mark for missing data")
+@case("forward", {"to_copy"}, rows=[1], says="marks missing data")
 def a_rasters_no_data_value_cast_to_float32():
     """A GeoTIFF marks missing cells with the lowest float64."""
 
@@ -173,7 +173,7 @@ def class_weights_from_a_batch_that_lacks_a_class():
     return loop(Net(fwd, enc=lin()), changed("t", 3, 0, [b | {"t": torch.arange(6) % 4} for b in data()]))
 
 
-@case("forward", {"pow"}, rows=[2], says=r"in the data, the input y holds 300 at \[2, 0\](?s:.*)look at the data")
+@case("forward", {"pow"}, rows=[2], says=r"in the data, the input y holds 300 at \[2, 0\](?s:.*)check the data")
 def ranking_gain_of_a_click_count():
     """A gain of 2 ** relevance, as in NDCG, is given a click count."""
 

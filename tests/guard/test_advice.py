@@ -77,7 +77,7 @@ def test_a_zero_that_the_step_wrote_into_its_argument_is_not_called_data():
 
 def test_a_mark_in_the_data_that_overflows():
     finding = finding_of(lambda h, x: h + x.half(), 65535, size=2000)
-    assert "the input x holds 65535 at [3, 0]" in finding.because and finding.fix.startswith("look at the data")
+    assert "the input x holds 65535 at [3, 0]" in finding.because and finding.fix.startswith("check the data")
 
 
 @pytest.mark.parametrize("steps", [0, 2])
@@ -88,12 +88,12 @@ def test_a_clamp_that_leaves_a_vast_loss_is_not_offered(steps):
 
 def test_with_no_sane_change_the_finding_says_that_the_finite_one_is_no_cure():
     finding = finding_of(lambda h, x: (h - 5).abs().rsqrt() ** 8, 5)
-    assert finding.fix.startswith("this is no cure: ") and "but with a loss of" in finding.fix
+    assert finding.fix.startswith("this is not a real fix: ") and "but with a loss of" in finding.fix
 
 
 def test_a_count_is_clamped_to_one():
     finding = finding_of(lambda h, x: (h * (x > 0)).sum(1) / (x > 0).sum(1), -1, at=3)
-    assert "counted none among 3 elements" in finding.because and "count.clamp_min(1); tried" in finding.fix
+    assert "gave a count of 0 over 3 elements" in finding.because and "count.clamp_min(1); tried" in finding.fix
 
 
 def test_a_distance_that_divides_gets_its_eps_inside_the_root():

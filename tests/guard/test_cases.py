@@ -98,7 +98,7 @@ def test_every_op_names_the_same_origin(case):
         (cases.eigh_repeated_eigenvalues, "eigenvalues", "noise"),
         (more_cases.mean_of_nothing_selected, "mean of an empty tensor", "max(x.numel(), 1)"),
         (more_cases.eps_lost_in_a_half_normalise, "eps = 1e-12 rounds to 0 in float16", "float32"),
-        (more_cases.the_target_is_a_masked_class, "took in a masked value", "out of the targets"),
+        (more_cases.the_target_is_a_masked_class, "held a masked value", "out of the targets"),
         (more_cases.ctc_target_longer_than_its_input, "no alignment", "zero_infinity=True"),
     ],
     ids=lambda value: getattr(value, "name", ""),

@@ -351,7 +351,9 @@ class TestUpdates:
         model, optimizer, step = training(torch.optim.SGD, lr=1e30, weight_decay=1e30)
         finding = fault(sw.Guard(model, optimizer)(step), batch())
         assert (finding.phase, finding.leaf, finding.op) == ("optimizer", "encoder.weight", None)
-        assert finding.weights == "damaged" and "weights were hit" in str(finding) and "snapshot=True" in str(finding)
+        assert (
+            finding.weights == "damaged" and "weights are damaged" in str(finding) and "snapshot=True" in str(finding)
+        )
 
     def test_a_snapshot_undoes_the_update(self):
         model, optimizer, step = training()

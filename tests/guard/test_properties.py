@@ -179,7 +179,7 @@ def survives(failure, *, watched=False, wrap=lambda model: model, is_bad=True, f
 @pytest.mark.parametrize("failure", FAILURES, ids=lambda failure: f"{failure[0]}, {failure[1].__name__}")
 def test_a_stage_of_explaining_that_fails_harms_nothing(failure, watched):
     finding = survives(failure, watched=watched)
-    assert failure[2] or "made to fail" in str(finding) or "memory was short" in str(finding)
+    assert failure[2] or "made to fail" in str(finding) or "memory was low" in str(finding)
 
 
 @pytest.mark.parametrize("stage", [(raised, "is_suspect"), (tracker.Blame, "after"), (wording, "with_origin")])

@@ -168,7 +168,7 @@ def test_all_ranks_name_the_one_at_fault(results, name, on_fault):
     assert (finding.rank, finding.step, finding.phase, finding.op) == (1, 1, *FAULTS[name][1:])
     assert finding.rows == [3]
     assert first["intact"] == (finding.weights == "intact") == (name not in ("buffer", "loss"))
-    assert first["again"] == finding.op and "born on rank 1" in str(finding)
+    assert first["again"] == finding.op and "starting on rank 1" in str(finding)
 
 
 def test_one_core_holds_the_whole_weights(results):

@@ -267,7 +267,7 @@ def axis_of_a_joint_at_rest():
     return model, loss_of, sample, torch.cat
 
 
-@case("matterport/Mask_RCNN/issues/159", {"log"}, "mend or drop|data")
+@case("matterport/Mask_RCNN/issues/159", {"log"}, "fix or drop|data")
 def box_of_no_height_in_a_list_of_images():
     model = nn.Conv2d(3, 2, 1)
 

@@ -279,7 +279,7 @@ def test_ranks_that_deal_with_a_nan_go_on_and_the_one_at_fault_explains_it_once(
 def test_a_rank_does_not_skip_an_optimizer_that_the_others_wait_in(results):
     (first, none), (second, (finding,)) = (seen["reduces"] for seen in results)
     assert first == second and torch.tensor(first[0]).isfinite().all() and not none
-    assert (origin(finding), finding.weights) == (ORIGIN, "updated") and "with zeros" in str(finding)
+    assert (origin(finding), finding.weights) == (ORIGIN, "updated") and "gradients zeroed" in str(finding)
 
 
 def test_a_core_may_take_longer_than_the_groups_timeout(results):

@@ -1,4 +1,4 @@
-"""Run a training script under the guard, with no edit to it."""
+"""Run a training script unchanged, and explain its NaNs, errors, loss spikes and hangs."""
 
 import argparse
 import contextlib
@@ -19,26 +19,29 @@ def seconds(text: str) -> float | str:
 
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "strict": {"action": "store_true", "help": "stop at any NaN or Inf, also at one that the run would survive"},
+    "strict": {"action": "store_true", "help": "stop at any NaN or Inf, even one that the script would handle"},
     "on_fault": {
         "choices": ["raise", "skip", "drop", "warn"],
-        "help": "skip: leave a bad step out and go on; warn: explain it, and change nothing (default: raise)",
+        "help": "skip or drop: skip a bad step and continue; warn: explain it and change nothing (default: raise)",
     },
-    "max_skips": {"type": int, "metavar": "N", "help": "more faults than this in a row stop the run (default: 10)"},
-    "on_spike": {"choices": ["warn", "skip", "none"], "help": "what a spike of loss or gradient does (default: warn)"},
-    "rollback": {"type": int, "metavar": "N", "help": "keep a state from N to 2N updates ago, and go back to it"},
-    "snapshot": {"action": "store_true", "help": "copy the weights at each step, to undo a fault of the optimizer's"},
-    "every_op": {"action": "store_true", "help": "trace every live operator, for a fault that does not come twice"},
-    "dump_errors": {"action": "store_true", "help": "write a core for an unexplained exception too"},
-    "core_dir": {"metavar": "DIR", "help": "where cores go, or 'none' (default: cores)"},
+    "max_skips": {"type": int, "metavar": "N", "help": "stop after more than N faults in a row (default: 10)"},
+    "on_spike": {"choices": ["warn", "skip", "none"], "help": "what to do on a loss or gradient spike (default: warn)"},
+    "rollback": {"type": int, "metavar": "N", "help": "on divergence, restore the weights from N to 2N updates ago"},
+    "snapshot": {
+        "action": "store_true",
+        "help": "copy the weights at each step, to undo a NaN that the optimizer makes",
+    },
+    "every_op": {"action": "store_true", "help": "trace every operator live, for a fault that does not reproduce"},
+    "dump_errors": {"action": "store_true", "help": "also write a core for an unexplained exception"},
+    "core_dir": {"metavar": "DIR", "help": "folder for cores (crash dumps), or 'none' (default: cores)"},
     "core_weights": {"choices": ["trainable", "all"], "help": "which weights a core holds (default: trainable)"},
-    "keep": {"type": int, "metavar": "N", "help": "how many of the newest cores stay (default: 3)"},
+    "keep": {"type": int, "metavar": "N", "help": "how many of the newest cores to keep (default: 3)"},
     "hang_after": {
         "type": seconds,
         "metavar": "SECONDS",
-        "help": "report where the run waits after this long with no progress, or 'none' (default: by the run's pace)",
+        "help": "report a hang after this long with no progress; 'auto' adapts, 'none' turns it off (default: auto)",
     },
-    "report_to": {"choices": ["tensorboard", "wandb", "none"], "help": "also send findings, spikes and hangs there"},
+    "report_to": {"choices": ["tensorboard", "wandb", "none"], "help": "also log findings, spikes and hangs there"},
     "pdb": {"action": "store_true", "help": "open the debugger at a fault, or at any other uncaught exception"},
 }
 

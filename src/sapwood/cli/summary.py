@@ -6,6 +6,7 @@ from sapwood.guard.history import divergence
 from sapwood.watching import Watch
 
 _LEAST_SHARE_OF_WAITING = 1 / 3
+"""Waiting for data is reported when it takes more than this share of the loop's time."""
 _LEAST_WAITING = 1.0
 """Seconds. A shorter wait is not worth a word, whatever its share."""
 
@@ -21,7 +22,7 @@ def last_lines(watch: Watch, rank: int, *, has_delegated: bool) -> list[str]:
         return []
     subject = f"rank {rank}" if rank or known is not None else "the script"
     if has_delegated and not watch.loop.updates:
-        return [f"{subject} {job.ending.words}; the processes that it started were watched, each by itself."]
+        return [f"{subject} {job.ending.words}; the processes that it started were watched separately."]
     rise = []
     if not findings or findings[-1].diverged_since is None:
         rise = divergence.at_the_end(watch.guard.history, job.ending.has_raised)
@@ -40,7 +41,7 @@ def _summary(watch: Watch, subject: str, has_risen: bool) -> list[str]:
             parts.append(f"found {found or 'no fault'}")
     if loop.steps_of_others:
         parts.append(f"the script's own guard watched {counted(loop.steps_of_others, 'step')}")
-    parts += [f"left some steps alone: {reason}" for reason in loop.missed]
+    parts += [f"did not watch some steps: {reason}" for reason in loop.missed]
     if loop.gave_up:
         parts.append(f"then stopped watching: {loop.gave_up}")
     if not parts and job.ending.is_normal:
@@ -64,7 +65,7 @@ def _found(watch: Watch, has_risen: bool) -> str:
     if survived := guard.driver.survivals.count:
         explained = [str(finding.step) for finding in guard.findings if finding.survived]
         where = f" (explained at {plural(len(explained), 'step')} {', '.join(explained)})" if explained else ""
-        found.append(f"{counted(survived, 'fault')} that the run went on from{where}")
+        found.append(f"{counted(survived, 'fault')} that did not stop the run{where}")
     if guard.spikes:
         found.append(_count_with_step(watch, [spike.step for spike in guard.spikes], "spike"))
     if watch.job.stalls:

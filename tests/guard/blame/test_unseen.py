@@ -179,7 +179,7 @@ def test_a_mask_in_its_input_does_not_hide_what_a_function_writes_over_it():
         return Loss.apply(logits, lambda x: x[:, 0], lambda x: shares(np.where(np.isinf(x), 0, x)))
 
     finding = finding_of(loss_of)
-    assert finding.op == "loss" and "but for the mask from" in finding.because
+    assert finding.op == "loss" and "except for the mask from" in finding.because
 
 
 def harmless(h):

@@ -149,7 +149,7 @@ def statistics_from_numpy():
     return plain(model, lambda x: model(x).sum())
 
 
-@mistake("it makes float32 of int64", "as the target", "leave this tensor as int64")
+@mistake("it turns int64 into float32", "as the target", "leave this tensor as int64")
 def labels_that_are_cast():
     model = mlp()
 

@@ -82,7 +82,7 @@ def test_no_sample_is_blamed_when_all_differ():
 
 def test_no_sample_is_blamed_for_what_happens_only_in_a_worker():
     finding = explained(Clips("in a worker"), num_workers=1, multiprocessing_context="fork")
-    assert finding.indices is None and "did not come again" in finding.because
+    assert finding.indices is None and "did not recur" in finding.because
     assert "8, 9, 10, 11, 12, 13, 14, 15" in finding.seen[0]
 
 

@@ -49,7 +49,7 @@ def test_activations_are_counted_by_module_from_inside_a_sequential(front):
     model = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 16), nn.Tanh(), Full(2))
     _, (finding,) = train(front, *plain(model, lambda x: model(x).sum(), rows(1024, 1024)))
     assert finding.because == "it asked for 2.0 KiB" and finding.module == "4" and finding.fix is None
-    assert "follow: 0 1.0 MiB, 2 64.0 KiB" in str(finding) and "as earlier ones were" in str(finding)
+    assert "by module: 0 1.0 MiB, 2 64.0 KiB" in str(finding) and "as earlier ones were" in str(finding)
 
 
 @each_front

@@ -62,7 +62,7 @@ def test_a_failure_of_the_search_leaves_the_exception_as_it_was(front, monkeypat
     monkeypatch.setattr(inquiry, "lineage_of", lambda *_, **__: 1 / 0)
     error, findings = train(front, *MISTAKES["a_fixed_batch_size"].build())
     assert type(error) is RuntimeError and not findings
-    assert "could not look into this" in error.__notes__[0]
+    assert "could not analyse this" in error.__notes__[0]
 
 
 @each_front

@@ -68,7 +68,7 @@ def test_a_scale_that_keeps_falling_is_told_once(caplog):
     for number in range(30):
         step(1.2**number)
     [message] = caplog.messages
-    assert "the scaler's scale keeps falling, from 32768 to 512." in message
+    assert "the loss scale keeps falling, from 32768 to 512." in message
 
 
 def test_float32_is_left_alone(caplog):

@@ -98,7 +98,7 @@ def test_skips_that_run_out_roll_back():
 @pytest.mark.parametrize("since", [0, 30])
 def test_a_run_that_makes_no_progress_stops_with_good_weights(since):
     run = Run(rollback=5)
-    with pytest.raises(sw.NonFiniteError, match="this is roll-back 4 with no progress, so the run stops"):
+    with pytest.raises(sw.NonFiniteError, match="this is rollback 4 with no progress, so the run stops"):
         run.train(range(100), rates=dict.fromkeys(range(since, 100), 50.0))
     assert len(run.guard.findings) == 4 and max(p.abs().max() for p in run.model.parameters()) < 2
 

@@ -251,5 +251,5 @@ def test_spikes_that_keep_coming_are_listed_and_only_far_higher_ones_logged(capl
     guard = played(games + [5.0] * 19 + [300.0] + [5.0] * 1010 + [100.0])
     assert [spike.value for spike in guard.spikes] == [100] * 15 + [300, 100]
     *first, notice, higher, later = caplog.messages
-    assert len(first) == 10 and notice == "spikes are common in this run, so only far higher ones are logged for now"
+    assert len(first) == 10 and notice == "spikes are common in this run, so only much larger ones are logged for now"
     assert "spiked to 300" in higher and "spiked to 100" in later

@@ -95,7 +95,7 @@ def test_the_frames_of_an_exception_are_given_up_only_if_memory_is_short(fits_at
             raise AssertionError
 
     guard = sw.Guard([])
-    with pytest.raises(AssertionError, match="origin   log" if fits_at_last else "could not look.*out of memory"):
+    with pytest.raises(AssertionError, match="origin   log" if fits_at_last else "could not analyse.*out of memory"):
         guard(step)(-torch.ones(2))
     assert len(guard.findings) == fits_at_last
 
@@ -127,7 +127,7 @@ def test_elements_are_not_followed_if_that_does_not_fit(monkeypatch):
     monkeypatch.setattr(attribution.Attribution, "_compare", too_large)
     model, optimizer, step = training()
     finding = fault(sw.Guard(model, optimizer)(step), batch(3))
-    assert origin(finding) == ORIGIN and finding.rows == [3] and "memory was short" in str(finding)
+    assert origin(finding) == ORIGIN and finding.rows == [3] and "memory was low" in str(finding)
 
 
 def test_at_worst_the_finding_says_that_memory_was_short():

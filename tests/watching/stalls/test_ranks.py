@@ -114,7 +114,7 @@ def one_is_killed(rank):
 
 def test_the_others_errors_name_a_killed_rank():
     said = printed_by(one_is_killed, size=3, hang_after=60)
-    assert said.count("Sapwood: rank 2 is gone and has left no word, and this error follows from that") == 2
+    assert said.count("Sapwood: rank 2 died without reporting an error, which caused this error") == 2
 
 
 def one_raises(rank):

@@ -25,7 +25,7 @@ def test_a_thousand_ranks_with_one_elsewhere_and_one_gone():
         "  where    rank 417: waiting in barrier at train.py:12",
         "           ranks 0-416, 418-799, 801-999: waiting in all_reduce in backward() at train.py:9",
         "           rank 800: no answer (ended, killed, frozen, or not watched)",
-        "  because  the ranks make different collectives, which cannot meet: barrier on rank 417, "
+        "  because  the ranks call different collectives: barrier on rank 417, "
         "all_reduce in backward() on ranks 0-416, 418-799, 801-999",
     ]
 

@@ -42,7 +42,7 @@ def _not_tracked(backward: Operation) -> Diagnosis | None:
     for value, role in backward.roles.items():
         if role == "inputs" and not value.requires_grad:
             origin, site = operands.source_of(value)
-            because = "a gradient is asked for with respect to it, and it has requires_grad=False"
+            because = "a gradient with respect to it is requested, but it has requires_grad=False"
             return Diagnosis(origin, site, because, fix="call requires_grad_() on it before the forward pass")
     return None
 
@@ -61,7 +61,7 @@ def _cut(cuts: list[TensorVersion]) -> Diagnosis:
         reading = _reading(value, value.maker)
         found.setdefault(reading[1].place if value.maker.grad_enabled else "gradients are off", reading)
     (origin, site, because, fix), *others = found.values()
-    seen = [(f"another way to the loss is cut by {what}", where) for what, where, *_ in others[:_MOST_OTHERS]]
+    seen = [(f"another path to the loss is cut by {what}", where) for what, where, *_ in others[:_MOST_OTHERS]]
     return Diagnosis(origin, site, because, seen, fix)
 
 
@@ -80,16 +80,21 @@ def _reading(value: TensorVersion, call: Operation) -> tuple[str, Site, str, str
                 because = "a reentrant checkpoint makes no graph unless one of its inputs requires grad"
                 return "checkpoint", caller, because, "give it use_reentrant=False"
             if (block := source.block_without_gradients(caller)) is not None:
-                return "what turns gradients off", block, because, "run the forward pass of training outside it"
+                return (
+                    "the block that turns gradients off",
+                    block,
+                    because,
+                    "run the forward pass of training outside it",
+                )
         for caller in reversed(call.callers):
             if not torch.is_grad_enabled() and (switch := source.call_that_turns_gradients_off(caller.file)):
-                because += ", as they still are; this line turns them off until something turns them on"
+                because += "; this line turned them off, and nothing turned them back on"
                 return "set_grad_enabled", switch, because, "use `with torch.no_grad():` in its place"
         return origin, call.site, because, fix
     if not (value.dtype.is_floating_point or value.dtype.is_complex):
         because = f"the loss is computed from its result, which is {dtype_name(value.dtype)} and so has no gradient"
-        return origin, call.site, because, f"compute the loss from what {call.name} is given, or from a smooth stand-in"
-    because = "it is given a tensor with a graph and gives one with none, from which the loss is computed"
+        return origin, call.site, because, f"compute the loss from {call.name}'s input, or a smooth approximation"
+    because = "it detaches its result from the autograd graph, and the loss is computed from that result"
     if call.name in _CONSTRUCTORS:
         return origin, call.site, because, "use the tensor as it is, and torch.stack for a list of them"
     return origin, call.site, because, f"leave out .{call.name} here" if _is_deliberate(value) else None
@@ -114,7 +119,9 @@ def _made_anew(behind: list[TensorVersion], inquiry: Inquiry) -> Diagnosis | Non
         return None
     starts.sort(key=lambda value: value.maker is None or value.maker.name not in _CONSTRUCTORS)
     origin, site = operands.source_of(starts[0])
-    because = "the loss is computed from this tensor and from no weight; what goes through Python or NumPy has no graph"
+    because = (
+        "the loss depends on this tensor and on no weight; values that pass through Python or NumPy lose their graph"
+    )
     escapes = inquiry.lineage().escapes or inquiry.failure.witness.escapes()
     seen: list[tuple[str, Site | None]] = []
     for escape in list(dict.fromkeys(reversed(escapes)))[:_MOST_OTHERS]:

@@ -5,8 +5,9 @@ from sapwood.guard.explain.failure import Failure
 from sapwood.guard.explain.inquiry import Inquiry
 
 _NOTE = (
-    "Sapwood: after a device-side assert the device is lost, so nothing can be replayed. Run again with every_op=True "
-    "(sapwood run --every-op), which checks indices and ranges before each launch, and names the bad value."
+    "Sapwood: after a device-side assert the device is unusable, so nothing can be replayed. Run again with "
+    "every_op=True (sapwood run --every-op), which checks indices and ranges before each launch, and names the bad "
+    "value."
 )
 
 

@@ -94,7 +94,7 @@ def _birth(source: TensorVersion) -> str:
     """Say how the first tensor with the odd dtype came by it."""
     found = dtype_name(source.dtype)
     if source.maker is not None and source.maker.inputs:
-        return f"it makes {found} of {dtype_name(source.maker.inputs[0].dtype)}"
+        return f"it turns {dtype_name(source.maker.inputs[0].dtype)} into {found}"
     text = f"it makes {found}" if source.maker is not None else f"it is {found}"
     return f"{text} (NumPy's default)" if source.dtype is torch.float64 else text
 

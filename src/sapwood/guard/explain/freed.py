@@ -41,10 +41,10 @@ def _carried(value: TensorVersion, backward: Operation, inquiry: Inquiry, error:
     use = value.first_use or backward.site
     name = carried.variable_at(use, value.name, error)
     what = name or f"a tensor of shape {list(value.shape)}"
-    because = "it comes from before this step with its graph, and an earlier backward pass has freed that"
+    because = "it still has its graph from before this step, which an earlier backward pass has freed"
     through: tuple[str, Site | None] = ("this backward pass goes back through it", backward.site)
     if carried.is_handed_on(name, use):
-        fix = f"detach {name} between steps, or begin it anew in each step"
+        fix = f"detach {name} between steps, or reset it in each step"
         return Diagnosis(f"{what}, as it is used here", use, because, [through], fix, leaf=name)
 
     used = ("this step uses it here", use)
@@ -58,13 +58,13 @@ def _carried(value: TensorVersion, backward: Operation, inquiry: Inquiry, error:
     others = [site for site in inquiry.failure.witness.backward_passes() if site.place != backward.site.place]
     if others:
         seen = [("another backward pass runs here", others[0]), used, through]
-        fix = f"give {what}.detach() to the loss that is not to train what made it, or compute it anew for each loss"
+        fix = f"use {what}.detach() in the loss that should not train its source, or recompute it for each loss"
         earlier_use = source.line_that_reads(name, made, others[0]) if name and made else None
         if earlier_use is not None:
             return Diagnosis(f"{what}, as it is used before another pass", earlier_use, because, seen, fix, leaf=name)
         return Diagnosis(f"{what}, as it is used here", use, because, [seen[0], through], fix, leaf=name)
 
-    fix = f"compute {name or 'it'} anew in each step, or detach it if what made it is not to be trained"
+    fix = f"recompute {name or 'it'} in each step, or detach it if its source should not be trained"
     if made is None:
         return Diagnosis(f"{what}, as it is used here", use, because, [through], fix, leaf=name)
     return Diagnosis(f"{what}, as it is set here", made, because, [used, through], fix, leaf=name)
@@ -84,7 +84,7 @@ def _shared(lineage: Dataflow, backward: Operation) -> Diagnosis | None:
             (f"both go through the result of {call_at(shared.maker.site)}", shared.maker.site),
             ("this is the later pass", backward.site),
         ]
-        fix = "add the losses and call backward once, or detach that result for the loss that is not to train it"
+        fix = "add the losses and call backward once, or detach that result for the loss that should not train it"
         return Diagnosis("the earlier backward pass", earlier.site, because, seen, fix)
     return None
 

@@ -95,7 +95,7 @@ def _only_write(lineage: Dataflow, error: BaseException) -> Diagnosis | None:
     if len(writers) != 1:
         return None
     ((writer, value),) = writers.values()
-    because = f"it is the only line that writes in place over a {list(value.shape)} tensor which a call had been given"
+    because = f"it is the only line that writes in place to a {list(value.shape)} tensor that an earlier call used"
     return Diagnosis(call_at(writer.site), writer.site, because, fix="make a new tensor here, or write to a clone()")
 
 
@@ -125,7 +125,7 @@ def _updated(weight: Tensor, inquiry: Inquiry, error: BaseException) -> Diagnosi
     if saver is not None:
         seen.append((f"{as_subject(saver.site)} saved it", saver.site))
     if backward is not None:
-        seen.append(("this backward pass needs it as it was then", backward.site))
+        seen.append(("this backward pass needs its original value", backward.site))
 
     behind = [] if backward is None else list(values_behind(backward.inputs))
     old = next((value for value in behind if value.has_old_graph), None)
@@ -147,13 +147,13 @@ def _updated(weight: Tensor, inquiry: Inquiry, error: BaseException) -> Diagnosi
         use, state = saver.site, carried.variable_at(saver.site, None, error)
     if use and carried.is_handed_on(state, use):
         seen = [*(("its optimizer steps here", site) for site in steps[:1]), *seen[-1:]]
-        because = f"it brings the graph of an earlier step, and {because}"
+        because = f"it still has the graph of an earlier step, and {because}"
         fix = f"detach {state} between steps; retain_graph=True is then not needed"
         return Diagnosis(f"{state}, as it is used here", use, because, seen, fix, leaf=name)
     if not steps:
         return Diagnosis("a write to a weight, whose line was not seen", None, because, seen, leaf=name)
     seen += [("that optimizer also steps here", site) for site in list(dict.fromkeys(steps))[1:2]]
-    fix = "run this backward pass before that step, or compute its loss anew after it; or detach what it need not train"
+    fix = "run this backward pass before that step, recompute its loss after it, or detach what it should not train"
     return Diagnosis(f"the step of the optimizer that has {name}", steps[0], because, seen, fix, leaf=name)
 
 

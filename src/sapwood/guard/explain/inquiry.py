@@ -107,7 +107,7 @@ class Inquiry:
             return trace
         self._part, self._replayer = part, part.replayer
         rows = f"rows {part.rows[0]} to {part.rows[-1]} of {part.batch.size}"
-        self.notes.append(f"memory was short, so only {rows} were replayed; positions in tensors are within these")
+        self.notes.append(f"memory was low, so only {rows} were replayed; tensor positions are relative to these rows")
         return part.trace
 
     def cause_of_error(self) -> Trace:
@@ -199,7 +199,7 @@ class Inquiry:
         if self.group is None:
             return f" on rank {_ranks.rank()}" if _ranks.world_size() > 1 else ""
         is_born_here = self.trace.origin is not None and self.trace.origin.phase != "remote"
-        return f", born on rank {_ranks.rank()}" if is_born_here else ""
+        return f", starting on rank {_ranks.rank()}" if is_born_here else ""
 
     def _why_alone(self) -> str | None:
         """Say why a rank of a parallel model explains a fault without the others."""

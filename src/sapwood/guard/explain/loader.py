@@ -66,7 +66,7 @@ def _loaded_again(fetch: _torch.FailedFetch, indices: list[Any], error: BaseExce
         if _signals.came_from_a_handler(again):
             raise
         return _differing(fetch, samples, is_again=True) or _whole_batch(fetch, "it could not be collated")
-    return _whole_batch(fetch, "the error did not come again when its samples were loaded in the main process")
+    return _whole_batch(fetch, "the error did not recur when its samples were loaded in the main process")
 
 
 def _is_same(again: Exception, live: BaseException, *, is_in_worker: bool) -> bool:
@@ -116,7 +116,7 @@ def _differing(fetch: _torch.FailedFetch, samples: list[Any], *, is_again: bool)
         if is_varied and fetch.collate is not default_collate:  # one of the script's own may be there to pad them
             continue
         if is_varied:
-            because = f"{field} differs from sample to sample: these {len(samples)} have {len(others) + 1} forms of it"
+            because = f"{field} differs between samples: these {len(samples)} have {len(others) + 1} shapes or types"
             fix = None
             if all(form.startswith(("[", "a list")) for form in column):
                 fix = "bring the samples to one size in the dataset, or pad them in a collate_fn"

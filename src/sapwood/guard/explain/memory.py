@@ -64,7 +64,7 @@ class MemoryExplainer(EverydayExplainer):
         asked = "more memory" if request.bytes is None else size_in_bytes(request.bytes)
         seen: list[tuple[str, Site | None]] = []
         if operands := _operands(request):
-            seen.append((f"the line that asked reads {operands}", None))
+            seen.append((f"the failing line uses {operands}", None))
         seen += _holdings(holders)
         batch = next(iter(inquiry.failure.witness.batches()), [])
         size = padding.size_of(batch, inquiry.failure.usual)
@@ -80,9 +80,9 @@ class MemoryExplainer(EverydayExplainer):
         because, fix = f"it asked for {asked}", None
         if broadcast := _broadcast(request):
             because += f", {broadcast}"
-            fix = "if they are to match element by element, give them one shape, with squeeze or unsqueeze"
+            fix = "if they should match element by element, give them the same shape, with squeeze or unsqueeze"
         elif samples:
-            fix = "cut or leave out the longest samples, or put samples of like length into one batch"
+            fix = "truncate or drop the longest samples, or batch samples of similar length together"
         return Diagnosis(origin, request.site, because, [*growth, *seen], fix, samples=samples, indices=indices)
 
 
@@ -172,7 +172,7 @@ def _holdings(holders: Holders) -> list[tuple[str, Site | None]]:
     largest = [(name, size) for name, size in modules.most_common(3) if name and size]
     if largest and modules.total() > least:
         by_module = ", ".join(f"{name} {size_in_bytes(size)}" for name, size in largest)
-        texts.append(f"activations, by the module with weights that they follow: {by_module}")
+        texts.append(f"activations by module: {by_module}")
     for variable in sorted(holders.variables, key=lambda each: each.own_bytes, reverse=True)[:2]:
         if variable.name and variable.own_bytes > least:
             held = counted(variable.tensors, "tensor")
@@ -201,6 +201,6 @@ def _kept(keeper: HoldingVariable, seen: list[tuple[str, Site | None]]) -> Diagn
     because = f"it keeps {size_in_bytes(keeper.bytes)} alive: it holds {counted(keeper.tensors, 'tensor')}"
     fix = None
     if _keeps_graphs(keeper):
-        because += f", and with that the graphs of {keeper.passes} forward passes"
-        fix = "if no backward pass is to go through them, store .item() or .detach(), or compute them under no_grad"
+        because += f", which keep the graphs of {keeper.passes} forward passes"
+        fix = "if you do not backpropagate through them, store .item() or .detach(), or compute them under no_grad"
     return Diagnosis(f"the variable {keeper.name}", _line_that_grows(keeper), because, seen, fix, leaf=keeper.name)

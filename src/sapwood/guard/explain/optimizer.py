@@ -58,7 +58,7 @@ def _misfit(value: object, weight: Tensor, error: BaseException) -> tuple[str, s
         if value.device == weight.device:
             return None
         because = f"it is on {value.device}, and the weight is on {weight.device}"
-        return because, "move the model first, and only then load the optimizer's state, which goes to its weights"
+        return because, "move the model first, then load the optimizer's state, which follows the weights' device"
     # Adafactor and its kin keep statistics of rows and columns, which are meant to broadcast.
     is_factored = value.ndim < weight.ndim or 1 in value.shape
     if value.shape == weight.shape or is_factored:

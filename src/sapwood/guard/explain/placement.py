@@ -25,13 +25,13 @@ class PlacementExplainer(EverydayExplainer):
         source = first_with(odd, lambda value: value.device)
         origin, site = operands.source_of(source)
         verb = "it is" if source.maker is None else "it makes a tensor"
-        because = f"{verb} on {odd.device}, and meets one on {usual.device}"
+        because = f"{verb} on {odd.device}, and is combined with one on {usual.device}"
         fix = f"move it with .to({str(usual.device)!r})"
         if source.name is not None and source.name.kind != "variable":
             reason, fix = _why_left_behind(source.name, inquiry, usual)
             because += f": {reason}"
         elif source.maker is not None and not source.maker.inputs:
-            fix = "give that call device=, with the device of the tensor that it meets"
+            fix = "pass device= to that call, with the other tensor's device"
         given = ", ".join(f"{operands.label(value, call)} on {value.device}" for value in (usual, odd))
         seen: list[tuple[str, Site | None]] = [(f"{as_subject(call.site)} was given {given}", call.site)]
         seen[:0] = operands.first_use(source, site, call.site)
@@ -53,15 +53,13 @@ def _odd_and_usual(call: Operation) -> tuple[TensorVersion, TensorVersion] | Non
 def _why_left_behind(name: Name, inquiry: Inquiry, usual: TensorVersion) -> tuple[str, str]:
     """Give the reason and the advice for a tensor that a model holds."""
     if name.kind == "attribute":
-        reason = "it is a plain attribute and no buffer, so the model's .to() does not move it"
+        reason = "it is a plain attribute, not a buffer, so the model's .to() does not move it"
         return reason, "make it a buffer with register_buffer, or an nn.Parameter if it is to be trained"
     if name.kind == "unregistered":
         kind = "Dict" if isinstance(name.container, dict) else "List"
         holder = f"nn.Parameter{kind}" if name.text.endswith("]") else f"nn.Module{kind}"
-        reason = (
-            f"it is in a plain {type(name.container).__name__}, which the model's .to() and .parameters() pass over"
-        )
+        reason = f"it is in a plain {type(name.container).__name__}, which the model's .to() and .parameters() ignore"
         return reason, f"keep them in an {holder}"
     if usual.device in inquiry.training.index().devices:
-        return "other weights have been moved, and this one has not", "make all layers before the call of .to()"
+        return "other weights have been moved, and this one has not", "create all layers before calling .to()"
     return "no weight of the model is on that device", f"move the model with .to({str(usual.device)!r})"

@@ -97,13 +97,11 @@ def _batch_of_one(call: Operation, change: ShapeChange) -> _Mistake | None:
     for value in values_behind(call.inputs):
         maker = value.maker
         if maker is not None and maker.name == "squeeze" and not maker.numbers and maker.inputs[0].shape[:1] == (1,):
-            because = (
-                f"{change}, and with no dimension given it makes {list(value.shape)} of {list(maker.inputs[0].shape)}"
-            )
+            because = f"{change}, and with no dim given it turns {list(maker.inputs[0].shape)} into {list(value.shape)}"
             return _Mistake(call_at(maker.site), maker.site, because, "tell squeeze which dimension to remove")
     shape = call.inputs[0].shape
     if call.name == "batch_norm" and shape[0] * math.prod(shape[2:]) == 1:
-        because = f"{change}, and in training mode it takes statistics over the rows"
+        because = f"{change}, and in training mode it takes statistics over the batch"
         return _Mistake(call_at(call.site), call.site, because, "if it is a loader's last batch, set drop_last=True")
     return None
 
@@ -129,7 +127,9 @@ def _rounded_size(call: Operation) -> _Mistake | None:
             factor = round(before / max(after, 1))
             if factor > 1 and before % factor:
                 sizes = " and ".join(str(each.shape[dim]) for each in maps)
-                because = f"it rounds a size of {before} to {after} in dimension {dim}, where {sizes} meet later"
+                because = (
+                    f"it rounds a size of {before} to {after} in dimension {dim}, so the sizes {sizes} clash later"
+                )
                 fix = "pad the input to a size that each level divides evenly, or resize one map to the other"
                 return _Mistake(call_at(maker.site), maker.site, because, fix)
     return None
@@ -184,9 +184,7 @@ def _wrong_features(call: Operation, given: TensorVersion, layer: str, wanted: i
         before = maker.inputs[0].shape
         if before[:1] == given.shape[:1] and len(before) > len(given.shape) == 2:
             because += f": each sample is {' x '.join(map(str, before[1:]))} before it is flattened"
-            fix = (
-                f"build {layer} with in_features={given.shape[-1]}, or give the model inputs of the size that it is for"
-            )
+            fix = f"build {layer} with in_features={given.shape[-1]}, or give the model inputs of the size it expects"
             return _Mistake(call_at(maker.site), maker.site, because, fix)
     advice = None
     if len(given.shape) > 2 and math.prod(given.shape[1:]) == wanted:
@@ -204,7 +202,7 @@ def _wrong_channels(call: Operation, given: TensorVersion, layer: str, weight: T
     what, site = operands.source_of(_shaped(given))
     takes = f"{layer} takes {wanted} {'channel' if wanted == 1 else 'channels'}"
     if len(shape) == len(weight.shape) - 1 and wanted == 1 and shape[0] != 1:
-        because = f"{takes}, and its input {list(shape)} has no dimension for that, so the batch was taken for channels"
+        because = f"{takes}, and its input {list(shape)} has no channel dimension, so the batch was read as channels"
         return _Mistake(what, site, because, "add the dimension with unsqueeze(1)")
     if len(shape) != len(weight.shape) or shape[1] == wanted:
         return None

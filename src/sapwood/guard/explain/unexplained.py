@@ -17,7 +17,7 @@ class UnexplainedErrorExplainer:
         failure, error = inquiry.failure, inquiry.failure.fault.error
         assert error is not None
         if inquiry.notes:
-            error.add_note(f"Sapwood could not look into this: {inquiry.notes[0]}")
+            error.add_note(f"Sapwood could not analyse this error: {inquiry.notes[0]}")
         if not (failure.dumps_errors and failure.cores is not None and isinstance(error, Exception)):
             return None
         with recovery.weights_rewound(inquiry.record):

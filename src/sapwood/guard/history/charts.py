@@ -16,7 +16,7 @@ _LEAD = 10
 """A close-up of a rise begins so many steps before it, to show what was usual."""
 _LABEL_WIDTH = 12
 """The room that a step's number takes, in percent of a plot's width."""
-_FIELDS = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate", "scale": "the scaler's scale"}
+_FIELDS = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate", "scale": "the loss scale"}
 
 Lines = dict[str, list[tuple[int, float | None]]]
 

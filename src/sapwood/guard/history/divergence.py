@@ -18,8 +18,12 @@ from sapwood.guard.history.steps import Step, by_optimizer
 _BEFORE = 32
 """How many steps before a rise show what was usual."""
 _GROWN = 2.0
+"""A rise by this factor is reported."""
 _DIVERGED: dict[What, float] = {"loss": 10.0, "gradient": 100.0}
+"""A lasting rise by this factor puts the blame on the run. The unit is the usual value or, if larger, the margin of a
+spike. So it takes about 1,000 times the usual gradient norm, and more on a noisy curve or in a run's first steps."""
 _BEYOND_DOUBT = 1e4
+"""The factor that it takes after one high value, where samples explain the fault, or in a run that ended well."""
 _BARS = "▁▂▃▄▅▆▇█"
 _SHOWN = 24
 
@@ -119,7 +123,7 @@ def finding_of(history: Sequence[Step], usual: float) -> Finding:
         _ranks.rank(),
         weights="updated",
         headline=f"step {number} has a loss far above the usual {usual:.4g}. The weights are finite but have diverged.",
-        because="the loss has stayed high, and on this very batch the earlier weights do far better",
+        because="the loss has stayed high, and on the same batch the earlier weights do far better",
         history=tuple(filter(None, [in_a_line(history), *(growth.lines() if growth else ())])),
     )
     return as_diverged(finding, growth.since if growth else number)

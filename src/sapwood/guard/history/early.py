@@ -14,8 +14,10 @@ from sapwood.guard.step.optimizers import loses_eps
 log = logging.getLogger("sapwood")
 
 _FALL = 64
+"""A loss scale this many times below the highest at which an update went ahead gets a warning."""
 _HALF_MAX = torch.finfo(torch.float16).max
 NEAR_OVERFLOW = _HALF_MAX / 2
+"""A float16 weight or optimizer state of this size gets a warning."""
 _LOOK_EVERY = 100
 
 
@@ -42,7 +44,7 @@ class EarlyWarnings:
             fall = f"from {self.top_scale:g} to {scale:g}" if self.top_scale > scale else f"and is down to {scale:g}"
             self.say(
                 "scale",
-                f"step {step}: the scaler's scale keeps falling, {fall}. The gradients are growing, or something "
+                f"step {step}: the loss scale keeps falling, {fall}. The gradients are growing, or something "
                 "overflows float16 at any scale; lower the learning rate, or use bfloat16",
             )
 

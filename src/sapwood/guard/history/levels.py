@@ -7,6 +7,7 @@ from statistics import median
 from sapwood.guard.history.series import NEGLIGIBLE, Band, Series
 
 LASTING = 4
+"""For how many steps in a row a loss must be high before the good weights are tried on the same batch."""
 SURGE = 3
 """A learning rate this many times the usual one is a surge."""
 
@@ -25,7 +26,10 @@ class Level:
         self._losses = -_SETTLING * settles
 
     def add(self, loss: float, series: Series, has_rivals: bool) -> None:
-        """Take in the latest loss of `series`. Where optimizers compete, one's loss rises whenever the other gains."""
+        """Take in the latest loss of `series`. High is 1.5 times the best usual value, or 10 times with rivals.
+
+        Where optimizers compete, as in a GAN, one's loss rises whenever the other gains.
+        """
         self.above = self.above + 1 if loss > self.best.limit else 0
         self.spikes = 0 if series.calm else self.spikes + 1
         if not self.above and self._losses % _REFRESH == 0:

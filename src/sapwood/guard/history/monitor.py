@@ -36,6 +36,7 @@ log = logging.getLogger("sapwood")
 
 _USUAL_FROM = 32
 _SWOLLEN = 1_000_000
+"""Weights that have grown this many times have diverged, whatever the loss shows."""
 
 
 class Monitor:
@@ -183,12 +184,12 @@ class Monitor:
         if goes_on and safe and rollback.held < MOST_HELD:
             highest = max(each.rate for each in safe.values())
             most = counted(MOST_HELD - rollback.held, "update")
-            lines.append(f"up to {most} will be left out while the learning rate is above {highest:.3g}")
+            lines.append(f"up to {most} will be skipped while the learning rate is above {highest:.3g}")
         if goes_on and finding.diverged_since is not None:
-            finding = dataclasses.replace(finding, fix="if this comes again, lower the learning rate")
+            finding = dataclasses.replace(finding, fix="if this happens again, lower the learning rate")
         finding = dataclasses.replace(finding, undone=tuple(lines), rolled_back_to=state.step)
         if not goes_on:
-            finding = noted(finding, f"this is roll-back {rollback.in_a_row} with no progress, so the run stops")
+            finding = noted(finding, f"this is rollback {rollback.in_a_row} with no progress, so the run stops")
         return finding, goes_on
 
     def stored_history(self) -> str:
@@ -273,7 +274,7 @@ class Monitor:
             if skips or not is_like_many(spike, self.spikes[-LENGTH:], LENGTH):
                 log.warning("%s", spike)
             else:
-                self.early.say("spikes", "spikes are common in this run, so only far higher ones are logged for now")
+                self.early.say("spikes", "spikes are common in this run, so only much larger ones are logged for now")
         self.spikes.append(spike)
 
 

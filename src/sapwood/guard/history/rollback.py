@@ -24,6 +24,7 @@ MOST_HELD = 30
 """How many updates may be left out, between two stretches of progress, while a learning rate is too high."""
 
 _PROGRESS = 50
+"""Progress is this many updates beyond the point that the last roll-back went back from."""
 
 
 class Copy:

@@ -17,9 +17,11 @@ FEWEST = 12
 _LEAST: dict[What, float] = {"loss": 1.14, "gradient": 10.0}
 """However smooth the curve, a spike is at least this many times the usual value."""
 _WINDOW, _RECENT, _LATEST = 48, 32, 9
+"""How many values give the trend and the noise, how many the usual value, and how many a floor for it in a fall."""
 _COMMON = 7
 """A height that this many values of the window reach is no spike, be it a new level or a part of a mixture."""
 _FORGETTING = 0.998
+"""The decay of `Series.size` at each step, so that it remembers a few hundred steps."""
 _REFRESH = 16
 _MAD_TO_SIGMA = 1.4826
 
@@ -30,7 +32,19 @@ class Band(NamedTuple):
 
 
 def band_of(values: Sequence[float], what: What, size: float = 0.0) -> Band:
-    """The usual value after `values`, and the limit above which the next is a spike. `size` is an earlier size."""
+    """The usual value after `values`, and the limit above which the next is a spike. `size` is an earlier size.
+
+    The usual value is the median of the recent values, adjusted for a downward trend. A spike must pass every one of:
+
+    - `_LEAST` times the usual value.
+    - Six standard deviations above it on a logarithmic scale, or ten on a plain one if any value is 0 or less. The
+      deviation comes from medians around the trend, so neither a warm-up nor an earlier spike moves it.
+    - A margin above the `_COMMON`-th highest value of the window. So a new phase of the data is a spike about seven
+      times and then usual, as is a task that makes up a sixth of a mixture.
+    - A rise of `NEGLIGIBLE` times `size`, so that a converged loss is left alone.
+
+    Nothing is a spike while the usual value is exactly 0.
+    """
     values = values[-_WINDOW:]
     usual, latest = median(values[-_RECENT:]), median(values[-_LATEST:])
     is_positive = min(values) > 0

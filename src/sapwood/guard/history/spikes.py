@@ -14,9 +14,11 @@ from sapwood.guard.step.record import Measure
 NOUNS: dict[What, str] = {"loss": "the loss", "gradient": "the gradient norm"}
 
 MANY = 10
+"""After this many spikes, minor ones are ignored, and those like the earlier ones are listed but not logged."""
 _EPISODE = 5
 """An episode is over after this many ordinary values."""
 _MINOR = 0.1
+"""A spike below this share of the run's highest level is minor, as a small mistake of an overfitted model is."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from sapwood.guard.report.sizes import Meter, Sizes
 from sapwood.guard.report.stable import StableForms
 from sapwood.guard.step.damage import Damage
 
-NO_CURE = "this is no cure: "
+NO_CURE = "this is not a real fix: "
 """What begins the account of a change that made the step finite, and no more."""
 
 _SYNONYMS = {"truediv": "div", "itruediv": "div", "true_divide": "div", "divide": "div", "rtruediv": "rdiv"}
@@ -57,7 +57,7 @@ def tried(
         trial = _Trial(change.site or site, change, replayer)
         result = trial.run(live)
         if change.call and trial.called and not trial.took_effect and change.call not in trial.called:
-            return f"this {change.call} is inside a function that the line calls; look at what that is given"
+            return f"this {change.call} is inside a function that the line calls; check that function's inputs"
         if not trial.took_effect or not result.has_run:
             untried.append(change.text)
         elif result.is_finite:

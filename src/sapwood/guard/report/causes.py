@@ -151,17 +151,17 @@ def explain(facts: Facts) -> Explanation:
 def _unseen(f: Facts, unseen: Unseen) -> Explanation:
     """For a kernel, of which only what went in and came out is known."""
     made = f"{number(f.made)}{f.where}"
-    fix = "compare it with the same computation in torch's own operators, on this batch"
+    fix = "compare it with the same computation in plain PyTorch, on this batch"
     if not unseen.is_function:
         reader = unseen.reader
         read = f", before {reader.op} read it ({file_and_line(*reader.place)})" if reader and reader.file else ""
         return Explanation(
             f"code that torch does not see, such as a Triton or C++ kernel, wrote {made} into this line's tensor{read}",
-            f"look for the code that is given this tensor, and {fix}",
+            f"find the code that receives this tensor, and {fix}",
         )
     given = "finite tensors"
     if (mask := f.origin.mask) is not None:
-        given += f", but for {_name_of_mask(mask)}"
+        given += f", except for {_name_of_mask(mask)}"
     return Explanation(
         f"it was given {given}, and wrote {made} in code that torch does not see, such as a Triton or C++ kernel", fix
     )
@@ -240,7 +240,9 @@ def _mask(f: Facts) -> Explanation | None:
             [dataclasses.replace(finite, text=f"if the row is only padding, {_FINITE_MASK}")],
         )
     if not f.is_nan:
-        return Explanation(f"it took in a masked value ({mask})", "keep masked positions out of the targets and sums")
+        return Explanation(
+            f"its input held a masked value ({mask})", "keep masked positions out of the targets and sums"
+        )
     sign = {"mul": "*", "sub": "-", "add": "+", "div": "/"}.get(f.operator)
     computed = f"{number(f.argument('self'))} {sign} {number(f.argument('other'))}" if sign else "with an Inf"
     return Explanation(
@@ -254,7 +256,7 @@ def _no_targets(f: Facts) -> Explanation | None:
         target, ignored = f.named["target"], f.named.get("ignore_index", -100)
         if (target != ignored).any():
             because = "it divided by the sum of its labels' class weights, which is 0"
-            return Explanation(because, "look at those weights")
+            return Explanation(because, "check the class weights")
         why = f"every label is {ignored} (ignore_index)" if target.numel() else "the batch was empty"
         fix = 'reduction="sum", divided by the number of targets clamped to at least 1'
         return Explanation(
@@ -277,16 +279,16 @@ def _too_few(f: Facts) -> Explanation | None:
         change = Change("use x.sum() / max(x.numel(), 1)", rewrites.as_sum_over_count)
         return Explanation(because, "leave out the term when nothing is selected", [change])
     if f.op in ("var", "std", "var_mean", "std_mean") and first.numel() <= f.call.output.numel():
-        because = f"it took the spread of fewer than two values (shape {list(first.shape)}), which is 0/0"
+        because = f"it took the variance of fewer than two values (shape {list(first.shape)}), which is 0/0"
         fix = "if a last batch or minibatch has one sample, drop it (drop_last=True); if not, leave the term out"
-        return Explanation(because, f"{fix} when so few values come, as they do {f.where_input_is_made()}")
+        return Explanation(because, f"{fix} when there are so few values, as there are {f.where_input_is_made()}")
     return None
 
 
 def _division(f: Facts) -> Explanation | None:
     if f.op.startswith("weight_norm") and not f.backward and f.is_nan and not f.argument("v"):
-        because = f"it divided the weight by its length, and the weight is all zeros{f.where}"
-        return Explanation(because, "start this weight at other values than zero, or leave out its weight norm")
+        because = f"it divided the weight by its norm, and the weight is all zeros{f.where}"
+        return Explanation(because, "initialise this weight to non-zero values, or remove its weight norm")
     name = _DIVISORS.get(f.operator)
     if f.argument(name or "self") != 0 or not (name or f.operator == "reciprocal"):
         return None
@@ -298,7 +300,7 @@ def _division(f: Facts) -> Explanation | None:
     operand = f.operand(name or "self", 0)
     if not divisor.is_complex() and bool((divisor < 0).any()):  # a clamp would change those
         return Explanation(because, None, [_LEAVE_OUT], operand=operand)
-    text = "keep the divisor from 0: x / divisor.clamp_min(eps) with eps = "
+    text = "keep the divisor away from 0: x / divisor.clamp_min(eps) with eps = "
     changes = [Change(f"{text}{eps:g}", clamping("div", eps, None), call="div") for eps in epsilons(f.dtype, 0)]
     # A large eps would change the other terms too, so it comes last.
     changes.insert(max(1, len(changes) - 1), _LEAVE_OUT)
@@ -319,13 +321,13 @@ def _domain(f: Facts) -> Explanation | None:
         return None
     if not f.is_far_outside:
         return f.clamped(because, f.argument("self"))
-    because += "; that is too far outside for a rounding error"
+    because += "; that is too far out of range to be a rounding error"
     made = f.clues.input_made_at
     if f.op == "log" and made is not None and made.op in ("log", "log_softmax", "log_sigmoid_forward"):
         return Explanation(because, f"it is a logarithm already, so look for the mistake {f.where_input_is_made()}")
     low, high = _DOMAINS[f.op]
     domain = f"at least {low}" if high is None else f"between {low} and {high}"
-    fix = f"{f.op} needs an input that is {domain}. If this one may lie outside by design, map it into that range first"
+    fix = f"{f.op} needs an input that is {domain}. If other values are expected, map them into that range first"
     if made is not None:
         fix += f"; it is made {f.where_input_is_made()}"
     return Explanation(because, fix, operand=f.operand("self", f.argument("self")))
@@ -337,7 +339,7 @@ def _determinant(f: Facts) -> Explanation | None:
         return Explanation(because, "add a small multiple of the identity")
     if f.operator == "scalar_tensor" and f.is_nan and f.clues.mirrored is not None:  # logdet's own NaN
         because = f"the matrix{positions(f.clues.mirrored)} has a negative determinant, whose log is undefined"
-        return Explanation(because, "if only its size matters, use torch.linalg.slogdet(x).logabsdet", op="logdet")
+        return Explanation(because, "if only its magnitude matters, use torch.linalg.slogdet(x).logabsdet", op="logdet")
     return None
 
 
@@ -372,17 +374,17 @@ def _too_large(f: Facts) -> Explanation | None:
     limit = torch.finfo(f.dtype).max
     because = f"the result overflowed {name} (largest value {number(limit)}){f.where}; {inputs}"
     if f.dtype is torch.float16 and f.backward:
-        return Explanation(because, "bfloat16, or a lower loss scale")
+        return Explanation(because, "use bfloat16, or a lower loss scale")
     if f.dtype is torch.float16:
         return Explanation(because, USE_BFLOAT16, [_IN_FLOAT32])
     if f.operator == "exp":
         changes = [Change(f"x.clamp(max={m}).exp()", clamping("exp", None, m), site=f.site.inner) for m in (20, 10)]
         return Explanation(because, "stay in log space (logsumexp, softplus), or subtract the maximum first", changes)
     if any(largest == torch.finfo(tensor.dtype).max for tensor in f.tensors):
-        fix = "if that is a mask or a mark for missing data, apply it once with masked_fill, and keep it out of this"
+        fix = "if that is a mask or a missing-data marker, apply it once with masked_fill, and do not compute on it"
         return Explanation(f"{because}, the limit of that type", fix)
     if f.clues.is_data:
-        return Explanation(because, "its input comes from the data alone, so rescale or clip that")
+        return Explanation(because, "its input comes from the data alone, so rescale or clip the data")
     return Explanation(because, "rescale its input; if values grow from step to step, lower the learning rate")
 
 

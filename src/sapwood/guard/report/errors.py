@@ -58,7 +58,7 @@ def _shown(value: Refused) -> str:
     """The first refused value, with the digits that tell it from a round limit."""
     held = value.values[first_indices(value.bad)[0]]
     if held.dim():
-        return " is refused"
+        return " is invalid"
     item = held.item()
     text = str(item) if isinstance(item, int) else number(item, 8 if number(item) in ("1", "-1") else 5)
     return f" is {text}" if "'s" in value.noun else f" {text}"
@@ -68,5 +68,5 @@ def unexplained(finding: Finding, error: BaseException) -> Finding:
     """`finding`, with no more than the place where the exception was raised."""
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users(frame.f_code)]
     file, line = (frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else (None, None)
-    origin = "an exception, for which no NaN, Inf or refused value was found"
+    origin = "an exception; no NaN, Inf or invalid value was found behind it"
     return dataclasses.replace(finding, file=file, line=line, origin=origin, source=quote(file, line))

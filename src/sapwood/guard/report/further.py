@@ -72,9 +72,9 @@ def _with_lineage(cause: Explanation, op: str, operand: Operand, lineage: Lineag
     if lineage.kind == "data" and lineage.sum is None:
         value = number(lineage.value)
         fix = f"if {value} marks a missing value in {_name(lineage.leaf)}, mask those elements out before this line"
-        return cause._replace(fix=f"{fix}; if not, mend or drop these samples", blames_data=True)
+        return cause._replace(fix=f"{fix}; if not, fix or drop these samples", blames_data=True)
     if lineage.kind == "equal" and lineage.leaf is not None and lineage.sum is None:
-        return cause._replace(fix="mend or drop the samples in which these two are equal", blames_data=True)
+        return cause._replace(fix="fix or drop the samples in which these two are equal", blames_data=True)
     is_stable_in_logs = lineage.site is not None and lineage.site.op in _HAS_STABLE_FORM
     if is_stable_in_logs and op.startswith("log"):
         fix = "stay in log space (logsigmoid, log_softmax, logsumexp); a clamp would leave these values no gradient"
@@ -107,7 +107,7 @@ def _reason(lineage: Lineage) -> str | None:
         return source
     total = lineage.sum
     if total.is_count:
-        reason = f"{_at(total.site)} counted none among {counted(total.terms, 'element')}"
+        reason = f"{_at(total.site)} gave a count of 0 over {counted(total.terms, 'element')}"
     else:
         reason = f"{_at(total.site)} took {counted(total.terms, 'term')}, all 0"
     if lineage.kind == "data":
@@ -128,7 +128,7 @@ def _source(lineage: Lineage) -> str | None:
         "saturated": f"had saturated, on an input of {value}",
         "underflow": f"had underflowed to 0, on an input of {value}",
         "rounded": f"had rounded {number(lineage.value, 8)}",
-        "cut": f"had cut {value} to 0",
+        "cut": f"had turned {value} into 0",
         "equal": f"had taken the difference of two equal values, {value}",
         "constant": f"had been given values that were all {value}",
         "empty": "had been given no elements",
@@ -163,12 +163,12 @@ def _with_outlier(cause: Explanation, replayer: Replayer, rows: list[int]) -> Ex
         # Integers are mostly labels and ids, whose size means nothing.
         if (leaf.is_floating_point() or value in _MARKS) and 0 < _STANDS_OUT * others <= abs(value):
             held = f"{_name(name)} holds {number(value, 7)}{positions(is_largest)}"
-            return _blaming_data(cause, f"in the data, {held}, and no other row goes beyond {number(others)}", value)
+            return _blaming_data(cause, f"in the data, {held}, and no other row exceeds {number(others)}", value)
     return cause
 
 
 def _blaming_data(cause: Explanation, reason: str, value: float) -> Explanation:
-    fix = f"look at the data: if {number(value, 7)} is a mark for missing data, mask it out; if it is real, rescale it"
+    fix = f"check the data: if {number(value, 7)} marks missing data, mask it out; if it is real, rescale it"
     if cause.fix == USE_BFLOAT16:
         fix += f", or {USE_BFLOAT16}"
     return cause._replace(because=f"{cause.because}; {reason}", fix=fix, blames_data=True)

@@ -11,9 +11,9 @@ from sapwood.guard.step.damage import Damage
 from sapwood.guard.step.record import AppliedUpdate
 
 SNAPSHOT = "run with snapshot=True (--snapshot), which undoes such a step and names the operator"
-JOINING = "under DDP.join the ranks cannot ask each other, so this one only detects what another has made"
-NOT_MET = "the other ranks did not come to this point of the step, so this one has looked only at its own batch"
-GAVE_ZEROS = "other ranks may wait inside this optimizer's step, so it has run, with zeros for this rank's gradients"
+JOINING = "under DDP.join the ranks cannot communicate, so this rank can detect another's fault but not explain it"
+NOT_MET = "the other ranks did not reach this point of the step, so this rank checked only its own batch"
+GAVE_ZEROS = "other ranks may be waiting inside optimizer.step(), so it was run with this rank's gradients zeroed"
 _EVERY_OP = "run with every_op=True (--every-op), which traces the live step"
 
 
@@ -37,7 +37,7 @@ def in_weights(
 
 def with_no_backward_pass(finding: Finding) -> Finding:
     origin = "not watched: no backward pass was seen in this step, as when a CUDA graph's replay writes the gradients"
-    return replace(finding, origin=origin, fix="run this step without the graph, to have it explained")
+    return replace(finding, origin=origin, fix="run this step without the CUDA graph to get an explanation")
 
 
 def only_compiled(finding: Finding) -> Finding:
@@ -52,13 +52,13 @@ def with_hidden_dropout(finding: Finding) -> Finding:
 
 def not_traced(finding: Finding, trace: Trace) -> Finding:
     if trace.damage and trace.link is None:
-        origin = "not an operator of torch's: the value was made in Python, in NumPy or by an extension"
+        origin = "not a torch operator: the value was made in Python, in NumPy or by an extension"
         return replace(finding, reproduced=True, origin=origin)
     if trace.is_out_of_memory:
         origin = f"unknown: there is too little memory to replay the step ({trace.failure})"
-        return replace(finding, origin=origin, fix="replay the core where there is more, with guard.replay")
+        return replace(finding, origin=origin, fix="use guard.replay on a machine with more memory")
     if isinstance(trace.outcome.error, Abandoned):
-        return replace(finding, origin=f"unknown: the replay was ended, since {trace.outcome.error}")
+        return replace(finding, origin=f"unknown: the replay was stopped, because {trace.outcome.error}")
     how = f"raised {trace.failure}" if trace.failure else "did not fail the same way"
     is_late = finding.weights == "updated"
     fix = f"{SNAPSHOT}, since this replay ran on the updated weights" if is_late else _EVERY_OP

@@ -40,7 +40,7 @@ def made(damage: Sequence[Damage]) -> str:
 def headline(step: int, what: str, weights: Weights, stopped: bool = False, undone: bool = False) -> str:
     """The first line of a report. `undone` says that a snapshot took an update back."""
     if weights == "damaged":
-        outcome = "The weights were hit: they are damaged."
+        outcome = "The weights are damaged."
     elif weights == "updated":
         outcome = "A finite update had already run; the weights are updated, and finite."
     elif undone or stopped:
@@ -72,11 +72,11 @@ def with_origin(
     origin = trace.link.origin
     fields: dict[str, Any] = {"phase": origin.phase, "reproduced": True, "then": _way(trace.link, ending)}
     if trace.is_rough:
-        finding = noted(finding, "memory was short, so this is the first bad value on the way to the damage")
+        finding = noted(finding, "memory was low, so this is only the first bad value on the path to the damage")
     if origin.site is None:
         return dataclasses.replace(finding, **fields | _outside(origin)), None
     if origin.phase == "optimizer" and (setting := bad_setting(updates)):
-        explanation = Explanation(setting, "look at what sets it, such as the schedule")
+        explanation = Explanation(setting, "check what sets it, such as the scheduler")
     else:
         explanation = _explained(origin, call, trace)
     fields |= at_site(origin.site._replace(op=explanation.op or origin.site.op))
@@ -110,7 +110,9 @@ def _explained(origin: Origin, call: OriginCall | None, trace: Trace) -> Explana
     if call is None and origin.is_large:
         return Explanation("not known, since its inputs could not be kept")
     if call is None and origin.deliberate:
-        return Explanation("it wrote an Inf on purpose, as a mask does, and that reached a place where no mask belongs")
+        return Explanation(
+            "it wrote an Inf on purpose, as a mask does, but that Inf reached a value that must be finite"
+        )
     if call is None:
         because = "part of its new tensor was read but never written, or was filled by code that torch does not see"
         return Explanation(because, "fill every element", [Change("use torch.zeros", rewrites.zeroed)])
@@ -143,7 +145,7 @@ def _outside(origin: Origin) -> dict[str, Any]:
     if origin.leaf is None:
         name = "a tensor that no traced operator made: it is from before the step, another thread or an extension"
         return fields | {"origin": name, "phase": None}
-    fix = "look at what wrote it earlier; to catch a carried value at its birth, return it from the step"
+    fix = "check what wrote it earlier; to catch the step that makes it bad, return it from the step function"
     return fields | {"origin": f"{origin.leaf}, which was bad before the step began", "fix": fix}
 
 

@@ -44,7 +44,7 @@ def of_workers(error: BaseException, workers: Workers) -> str | None:
         if worker.pid in deaths or is_cut_off:
             death = _death_of(worker) or deaths.get(worker.pid)
             if death is not None:
-                doing = worker.slot.doing() or "between two batches, with no sample in hand"
+                doing = worker.slot.doing() or "between two batches"
                 lines.append(f"the loader's worker {worker.number} (pid {worker.pid}) {death} while it was {doing}")
     return "; ".join(lines) or None
 
@@ -103,7 +103,7 @@ def of_ranks(error: BaseException | None, ended: str, progress: Activity) -> str
         return _inquest(ranks, has_timed_out) if has_lost_contact else None
     except OSError:
         if has_lost_contact and roll.is_hosted_by_rank_0():
-            return "this error follows from the loss of another rank. The store is gone too, and rank 0 was its host"
+            return "another rank was lost, which caused this error. The store, hosted by rank 0, is unreachable too"
         return None
 
 
@@ -131,15 +131,15 @@ def _verdict(answers: list[Whereabouts], size: int, has_timed_out: bool) -> str:
     gone = [answer for answer in answers if answer.ended is not None and not answer.has_lost_contact]
     if gone:
         place = f" at {gone[0].lines[0]}" if gone[0].lines else ""
-        headline = f"rank {gone[0].rank} {gone[0].ended}{place}, and this error follows from that"
+        headline = f"rank {gone[0].rank} {gone[0].ended}{place}, which caused this error"
     elif has_timed_out:
         headline = "a collective has timed out"
     elif len(silent) == 1:
-        headline = f"{report.ranks_named(silent)} is gone and has left no word, and this error follows from that"
+        headline = f"{report.ranks_named(silent)} died without reporting an error, which caused this error"
     elif silent:
-        headline = f"this error follows from the loss of one or more of {report.ranks_named(silent)}, which are silent"
+        headline = f"{report.ranks_named(silent)} do not answer; the loss of one or more of them caused this error"
     else:
-        headline = "the ranks have lost contact, though none of them is gone"
+        headline = "the ranks have lost contact, though all of them are alive"
     return f"{headline}\n\n{report.describe(answers, size)}"
 
 

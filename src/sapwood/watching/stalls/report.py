@@ -92,7 +92,7 @@ def _place(answer: Whereabouts) -> str:
     if answer.lines:
         text += f" at {', from '.join(answer.lines)}"
     if answer.begun_at and answer.begun_at != answer.lines:
-        text += f"; it was begun at {answer.begun_at[0]}"
+        text += f"; it was started at {answer.begun_at[0]}"
     return text
 
 
@@ -100,7 +100,7 @@ def _activity(answer: Whereabouts) -> str:
     if answer.ended is not None and not answer.has_lost_contact:
         return answer.ended
     if answer.left > 0 and answer.collective is None:
-        return f"{answer.chore or 'still moving'},"
+        return f"{answer.chore or 'still running'},"
     if answer.collective is not None and answer.in_backward:
         return f"waiting in {answer.collective} in backward()"
     if answer.collective is not None and answer.has_lost_contact and answer.shapes:
@@ -122,15 +122,15 @@ def _causes(answers: Sequence[Whereabouts], silent: Collection[int]) -> Iterator
     causes = [*_unequal_batches(answers), *_mismatches(waiting)]
     yield from causes
     if gone := [answer for answer in answers if answer.ended is not None and not answer.has_lost_contact]:
-        yield f"{_named(gone)} left while others still had a collective to make"
+        yield f"{_named(gone)} exited while other ranks still needed a collective"
     elsewhere = {answer.rank for answer in present} - {answer.rank for answer in waiting}
     in_collective = [answer for answer in waiting if answer.collective is not None]
     is_waiting = not any(answer.has_lost_contact for answer in answers)
     if in_collective and is_waiting and (absent := elsewhere.union(silent)):
-        yield f"{ranks_named(absent)} cannot be seen in any collective, while the others wait in one"
+        yield f"{ranks_named(absent)} did not show up in any collective, while the others wait in one"
     counts = _grouped((answer for answer in answers if answer.begun is not None), lambda answer: answer.begun)
     if len(counts) > 1 and not causes and not in_collective:
-        yield f"the ranks have begun unequal numbers of collectives: {_compared(counts)}"
+        yield f"the ranks have started unequal numbers of collectives: {_compared(counts)}"
 
 
 def _unequal_batches(answers: Sequence[Whereabouts]) -> Iterator[str]:
@@ -156,9 +156,9 @@ def _mismatches(waiting: Sequence[Whereabouts]) -> Iterator[str]:
         calls = _grouped(members, _call)
         shapes = _grouped(members, lambda answer: answer.shapes)
         if len(calls) > 1:
-            found.append(f"the ranks make different collectives, which cannot meet: {_compared(calls)}")
+            found.append(f"the ranks call different collectives: {_compared(calls)}")
         elif len(shapes) > 1 and members[0].collective in _OF_EQUAL_SHAPES:
-            found.append(f"the ranks give {members[0].collective} unequal shapes: {_compared(shapes)}")
+            found.append(f"the ranks call {members[0].collective} with unequal shapes: {_compared(shapes)}")
     yield from found[:_MOST_VALUES]
     if found:
         return
@@ -167,7 +167,7 @@ def _mismatches(waiting: Sequence[Whereabouts]) -> Iterator[str]:
         yield f"the ranks wait on different process groups: {_compared(groups)}"
     passes = _grouped(waiting, lambda answer: answer.backward_passes)
     if len(passes) > 1 and not any(answer.is_loader_spent for answer in waiting):
-        yield f"the ranks have begun unequal numbers of backward passes: {_compared(passes)}"
+        yield f"the ranks have started unequal numbers of backward passes: {_compared(passes)}"
 
 
 def _call(answer: Whereabouts) -> str:

@@ -34,7 +34,7 @@ def source_of(value: TensorVersion) -> tuple[str, Site | None]:
     if value.start.site is not None:
         return f"{name}, made by {value.start.site.op}" if name else value.start.site.op, value.start.site
     definition = None if value.name is None else source.definition_of(value.name)
-    return name or "a tensor that no call of the step was seen to make", definition or value.first_use
+    return name or "a tensor that no traced call of this step created", definition or value.first_use
 
 
 def comes_from(value: TensorVersion) -> tuple[str, Site | None]:

@@ -43,7 +43,7 @@ def size_of(batch: list[BatchTensor], usual: Usual) -> BatchSize | None:
     if before == shape:
         text += ", as earlier ones were"
     elif before is not None:
-        text += f"; the largest of the earlier ones that were noted was {list(before)}"
+        text += f"; the largest earlier batch on record was {list(before)}"
 
     longest = None
     if len(shape) > 1 and (grown or before is None):
@@ -54,7 +54,7 @@ def size_of(batch: list[BatchTensor], usual: Usual) -> BatchSize | None:
     samples = []
     for row in longest.rows[:_MOST_NAMED]:
         where = f"row {row}, dataset index {field.indices[row]}," if field.indices else f"row {row}"
-        samples.append(f"{where} fills the length of {longest.length:,}; {longest.others} others are padded to it")
+        samples.append(f"{where} has the full length of {longest.length:,}; {longest.others} others are padded to it")
     indices = [field.indices[row] for row in longest.rows] if field.indices else None
     return BatchSize(text, bool(grown), samples, indices)
 
