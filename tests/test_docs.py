@@ -1,7 +1,12 @@
-"""The manual's examples run, each page in one namespace, and its links lead somewhere."""
+"""The manual's examples run, the output that each page opens with is real, and the links lead somewhere.
+
+A page's Python blocks run in one namespace. The exception is a block that begins with `# train.py`: that is a script of
+its own, which is run by the command in the page's first block of text.
+"""
 
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,20 +15,54 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPT = "# train.py\n"
+VARYING = r"\d+\.\d+(?:e[+-]\d+)?|\d{4,}|[▁-█]+"
+"""Measured numbers and their bars, which differ between processors and versions of torch."""
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def examples(page):
+    return [block for block in blocks(page, "python") if not block.startswith(SCRIPT)]
+
+
+def scripts(page):
+    return [block for block in blocks(page, "python") if block.startswith(SCRIPT)]
+
+
+def assert_shows(output, shown):
+    """A line of `...` in `shown` stands for lines that the page leaves out."""
+    rest = re.sub(VARYING, "#", output)
+    for part in re.sub(VARYING, "#", shown).split("...\n"):
+        assert part in rest, output
+        rest = rest[rest.index(part) + len(part) :]
+
+
 @pytest.mark.filterwarnings(
     "ignore::UserWarning:(?!sapwood)", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if examples(page)], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
-    Path("train.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    runpy.run_path("train.py", run_name="__main__")
+    Path("train.py").write_text("\n".join(examples(page)), encoding="utf-8")
+    runpy.run_path(str(tmp_path / "train.py"), run_name="__main__")
+    for shown in blocks(page, "text")[:1]:
+        if not shown.startswith("$ "):
+            assert_shows(
+                capsys.readouterr().out + "".join(f"Sapwood: {message}\n" for message in caplog.messages), shown
+            )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if scripts(page)], ids=lambda page: page.name)
+def test_the_opening_command_shows_real_output(page, tmp_path):
+    (script,) = scripts(page)
+    (tmp_path / "train.py").write_text(script, encoding="utf-8")
+    prompt, _, shown = blocks(page, "text")[0].partition("\n")
+    command = [sys.executable, "-m", *shlex.split(prompt.removeprefix("$ "))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert_shows(done.stdout + done.stderr, shown)
 
 
 @pytest.mark.parametrize("command", ["run", "check"])
