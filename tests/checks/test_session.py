@@ -62,7 +62,7 @@ def test_names_come_from_the_model_or_else_from_the_variables():
 def test_a_block_without_training_claims_nothing_and_fails():
     with sw.check() as report:
         mlp()(torch.ones(D))
-    assert "saw no update" in str(report) and set(report.checked) <= {"no-update", "train-mode-in-eval"}
+    assert "no weights were updated" in str(report) and set(report.checked) <= {"no-update", "train-mode-in-eval"}
     assert [problem.kind for problem in report.problems] == ["no-update"]
 
 

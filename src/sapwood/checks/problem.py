@@ -38,7 +38,7 @@ class Report:
 
     def __str__(self) -> str:
         found = counted(len(self.problems), "problem") if self.problems else "no problems"
-        seen = f"in {counted(self.updates, 'update')}" if self.updates else "found, and it saw no update of any weights"
+        seen = f"in {counted(self.updates, 'update')}" if self.updates else "found, but no weights were updated"
         parts = [f"sapwood check: {found} {seen}.", *map(str, self.problems)]
         kinds = [_paragraph("checked      ", ", ".join(self.checked))] if self.checked else []
         for reason in dict.fromkeys(self.not_checked.values()):

@@ -187,12 +187,12 @@ class RanksRepeat(RankCheck):
         first, second = ours["sampler"], theirs["sampler"]
         if first and second and first["size"] == second["size"] and first["seed"] != second["seed"]:
             message = f"The DistributedSamplers of ranks 0 and {rank} have the seeds {first['seed']} and "
-            message += f"{second['seed']}. Each takes its share of another order, so the shares overlap."
+            message += f"{second['seed']}. They shuffle differently, so their shares overlap."
             yield self.problem(None, loop, message, "Give the sampler the same seed on all ranks.")
         for place, draws in self._noise.items():
             if _are_the_same(list(draws.values()), theirs["noise"].get(str(place.line), [])):
                 message = f"Ranks 0 and {rank} drew the same random numbers for their samples in {len(draws)} updates."
-                yield self.problem(None, place, message, "Add the rank to the seed, once the model is made.")
+                yield self.problem(None, place, message, "Add the rank to the seed, after the model is created.")
 
 
 def _are_the_same(ours: list[int], theirs: list[int]) -> bool:

@@ -29,7 +29,7 @@ class Reporter:
                 self._ask(check)
         if self._listener.failures and not self._listener.checks:
             message = f"Nothing could be checked: {next(iter(self._listener.failures.values()))}."
-            self._problems.append(Problem("no-update", None, None, None, message, "Report this as a bug of Sapwood's."))
+            self._problems.append(Problem("no-update", None, None, None, message, "Report this as a bug in Sapwood."))
 
         others: dict[int, Any] = {}
         if has_failed:

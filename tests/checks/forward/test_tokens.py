@@ -21,7 +21,7 @@ def with_loss(loss, model=None, data=None):
     return train(model, lambda ids, _: loss(model, ids), data or texts())
 
 
-@bug("label-shift", says="two places")
+@bug("label-shift", says="two positions")
 def test_labels_that_are_shifted_twice(bug):
     def loss(model, ids):
         labels = ids[:, 1:] if bug else ids[:, :-1]

@@ -67,7 +67,7 @@ def ordered(*acts):
         ("clear, clip, backward, step", "no gradient to clip"),
         ("zero, clip, backward, step", "already used"),
         ("clear, backward, clip a generator, step", "no gradient to clip"),
-        ("clear, backward, clip, backward, clip, step", "still being summed"),
+        ("clear, backward, clip, backward, clip, step", "still accumulating"),
     ],
 )
 def test_in_the_wrong_order(acts, says):

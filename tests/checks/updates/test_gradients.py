@@ -62,7 +62,7 @@ def test_a_loss_made_anew(bug):
     return train(model := mlp(), loss)
 
 
-@bug("no-gradient", "t", "trip through Python")
+@bug("no-gradient", "t", "conversion to a Python value")
 def test_a_temperature_that_goes_through_pythons_arithmetic(bug):
     def forward(m, x):
         return m.body(x) * (math.exp(m.t.item()) if bug else m.t.exp())  # <- here
@@ -70,7 +70,7 @@ def test_a_temperature_that_goes_through_pythons_arithmetic(bug):
     return train(Net(forward, body=mlp(), t=nn.Parameter(torch.zeros(()))))
 
 
-@bug("no-gradient", "t", "trip through Python")
+@bug("no-gradient", "t", "conversion to a Python value")
 def test_a_number_that_comes_back_from_its_variable(bug):
     def forward(m, x):
         scale = 1 + math.exp(m.t.item()) if bug else 1 + m.t.exp()  # <- here

@@ -27,12 +27,12 @@ def test_a_cosine_of_epochs_that_is_stepped_for_each_batch(bug):
     return epochs(DataLoader(table(9 * N), N), 2, model, optimizer, after_batch=step)
 
 
-@bug("scheduler-rate", says="2 passes of 9 updates")
+@bug("scheduler-rate", says="2 epochs of 9 updates")
 def test_a_cycle_of_batches_that_is_stepped_for_each_epoch(bug):
     return scheduled(lambda optimizer: OneCycleLR(optimizer, 0.1, epochs=2, steps_per_epoch=9), each_batch=not bug)
 
 
-@bug("scheduler-rate", says="13 passes")
+@bug("scheduler-rate", says="13 epochs")
 def test_a_schedule_as_transformers_makes_it(bug):
     def linear(step, *, num_training_steps):
         return 1 - step / num_training_steps

@@ -15,6 +15,8 @@ _FEWEST_INDICES = 10
 
 
 class SameOrder(Check):
+    """Finds a sampler that should shuffle, and gives one optimizer the same order in every epoch."""
+
     kind = "same-order"
 
     def problems(self) -> Iterator[Problem]:
@@ -24,15 +26,15 @@ class SameOrder(Check):
                 # Two models may be given the same order to compare them (test_two_models_from_one_seed).
                 alike[id(each.dataset), frozenset(each.optimizers)].append(each)
         if not alike:
-            raise NotMade("no loader that shuffles was trained on")
+            raise NotMade("training used no shuffling DataLoader")
         repeated = [passes for passes in alike.values() if len(passes) > 1]
         if not repeated:
-            raise self.too_short("there was no second pass over the data")
+            raise self.too_short("there was no second epoch")
         for first, *others in repeated:
             shared = min(len(first.indices), len(others[0].indices))
             if shared >= _FEWEST_INDICES and all(_agree(first, other) for other in others):
                 message = f"{type(first.samplers[-1]).__name__} was asked to shuffle, and gave the same order in all "
-                message += f"{len(others) + 1} passes: {', '.join(map(str, first.indices[:5]))}, and so on."
+                message += f"{len(others) + 1} epochs: {', '.join(map(str, first.indices[:5]))}, and so on."
                 yield self.problem(None, first.place, message, _fix(first.samplers[-1]))
 
 
@@ -48,5 +50,5 @@ def _agree(first: LoaderPass, other: LoaderPass) -> bool:
 
 def _fix(sampler: Any) -> str:
     if hasattr(sampler, "set_epoch"):
-        return "Call sampler.set_epoch(epoch) before each pass."
-    return "Set the seed once, before the first pass, and not in each."
+        return "Call sampler.set_epoch(epoch) before each epoch."
+    return "Set the seed once, before the first epoch, not in each."

@@ -63,11 +63,17 @@ class _Validation(Check):
         """List the passes that were evaluated, or raise NotMade if none of them was scored."""
         passes = [each for each in self._places if not each.trains]
         if self._scored.isdisjoint(passes):
-            raise self.too_short("no DataLoader was validated on")
+            raise self.too_short("no validation ran on a DataLoader")
         return passes
 
 
 class ValidationOverlap(_Validation):
+    """Finds validation samples that were trained on: with the same values, or the same index behind a `Subset`.
+
+    Scoring the whole training set is no bug. Nor is an overlap beside a clean validation, or in a task whose training
+    samples repeat by themselves.
+    """
+
     kind = "validation-overlap"
 
     def problems(self) -> Iterator[Problem]:

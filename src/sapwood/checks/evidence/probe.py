@@ -87,7 +87,7 @@ class Probe:
     def _refuse_if_unsafe(self) -> None:
         for module in self.module.modules():
             if any(cls.__module__.startswith(_PARALLEL) for cls in type(module).__mro__):
-                raise Unsafe("it is spread over several ranks")
+                raise Unsafe("it is distributed over several ranks")
         for leaf in tree.leaves(self.arguments):
             if not isinstance(leaf, _PLAIN):
                 raise Unsafe(f"it takes a {type(leaf).__name__}, which a call might change")
@@ -117,7 +117,7 @@ class _Undone(CopyOnWrite):
 
     def before(self, call: Call) -> None:
         if "c10d" in call.schema.namespace:
-            raise Unsafe("it talks to other ranks")
+            raise Unsafe("it communicates with other ranks")
         super().before(call)
         for value in (*call.args, *call.kwargs.values()):
             if isinstance(value, torch.Generator):

@@ -56,7 +56,7 @@ class SoftmaxAxis(Check):
                 if weights.wrong_sums and not weights.is_used_rightly:  # test_weights_that_are_read_in_both_directions
                     found.append(self._describe(weights, weights.wrong_sums, probe.module_at(weights.site)))
         if not has_attention:
-            raise NotMade("no model that could be called again takes a softmax of its own attention scores")
+            raise NotMade("no self-attention softmax was found in a model that could be rerun")
         return iter(found)
 
     def _describe(self, weights: _Weights, sums: tuple[float, float], module: nn.Module) -> Problem:

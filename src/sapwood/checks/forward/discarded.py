@@ -48,7 +48,7 @@ class ResultDiscarded(Check):
         self.need_updates()
         for (site, module), updates in self._lost.items():
             if len(updates) >= ENOUGH:  # and so it is no warm-up
-                message = f"{site.op} gives a new tensor and leaves its input as it was. Nothing read the result."
+                message = f"{site.op} returns a new tensor and does not change its input. The result was never used."
                 yield self.problem(module, site, message, f"Assign the result, or call {site.op}_ to work in place.")
 
 

@@ -166,6 +166,12 @@ class _Leak(Check):
 
 
 class BatchMixing(_Leak):
+    """Changes one sample in eval mode, and finds the first operator in which that reaches the others.
+
+    A model with an output for each token, whose second axis is independent, may be time-first. It is reported only if
+    it predicts the next token.
+    """
+
     kind = "batch-mixing"
     unfit = "no model gave one output for each of several different samples"
 
@@ -225,7 +231,9 @@ class BatchMixing(_Leak):
             fix = "Move axes with permute or transpose: a reshape keeps the elements in their order."
             return self.problem(probe.module_at(scrambled.site), scrambled.site, message, fix)
         fix = "Check which axis this works along: its dim, or a layer's batch_first."
-        return self.problem(probe.module_at(step.site), step.site, f"{message}The samples first meet in {op}.", fix)
+        return self.problem(
+            probe.module_at(step.site), step.site, f"{message}The samples are first mixed in {op}.", fix
+        )
 
 
 def _is_meant_to_mix(step: _Step) -> bool:
@@ -272,6 +280,11 @@ def _is_alone(move: Tensor, size: int, index: int) -> bool:
 
 
 class FutureLeak(_Leak):
+    """Changes the later tokens of a next-token model's input, and looks for a change in the earlier predictions.
+
+    A head that is fused with its loss is judged by the log-probability that it returns for each token.
+    """
+
     kind = "future-leak"
     unfit = "no model's targets were its own inputs, shifted by one"
 
@@ -316,7 +329,7 @@ class FutureLeak(_Leak):
         message = f"The targets are the next tokens, yet changing the tokens from position {start} on moved the "
         message += f"predictions at {counted(int(earlier.count_nonzero()), 'earlier position')}, by up to "
         message += f"{earlier.max():.2g} times the largest score."
-        fix = "Hide later positions: pass a causal mask or is_causal=True, and check the mask's side."
+        fix = "Hide later positions: pass a causal mask or is_causal=True, and check its orientation."
         return [self.problem(probe.module_at(site), site, message, fix)]
 
     def _scores(self, probe: Probe, path: Any, changed: Tensor, axis: int, row: int) -> list[Tensor]:

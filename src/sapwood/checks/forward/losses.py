@@ -36,6 +36,8 @@ _DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 
 
 class LossInput(Check):
+    """Finds probabilities given to a loss that takes logits, and other values given for log-probabilities."""
+
     kind = "loss-input"
 
     def __init__(self, run: Run) -> None:
@@ -83,7 +85,7 @@ class LossInput(Check):
         is_squashed = origin and high <= 2 and (loss != "log_softmax" or origin.op == "softmax")  # dropout scales up
         if low >= 0 and (sums_to_one or is_squashed):
             got = f"the output of {origin.op}" if origin else "probabilities that sum to 1"
-            fix = "Pass the raw scores: the loss turns them into probabilities itself."
+            fix = "Pass the raw logits: the loss turns them into probabilities itself."
             fix = fix if expected == "logits" else "Use log_softmax in place of softmax."
         # See test_log_probabilities_weighted_by_rewards.
         elif expected == "log-probabilities" and high > 0.01 and not self._logarithms.get(given):
@@ -191,9 +193,13 @@ class LossBroadcast(Check):
             raise NotMade("there was no backward pass")
         for pairs in self._found.values():
             column, vector, both = map(list, (*pairs.shapes, torch.broadcast_shapes(*pairs.shapes)))
-            message = f"Shapes {column} and {vector} met in {pairs.site.op} and became {both}, all of which went into "
+            message = (
+                f"Shapes {column} and {vector} were broadcast by {pairs.site.op} to {both}, all of which went into "
+            )
             message += "the loss: each sample is paired with every other sample's value."
-            yield self.problem(pairs.module, pairs.site, message, "Give both one shape, with squeeze or unsqueeze.")
+            yield self.problem(
+                pairs.module, pairs.site, message, "Give both the same shape, with squeeze or unsqueeze."
+            )
 
 
 def _is_learnt(tensor: Tensor) -> bool:

@@ -113,7 +113,7 @@ class LabelShift(Check):
 
     def _describe(self, step: _Step, *, twice: bool) -> Problem:
         if twice:
-            message = "Each target is two places after the last token that its prediction has read."
+            message = "Each target is two positions after the last token that its prediction has read."
             fix = "Shift once. A model that shifts its labels itself takes labels that equal its inputs."
         else:
             message = "Each target is the last token that its prediction has read, so the model learns to copy."
@@ -215,7 +215,7 @@ class PaddingInLoss(Check):
         if not self._is_made:
             raise NotMade("no next-token model was given a mask that marks padding")
         for site, count, total in self._found.values():
-            message = f"Of {counted(total, 'target')} that sent back a gradient, {count} were padding by the mask."
+            message = f"Of {counted(total, 'target')} that contributed to the loss, {count} were masked as padding."
             yield self.problem(None, site, message, "Set the labels to -100 where the mask says padding.")
 
 

@@ -48,6 +48,11 @@ class _Inference:
 
 
 class TrainModeInEval(Check):
+    """Finds dropout or BatchNorm that is active in eval mode, and a model in train mode that is scored under no_grad.
+
+    Monte Carlo dropout is told by an explicit `training=True`, or by the same samples being scored several times.
+    """
+
     kind = "train-mode-in-eval"
 
     def __init__(self, run: Run) -> None:

@@ -85,7 +85,9 @@ class WeightsLost(Check):
     def _judge_unfilled(self, load: _Load) -> None:
         still = {name: p for name, (p, then) in load.unfilled.items() if checksum(p) == then}
         if _size(still.values()) > _MOST_UNFILLED * _size(_parameters(load.module).values()):
-            message = f"Training began with {counted(len(still), 'parameter')} unfilled, such as {next(iter(still))}, "
+            message = (
+                f"Training began with {counted(len(still), 'parameter')} not loaded, such as {next(iter(still))}, "
+            )
             message += f"while tensors of the same shapes were left over, such as {load.leftover}."
             fix = "Rename the keys to match the model's, and load with strict=True or read what the call returns."
             self._found.append((load.module, load.place, message, fix))
@@ -94,7 +96,7 @@ class WeightsLost(Check):
         redrawn = [matrix for matrix in load.matrices if id(matrix) in load.redrawn]
         if len(redrawn) > 1 and _size(redrawn) > _MOST_REDRAWN * _size(load.matrices):
             message = f"{len(redrawn)} of the {len(load.matrices)} weights that line {load.place.line} had loaded were "
-            message += "drawn at random again before training began."
+            message += "randomly initialised again before training began."
             self._found.append((load.module, load.redrawn[id(redrawn[0])], message, "Initialise first, and then load."))
 
     def problems(self) -> Iterator[Problem]:
@@ -178,7 +180,9 @@ class SelfCopy(Check):
         for (module, place), count in self._idle.items():
             if count >= ENOUGH:
                 message = f"All the weights that train were copied or averaged onto themselves, {count} times."
-                yield self.problem(module, place, message, "Make the target or the average with copy.deepcopy(model).")
+                yield self.problem(
+                    module, place, message, "Create the target network or EMA with copy.deepcopy(model)."
+                )
 
 
 def _parameters(module: nn.Module) -> Mapping[str, Tensor]:

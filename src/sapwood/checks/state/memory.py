@@ -32,6 +32,12 @@ class _Graph:
 
 
 class GraphKept(Check):
+    """Finds autograd graphs that outlive their step.
+
+    For a running sum, the line is that of the sum. For a list it is that of the backward pass, since appending runs no
+    operator.
+    """
+
     kind = "graph-kept"
 
     def __init__(self, run: Run) -> None:

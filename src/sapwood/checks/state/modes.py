@@ -66,7 +66,7 @@ class EvalModeInTraining(Check):
                 history.updates_in_eval += 1
             if history.updates_in_eval == ENOUGH:
                 message = f"It trained in train mode, was evaluated after update {history.validated_after}, and then "
-                message += f"trained on in eval mode, in which its {type(history.layer).__name__} acts otherwise."
+                message += f"kept training in eval mode, where its {type(history.layer).__name__} behaves differently."
                 self._found.setdefault(model, (history.place, message))
             history.modes = set()
 
@@ -75,7 +75,7 @@ class EvalModeInTraining(Check):
         if not histories:
             raise NotMade("no model trained with a dropout or BatchNorm layer")
         if not self._first_validation or self.run.updates < self._first_validation + ENOUGH:
-            raise self.too_short("training did not go on after a validation")
+            raise self.too_short("training did not continue after a validation")
         for model, (place, message) in self._found.items():
             yield self.problem(model, place, message, "Call train() after each validation.")
 

@@ -34,6 +34,8 @@ class _Clip:
 
 
 class BadClipping(Check):
+    """Finds clipping of gradients that are still scaled, still accumulating, or not used by any update."""
+
     kind = "bad-clipping"
 
     def __init__(self, run: Run) -> None:
@@ -108,14 +110,14 @@ class BadClipping(Check):
             message = f"The gradients were still scaled by {scale:g}, so the limit of {limit:g} acted as "
             return f"{message}{limit / scale:.2g}.", "Call scaler.unscale_(optimizer) before clipping."
         if is_usual([clip for clip in clips if clip.limit == 0 and not clip.idle]):
-            return "Its limit is 0, which turned every gradient to zero.", "To switch clipping off, leave the call out."
+            return "Its limit is 0, which turned every gradient to zero.", "To turn clipping off, remove the call."
         if is_usual([clip for clip in clips if clip.shrank and clip.added_to]):
-            message = "It shrank gradients that were still being summed, so earlier backward passes count for less."
+            message = "It shrank gradients that were still accumulating, so earlier backward passes count for less."
             return message, "Clip once for each update, after the last backward()."
         unclipped = any(len(updates) >= ENOUGH and not any(updates[1:]) for updates in self._were_clipped.values())
         if unclipped and is_usual(clips) and all(clip.idle for clip in clips[1:]):
             count = sum(clip.idle == clips[-1].idle for clip in clips)
             fix = "Clip the optimizer's parameters between backward() and step()."
-            fix += "" if clips[-1].idle == _LATE else " Pass them afresh: a generator serves only once."
+            fix += "" if clips[-1].idle == _LATE else " Call parameters() each time: a generator can be used only once."
             return f"In {count} of {len(clips)} calls it ran {clips[-1].idle}.", fix
         return None

@@ -39,7 +39,7 @@ class NoUpdate(Check):
             fix = "Call optimizer.step(). A GradScaler skips it while the gradients are not finite: see sapwood run."
         else:
             message = "No backward pass and no update was seen, so nothing could be checked."
-            fix = "Train in the thread and process that the check starts in. For ranks, use torchrun -m sapwood check."
+            fix = "Train in the main thread and process. For several ranks, use torchrun -m sapwood check."
         yield self.problem(None, self._place, message, fix)
 
 
@@ -116,7 +116,7 @@ class AllGradientsZero(Check):
             yield self.problem(None, self._place, message, fix)
         elif self._is_still():  # test_an_optimizer_that_needs_no_gradients
             message = f"No parameter of an optimizer had a gradient in any of the {updates}, and none has moved."
-            fix = "Call backward() on a loss that is computed from these parameters with tensor operators alone."
+            fix = "Call backward() on a loss that is computed from these parameters using only tensor operations."
             yield self.problem(None, self._place, message, fix)
 
     def _is_still(self) -> bool:

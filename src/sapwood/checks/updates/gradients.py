@@ -20,7 +20,7 @@ from sapwood.checks.run import ENOUGH, BackwardPass, Check, Run, WeightUpdate
 
 _FLAT = {
     ("softmax", "log_softmax", "safe_softmax", "native_layer_norm"): "Take it over an axis of more than one value.",
-    ("round", "floor", "ceil", "trunc", "sign", "sgn"): "Pass the gradient round it: x + (rounded - x).detach().",
+    ("round", "floor", "ceil", "trunc", "sign", "sgn"): "Use a straight-through estimator: x + (rounded - x).detach().",
     ("normal",): "Draw with mean + std * torch.randn_like(std), or with rsample().",
 }
 """The operators whose zero gradient is a bug. A product with a zero is not: that is how terms are switched off."""
@@ -46,7 +46,11 @@ _Flows = dict[_Cause | None, frozenset[int]]
 
 
 class NoGradient(Check):
-    """Once some parameters have had no gradient, it follows their values and their gradients for a few steps."""
+    """Once some parameters have had no gradient, it follows their values and their gradients for a few steps.
+
+    A value that goes through Python, as in `math.exp(t.item())`, is found inside a model by changing the parameter and
+    calling the model again. Outside a model, it is found only if it comes back unchanged.
+    """
 
     kind = "no-gradient"
 
@@ -143,7 +147,7 @@ class NoGradient(Check):
                 suspects[site].append(self._starved[key])
         for site, parameters in suspects.items():
             if any(_depends_unseen(probe, parameters) for probe in self.run.probes.values()):
-                self._causes |= dict.fromkeys(map(id, parameters), _lost(site, "a trip through Python"))
+                self._causes |= dict.fromkeys(map(id, parameters), _lost(site, "a conversion to a Python value"))
 
     def _are_adapters(self) -> bool:
         """Whether the parameters without a gradient are a few that were picked for the optimizer from frozen ones."""
@@ -237,7 +241,7 @@ class _Cuts:
         numbers = [_telling_number(value) for value in call.args if is_new or type(value) is float]
         site, flows = next((self._numbers[number] for number in numbers if number in self._numbers), (call.site, {}))
         site = site if site.op in _LEAVING else call.site
-        return {cause or _lost(site, "a trip through Python"): keys for cause, keys in flows.items()}
+        return {cause or _lost(site, "a conversion to a Python value"): keys for cause, keys in flows.items()}
 
     def behind(self, losses: list[Tensor]) -> dict[int, _Cause]:
         causes: dict[int, _Cause] = {}
@@ -303,12 +307,12 @@ class _Zeros:
             fix = next((fix for names, fix in _FLAT.items() if site.op in names), None)
             is_hinge = site.module is None or all(tensor.numel() == 1 for tensor in tensors)  # which may be met
             if site.op in _SATURATING and not is_hinge:  # test_a_penalty_that_is_met
-                fix = "Its inputs all lie where it is flat: scale or initialise them otherwise."
+                fix = "Its inputs are all in its flat region: rescale them, or change the initialisation."
             if fix:
                 return _Cause(site, f"the backward of {site.op} turns it to zero", fix)
         if earlier := self.marks.on(tensors):
             return _ON_PURPOSE if _ON_PURPOSE in earlier else earlier[0]
         if self._stuck.on(tensors):
             reason = "it passes through a weight that is all zero, and that gets no gradient either"
-            return _Cause(site, reason, "Start only one factor of a product at zero, and the others at random.")
+            return _Cause(site, reason, "Initialise only one factor of a product to zero, and the others randomly.")
         return _ON_PURPOSE

@@ -18,7 +18,7 @@ from sapwood.checks.evidence.stack import Place
 from sapwood.checks.problem import Problem
 from sapwood.checks.run import ENOUGH, BackwardPass, Check, NotMade, Run, WeightUpdate
 
-_MEND_THE_SCHEDULE = "Give the schedule its length in the unit in which it is stepped: batches or epochs."
+_MEND_THE_SCHEDULE = "Set the schedule's length in the unit that you step it in: batches or epochs."
 
 
 @dataclass
@@ -32,6 +32,12 @@ class _Unheld:
 
 
 class OptimizerParams(Check):
+    """Finds a parameter that gets gradients and is in no optimizer, or that is stepped twice on one gradient.
+
+    It counts as left out on purpose if something else updates it, if an optimizer that has not stepped holds it, if its
+    module is in eval mode, or if its model is a copy of one that trains, as a target network is.
+    """
+
     kind = "optimizer-params"
 
     def __init__(self, run: Run) -> None:
@@ -141,7 +147,7 @@ class OptimizerParams(Check):
     def _fix(self, parameter: Tensor) -> str | None:
         """None where the parameter looks frozen on purpose."""
         if not self._learning:
-            return "None of the optimizer's parameters had a gradient. Make it once the model is complete."
+            return "None of the optimizer's parameters had a gradient. Create it after the model is built."
         only_inputs = self._learning.isdisjoint(self.run.owners)  # as in style transfer
         holders = [model for model in self.run.called.values() if any(p is parameter for p in model.parameters())]
         is_owned = id(parameter) in self.run.owners
@@ -152,8 +158,10 @@ class OptimizerParams(Check):
         if not isinstance(parameter, nn.Parameter):
             return "Make it an nn.Parameter, and call .to() on the model and not on the parameter."
         if is_owned and not holders:
-            return "No model knows this layer. Keep it in an nn.ModuleList or nn.ModuleDict, not in a list or a dict."
-        return "Give it to the optimizer, after any layer is replaced. To freeze it, set requires_grad_(False)."
+            return (
+                "This layer is not registered. Keep it in an nn.ModuleList or nn.ModuleDict, not in a list or a dict."
+            )
+        return "Create the optimizer with it, after replacing any layers. To freeze it, set requires_grad_(False)."
 
     def _is_copy(self, model: nn.Module) -> bool:
         """Whether a model began with the weights of one that is being trained, as a target network does."""
@@ -210,7 +218,7 @@ class LrZero(Check):
         for number, group in enumerate(optimizer.param_groups):
             rates = self._group_rates[optimizer, number]
             if not _is_switched_off(rates) and (fall := _fall(rates)):
-                message = f"The rate of group {number} of {type(optimizer).__name__} {fall}, while others went on."
+                message = f"The rate of group {number} of {type(optimizer).__name__} {fall}, while others did not."
                 yield self.problem(group["params"][0], place, message, _MEND_THE_SCHEDULE)
 
 
@@ -221,7 +229,7 @@ def _is_switched_off(rates: list[float]) -> bool:
 
 
 def _fall(rates: list[float]) -> str | None:
-    """Describe how a rate fell to nothing and stayed there, if it did."""
+    """Describe a rate that fell below 1/10,000 of its peak, and stayed there for the last quarter of the updates."""
     if not any(rates):
         return None
     peak = max(rates)

@@ -47,19 +47,19 @@ class SchedulerRate(Check):
 
     def problems(self) -> Iterator[Problem]:
         if not self._spans:
-            raise NotMade("no scheduler of a known length ran beside a DataLoader")
+            raise NotMade("no scheduler of known length was used with a DataLoader")
         found = []
         for scheduler, spans in self._spans.items():
             trained = {each: span for each, span in spans.items() if each.trains}
             if message := _too_fast(scheduler, trained) or self._too_slow(scheduler, trained):
-                fix = "Give the schedule its length in the unit in which it is stepped: batches or epochs."
+                fix = "Set the schedule's length in the unit that you step it in: batches or epochs."
                 found.append(self.problem(None, self._places[scheduler], message, fix))
         if not found:
             self._refuse_if_too_short()
         return iter(found)
 
     def _too_slow(self, scheduler: LRScheduler, spans: dict[LoaderPass, _Span]) -> str | None:
-        """Describe a schedule that is as long as several passes have updates, and is stepped once in each pass."""
+        """Describe a schedule that is as long as several passes have updates, and is stepped once per epoch."""
         counts, length = list(spans.values()), _length(scheduler)
         if len(counts) < 2 or any(span != (counts[0].first + at,) * 2 for at, span in enumerate(counts)):
             return None
@@ -69,8 +69,8 @@ class SchedulerRate(Check):
         is_whole_run = length == self.run.updates and not self.run.is_cut_short
         if not is_whole_run and _may_be_typed(length):
             return None
-        message = f"{type(scheduler).__name__} has {length} steps, as many as {length // in_a_pass} passes of "
-        return message + f"{in_a_pass} updates, but it was stepped once in each pass."
+        message = f"{type(scheduler).__name__} has {length} steps, as many as {length // in_a_pass} epochs of "
+        return message + f"{in_a_pass} updates, but it was stepped once per epoch."
 
     def _refuse_if_too_short(self) -> None:
         """Raise NotMade if the evidence would come only later in the run."""
@@ -83,7 +83,8 @@ class SchedulerRate(Check):
             if isinstance(scheduler, lr_scheduler.CosineAnnealingLR) and self.run.is_cut_short:
                 needed = _overrun(scheduler) + 1
                 if needed <= (only.expected_updates() or 0):
-                    raise NotMade(f"the cosine is shorter than a pass; --steps {only.updates_before + needed} tells")
+                    steps = only.updates_before + needed
+                    raise NotMade(f"the cosine schedule is shorter than an epoch; use --steps {steps} to check it")
 
 
 def _length(scheduler: LRScheduler) -> int | None:
@@ -109,7 +110,7 @@ def _too_fast(scheduler: LRScheduler, spans: dict[LoaderPass, _Span]) -> str | N
     if most < _overrun(scheduler):
         return None
     message = f"{type(scheduler).__name__} has T_max={scheduler.T_max}, but it was stepped {most} times within one "
-    return message + "pass over the data. Past its end the rate climbs again."
+    return message + "epoch. After T_max the learning rate rises again."
 
 
 def _may_be_typed(length: int) -> bool:
