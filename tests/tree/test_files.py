@@ -131,10 +131,10 @@ def test_small_files_that_stand_for_huge_trees(tmp_path):
     assert "unpacks to 4,000,000,000,000,000 bytes" in refusal(tmp_path / "long.pt")
 
 
-def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+def test_the_missing_package_is_named(tmp_path, monkeypatch):
     path = written(tmp_path / "x", WRITERS["safetensors"])
     monkeypatch.setitem(sys.modules, "safetensors.torch", None)
-    with pytest.raises(ImportError, match=r"sapwood\[formats\]"):
+    with pytest.raises(ImportError, match=r"pip install safetensors$"):
         load_tensors(path)
 
 

@@ -123,7 +123,7 @@ def _read_safetensors(file: BinaryIO, local_path: str | None, limit: int) -> dic
     try:
         import safetensors.torch
     except ImportError:
-        raise ImportError('reading a .safetensors file needs an extra: pip install "sapwood[formats]"') from None
+        raise ImportError("reading a .safetensors file needs that package: pip install safetensors") from None
     return safetensors.torch.load_file(local_path) if local_path else safetensors.torch.load(file.read())
 
 

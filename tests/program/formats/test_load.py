@@ -139,11 +139,14 @@ def test_nesting_limit_of_pir(load, levels):
         load(f'{{"base_code":{{"magic":"pir"}},"program":{{{region}}}}}'.encode())
 
 
-@pytest.mark.parametrize(("name", "module"), [("onnx loop", "onnx"), ("cond.v2.pdmodel", "google.protobuf.message")])
-def test_a_missing_extra_says_what_to_install(load, monkeypatch, name, module):
+@pytest.mark.parametrize(
+    ("name", "module", "package"),
+    [("onnx loop", "onnx", "onnx"), ("cond.v2.pdmodel", "google.protobuf.message", "protobuf")],
+)
+def test_a_missing_package_is_named(load, monkeypatch, name, module, package):
     content = sample(name)
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"pip install 'sapwood\[formats\]'"):
+    with pytest.raises(ImportError, match=f"pip install {package}$"):
         load(content)
 
 

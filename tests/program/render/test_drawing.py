@@ -216,7 +216,7 @@ def test_a_notebook_gets_the_drawing(forward):
 def test_without_pygraphviz_a_dot_on_the_path_is_used(tmp_path, forward, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(ImportError, match=r"pip install 'sapwood\[draw\]'"):
+    with pytest.raises(ImportError, match="pip install 'pygraphviz>=2', or"):
         forward.draw(tmp_path / "a.svg")
     assert forward._repr_svg_() is None
     forward.draw(tmp_path / "a.dot")

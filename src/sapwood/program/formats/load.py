@@ -32,7 +32,8 @@ def load(path: PathLike) -> Record:
         except ValueError as error:
             raise ValueError(f"{where}: {printable(str(error), 400)}") from None
         except ImportError as error:
-            needs = f"reading {name} needs the formats extra ({error}): pip install 'sapwood[formats]'"
+            package = "onnx" if read is read_onnx else "protobuf"
+            needs = f"reading {name} needs the {package} package ({error}): pip install {package}"
             raise ImportError(f"{where}: {needs}") from None
 
 

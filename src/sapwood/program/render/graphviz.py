@@ -45,5 +45,5 @@ def _command(format: str) -> list[str]:
     if dot := shutil.which("dot"):
         return [dot, f"-T{format}"]
     raise ImportError(
-        "drawing needs Graphviz: pip install 'sapwood[draw]', or put its `dot` on the PATH; .dot output needs neither"
+        "drawing needs Graphviz: pip install 'pygraphviz>=2', or put its `dot` on the PATH; .dot output needs neither"
     )
