@@ -298,7 +298,6 @@ def test_every_module_that_only_sapwood_imports_may_be_beside_the_script():
         reports.append(python(*command, "train.py"))
     assert "backward of sqrt" in reports[0][2] and ".html to see step" in reports[0][2]
     write_modules(".", names)
-    names = [name for name in names if name != "optree"]  # once imported, it is asked for the script's own trees
     for command, expected in zip(commands, reports, strict=True):
         shutil.rmtree("cores", ignore_errors=True)
         assert python(*command, "train.py") == expected

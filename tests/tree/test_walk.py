@@ -1,6 +1,8 @@
 import dataclasses
 import enum
 import gc
+import sys
+import types
 import weakref
 from collections import OrderedDict
 
@@ -151,3 +153,12 @@ def test_a_tensordict_keeps_what_it_can():
 def test_trees_that_differ(other, message):
     with pytest.raises(ValueError, match=message):
         sw.tree.map(max, {"a": [1, 2], "b": None}, other)
+
+
+@pytest.mark.parametrize("name", ["optree", "tensordict"])
+@pytest.mark.parametrize("walk", WALKS.values(), ids=WALKS)
+def test_a_scripts_own_module_is_not_taken_for_the_library_of_that_name(monkeypatch, name, walk):
+    batch = types.SimpleNamespace(b=torch.ones(2), a=torch.zeros(2))
+    expected = repr(walk(batch))
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    assert repr(walk(batch)) == expected

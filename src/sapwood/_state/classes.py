@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sapwood._torch import pytree_node
 from sapwood.tree.containers import build_instance
+from sapwood.tree.nodes import imported_optree
 
 FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, tuple, set, dict, OrderedDict, deque)}
 """What a stored defaultdict may call for a missing key."""
@@ -106,7 +107,7 @@ def family(cls: type) -> str:
 def _is_container(cls: type) -> bool:
     if issubclass(cls, nn.Module) or hasattr(cls, "__del__"):  # a finaliser would act on what the file says
         return False
-    optree = sys.modules.get("optree")
+    optree = imported_optree()
     registered = pytree_node(cls) or (optree and optree.register_pytree_node.get(cls))
     return issubclass(cls, _CONTAINERS) or dataclasses.is_dataclass(cls) or bool(registered)
 

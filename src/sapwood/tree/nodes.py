@@ -60,8 +60,17 @@ def _by_ancestry(cls: type) -> Opener | None:
     return containers.open_record if dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace) else None
 
 
+def imported_optree() -> Any:
+    """Give the optree library, or None. Nothing is registered with it if nobody has imported it.
+
+    A script may have a module of its own by that name, which does not count.
+    """
+    module = sys.modules.get("optree")
+    return module if hasattr(module, "PyTreeSpec") else None
+
+
 def _from_optree(cls: type, namespace: str) -> Opener | None:
-    optree = sys.modules.get("optree")  # nothing is registered with a library that nobody has imported
+    optree = imported_optree()
     entry = optree and optree.register_pytree_node.get(cls, namespace=namespace)
     if not entry or entry.type is not cls:  # optree answers for every namedtuple with one entry
         return None
@@ -76,7 +85,7 @@ def _from_optree(cls: type, namespace: str) -> Opener | None:
 
 
 def _build_with_optree(cls: type, namespace: str, context: Any, keys: Any, children: Any) -> Any:
-    entry = sys.modules["optree"].register_pytree_node.get(cls, namespace=namespace)
+    entry = imported_optree().register_pytree_node.get(cls, namespace=namespace)
     return entry.unflatten_func(context, tuple(children))
 
 

@@ -18,8 +18,8 @@ def is_tensordict(cls: type) -> bool:
 
 def batch_dims(tree: Any) -> int | None:
     """How many batch dimensions a TensorDict or a tensorclass has; None for anything else."""
-    package = sys.modules.get("tensordict")
-    return tree.batch_dims if package and package.is_tensor_collection(type(tree)) else None
+    is_collection = getattr(sys.modules.get("tensordict"), "is_tensor_collection", None)
+    return tree.batch_dims if is_collection and is_collection(type(tree)) else None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from sapwood._tensors import unwrapped
+from sapwood.tree.nodes import imported_optree
 from sapwood.tree.paths import kind, where
 from sapwood.tree.walk import IsLeaf, Spec, flatten
 
@@ -101,7 +101,7 @@ def _restored(leaf: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _tensors(tree: Any, is_leaf: IsLeaf | None, none_is_leaf: bool, namespace: str) -> tuple[list[torch.Tensor], Spec]:
-    optree = sys.modules.get("optree")
+    optree = imported_optree()
     # `optree.dict_insertion_ordered` can turn sorting off for a namespace.
     sort = not optree or optree.tree_leaves({1: 1, 0: 0}, namespace=namespace) == [0, 1]
     flattened = functools.partial(flatten, is_leaf=is_leaf, none_is_leaf=none_is_leaf, namespace=namespace, sort=sort)
