@@ -81,6 +81,27 @@ def test_raises_with_the_weights_of_the_step_before(tmp_path, options):
     assert_same(trainer.model.state_dict(), before.model.state_dict())
 
 
+@pytest.mark.parametrize("every_op", [False, True])
+def test_the_history_has_the_loss_that_the_trainer_logs_whatever_the_backward_pass_begins_from(tmp_path, every_op):
+    trainer = trainer_for(tmp_path, gradient_accumulation_steps=2, logging_steps=1)
+    backward = trainer.accelerator.backward
+    trainer.accelerator.backward = lambda loss, **kwargs: backward(loss * 2, **kwargs)
+    guard = guard_trainer(trainer, core_dir=None, every_op=every_op)
+    trainer.train()
+    logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert len(logged) == 4 and [step.loss for step in guard.history] == pytest.approx(logged, rel=1e-3)
+
+
+@pytest.mark.parametrize("every_op", [False, True])
+def test_a_nan_in_the_loss_alone_is_traced(tmp_path, every_op):
+    trainer = trainer_for(tmp_path, gradient_accumulation_steps=2)
+    trainer.model.register_forward_hook(lambda _, __, output: {"loss": output["loss"] + torch.tensor(-1.0).log()})
+    guard_trainer(trainer, core_dir=None, every_op=every_op)
+    with pytest.raises(sw.NonFiniteError) as caught:
+        trainer.train()
+    assert (caught.value.finding.op, caught.value.finding.reproduced) == ("log", True)
+
+
 @pytest.mark.parametrize("changes", [{}, {"bf16": True, "gradient_accumulation_steps": 2}, {"scale": 64.0}])
 def test_a_core_is_replayed_by_the_same_trainer_or_a_new_one(tmp_path, changes):
     trained, new = trainer_for(tmp_path, [14], **changes), trainer_for(tmp_path, **changes)

@@ -147,13 +147,6 @@ class Driver(Listener):
             opened.step.look_at_weights()
         return opened.step.stopped
 
-    def replace_losses(self, loss: Any) -> None:
-        """Take `loss`, if it is one number, in the place of those that the open step's backward passes began from."""
-        opened = self._open.get(threading.get_ident())
-        if opened is not None and isinstance(loss, Tensor) and loss.numel() == 1:
-            with _torch.unwatched():
-                opened.step.replace_losses(loss)
-
     def holds_tensors(self) -> bool:
         return any(plan.holds_tensors for plan in list(self._plans.values()))
 
@@ -293,6 +286,13 @@ class Driver(Listener):
                 opened.step.after(event, result)
         if opened.step.stopped or opened.step.survived is not None:
             self._act(opened)
+
+    def name_loss(self, loss: Any) -> None:
+        """Take the loss of the backward passes so far, from a client that `names_loss`. It must be one number."""
+        opened = self._open.get(threading.get_ident())
+        if opened is not None and isinstance(loss, Tensor) and loss.numel() == 1:
+            with _torch.unwatched():
+                opened.step.name_loss(loss)
 
     def conclude(self) -> None:
         """End any doubt of the open step, since the loop is over. It may turn out to be stopped."""

@@ -24,6 +24,9 @@ from sapwood.guard.step.inputs import Arguments
 
 _OLDEST = "4.46"
 _STATE_FILE = "sapwood.json"
+_CLIENT = Client(names_loss=True)
+"""`training_step` always returns the batch's share of the window's loss. Under 4.46, the backward pass may begin from
+the undivided loss."""
 
 
 def guard_trainer(trainer: Trainer, **options: Unpack[GuardOptions]) -> Guard:
@@ -109,10 +112,9 @@ class _Guarding(TrainerCallback):
         arguments: Arguments = (inputs,), {}
         source = self.driver.rerun_of(step, arguments, self._text)
         number = self.trainer.state.global_step
-        self.driver.begin(source, number, client=Client(), micro_batches=micro_batches, live=(step, arguments))
+        self.driver.begin(source, number, client=_CLIENT, micro_batches=micro_batches, live=(step, arguments))
         self._loss = backward(inputs)
-        # What it returns is always the batch's share of the window. Under 4.46, what it goes back from is not.
-        self.driver.replace_losses(self._loss)
+        self.driver.name_loss(self._loss)
         if not updates:
             self.driver.end(self._loss)
         return self._loss

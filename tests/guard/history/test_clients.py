@@ -43,9 +43,10 @@ def test_the_history_is_the_decorators(train, scaled):
     assert history[0].module_norms.keys() == {"net.0", "net.2"}
 
 
-def test_micro_batches_are_one_entry_with_their_mean_loss(train):
+@pytest.mark.parametrize("options", [{}, {"every_op": True}], ids=str)
+def test_micro_batches_are_one_entry_with_their_mean_loss(train, options):
     losses = Run(lr=0.0).train(range(6))
-    history = train(samples(6), {}, rates=dict.fromkeys(range(2), 0.0), window=3)[1].history
+    history = train(samples(6), options, rates=dict.fromkeys(range(2), 0.0), window=3)[1].history
     assert [step.loss for step in history] == pytest.approx([sum(losses[:3]) / 3, sum(losses[3:]) / 3])
 
 

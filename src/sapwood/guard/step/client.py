@@ -28,6 +28,8 @@ class Client:
     """Whether any NaN or Inf is a fault, also one that the run would survive or that the script has stored."""
     returns_loss: bool = False
     """Whether the step's loss is what it returns. Otherwise it is what its backward passes begin from."""
+    names_loss: bool = False
+    """Whether the client gives the step's loss to `Driver.name_loss`, in the place of either of those."""
     relays_events: bool = False
     """Whether the client listens to the loop itself, and passes the events on to the driver."""
     on_stop: Callable[[], None] | None = None

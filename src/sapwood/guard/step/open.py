@@ -150,11 +150,9 @@ class OpenStep:
         survived, self.survived = self.survived, None
         return survived
 
-    def replace_losses(self, loss: Tensor) -> None:
-        losses = self._progress.losses
-        if losses.unread and not self._options.every_op:  # whose trace has to find the very tensors that it saw
-            losses.drop()
-            losses.add([loss])
+    def name_loss(self, loss: Tensor) -> None:
+        if self._progress.has_backward:  # otherwise the step has left its batch out, and no update will use the loss
+            self._progress.losses.add([loss])
 
     def is_finite_so_far(self) -> bool:
         """Read the gradients and losses that have been accumulated."""
@@ -194,7 +192,8 @@ class OpenStep:
     def _before_backward(self, event: Backward) -> None:
         progress, has_scaler = self._progress, self.training.scaler is not None
         # On an accelerator the loss is read with the gradients, so that the one which is returned costs no wait.
-        if has_scaler or not self._waits_for_result or self.plan.index.is_on_accelerator:
+        is_read_early = has_scaler or not self._waits_for_result or self.plan.index.is_on_accelerator
+        if is_read_early and not self._client.names_loss:
             progress.losses.add(event.losses)
         if has_scaler:
             progress.slopes = progress.slopes or Slopes()
