@@ -63,7 +63,7 @@ class Steps(Listener):
     def __init__(self, driver: Driver, *, is_strict: bool) -> None:
         self.driver = driver
         self.tape = Tape()
-        driver.witness = TapeWitness(self.tape, driver)
+        driver.inquiries.witness = TapeWitness(self.tape, driver)
         self.recorder = TapeRecorder(self.tape, self)
         self.members = Members(self.release_if_idle)
         self.peers = WatchedRanks(driver, needs_agreement=driver.options.needs_agreement(is_strict=is_strict))
