@@ -1,43 +1,32 @@
 """One guarded step, from what is kept when it begins to the verdict when it ends.
 
 A healthy step is read once, just before its update. If the gradients are bad there, a strict guard stops the update. A
-watch stops it only if the run would be lost, since many scripts deal with a NaN by themselves:
-
-    loss.backward()
-    if not clip_grad_norm_(model.parameters(), 1.0).isfinite():
-        optimizer.zero_grad()
-        continue
-
-So a watch also reads gradients that the loop is about to clear or overwrite, and if they are bad, it holds a doubt.
-Where something that it does not know may go on to use them, it copies the weights first, and looks at them afterwards.
-A doubt ends in one of two ways. The weights are spoilt, so they are put back and the step is stopped. Or the bad
-gradients are gone, and the fault is one that the run has survived.
+watch stops it only if the run would be lost, and otherwise holds a `Doubt`, since many scripts deal with a NaN by
+themselves. `updating.py` and `ending.py` say what is read, and `gradients.py` keeps gradients from a stopped update.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sapwood import _ranks
 from sapwood._finite.reading import may_hold_non_finite, squares_of
 from sapwood._loop.events import Backward, Clip, Event, Forward, Update, Write, ZeroGrad
-from sapwood._loop.index import gradients_of, parameters_of
+from sapwood._loop.index import gradients_of
 from sapwood._ranks import Group, on_any
-from sapwood._state.mismatch import is_torchs_own
 from sapwood.guard.options import Options
-from sapwood.guard.step import damage, ending, judge, optimizers, readings
+from sapwood.guard.step import damage, ending, judge, optimizers, readings, updating
 from sapwood.guard.step.client import Client
 from sapwood.guard.step.company import Company, shows_trouble
 from sapwood.guard.step.damage import DamagedTensors
-from sapwood.guard.step.gradients import DroppedGradients, GradientMark, zeroed
+from sapwood.guard.step.doubt import Doubt
+from sapwood.guard.step.gradients import DroppedGradients
 from sapwood.guard.step.inputs import CachedSource, Source
 from sapwood.guard.step.losses import Losses
-from sapwood.guard.step.progress import Progress, Subject
+from sapwood.guard.step.progress import GradientMark, Progress, Subject
 from sapwood.guard.step.readings import Clipping, EndNumbers, UpdateNumbers, UpdateRequest
 from sapwood.guard.step.record import AppliedUpdate, Measure, StepRecord
 from sapwood.guard.step.results import Results
@@ -51,21 +40,6 @@ class Survived(NamedTuple):
 
     record: StepRecord
     weights: WeightSnapshot | None
-
-
-@dataclass
-class _Doubt:
-    """Bad gradients or losses that the script may yet deal with."""
-
-    found: DamagedTensors
-    members: list[object]
-    """The models and optimizers, which a replay needs also if the loop ends and drops them."""
-    weights: WeightSnapshot | None = None
-    """A copy from before the script could use them."""
-    source: Source | None = None
-    """The step as it was then. A loop that updates by hand has gone on to its next batch when the weights are read."""
-    is_in_grad: bool = True
-    """False for the results of `autograd.grad`, of which there is no telling when the script has dropped them."""
 
 
 class OpenStep:
@@ -93,7 +67,7 @@ class OpenStep:
         self.source, self._client, self._options = source, client, options
         self._results, self._screen = results, screen
         self._stops_at_once = options.stops_at_once(is_strict=client.is_strict)
-        self._doubt: _Doubt | None = None
+        self._doubt: Doubt | None = None
         self._dropped: DroppedGradients | None = None
         self._has_forward_since_backward = False
         plan = subject.plan
@@ -229,7 +203,16 @@ class OpenStep:
             self._drop_gradients(optimizer)
             return
 
-        request = self._update_request(optimizer, event.parameters, own)
+        request = updating.request(
+            self._subject,
+            progress,
+            self._company,
+            optimizer,
+            event.parameters,
+            own,
+            doubts_updates=self._doubts_updates,
+            is_eager=self._stops_at_once,
+        )
         if self.plan.is_learning and not event.is_repeat:
             self._learn_before_update(request)
         numbers = self._read_before_update(request, own)
@@ -240,39 +223,6 @@ class OpenStep:
         position = own.index(optimizer)
         if self._judge_gradients(request, numbers, position) and request.parameters:
             self._let_update_run(request, numbers, position, is_repeat=event.is_repeat)
-
-    def _update_request(self, optimizer: Optimizer, parameters: list[Tensor], own: list[Optimizer]) -> UpdateRequest:
-        progress, plan = self._progress, self.plan
-        with_gradients, gradients = [], []
-        for parameter in parameters:
-            if (gradient := parameter.grad) is not None:
-                with_gradients.append(parameter)
-                gradients.append(gradient)
-        others = []
-        if len(own) > 1 and progress.is_unread and not self._stops_at_once:
-            others = progress.new_gradients(p for other in own if other is not optimizer for p in parameters_of(other))
-        clippings = []
-        if progress.clippings:
-            ids = set(map(id, with_gradients))
-            clippings = [clipping for clipping in progress.clippings if not ids.isdisjoint(clipping.parameter_ids)]
-
-        is_certain = optimizers.cannot_fail(optimizer, with_gradients)
-        is_plain_step = not (plan.is_learning or plan.is_thorough or plan.writes_after_update or plan.reads_result)
-        reads_ahead = self._company.group is not None or plan.index.is_on_accelerator
-        return UpdateRequest(
-            optimizer=optimizer,
-            parameters=with_gradients,
-            gradients=gradients,
-            losses=progress.losses.unread,
-            clippings=clippings,
-            scaler=self.training.scaler,
-            other_gradients=others,
-            buffers=plan.buffers() if reads_ahead else None,
-            is_certain=is_certain,
-            expects_more=not is_plain_step or len(own) > 1 or (self._doubts_updates and not is_certain),
-            is_sharded=bool(plan.index.sharded),
-            shared=self._company.shared_numbers(),
-        )
 
     def _learn_before_update(self, request: UpdateRequest) -> None:
         """Drop the copies of trained parameters that the step has not written to: an update is a run's peak."""
@@ -332,7 +282,7 @@ class OpenStep:
         elif has_bad_loss:
             self._survive(found, Survival.LOSS_ALONE)
         if not numbers.others_are_finite and (others := damage.in_gradients(self.training, request.other_gradients)):
-            self._doubt = self._doubt or self._new_doubt(others)
+            self._doubt = self._doubt or Doubt(others, self.training)
         return True
 
     def _meet_bad_gradients(self, found: DamagedTensors, optimizer: Optimizer) -> None:
@@ -343,8 +293,8 @@ class OpenStep:
         elif is_fatal:
             self._stop(found, optimizer)
         else:
-            self._doubt = self._new_doubt(found)
-            self._doubt.weights = WeightSnapshot((), [optimizer], on_host=True)
+            self._doubt = Doubt(found, self.training)
+            self._doubt.copy_weights_of(optimizer)
 
     def _let_update_run(
         self, request: UpdateRequest, numbers: UpdateNumbers, position: int, *, is_repeat: bool
@@ -384,9 +334,6 @@ class OpenStep:
 
     # Doubts
 
-    def _new_doubt(self, found: DamagedTensors) -> _Doubt:
-        return _Doubt(found, members=[*self.training.models, *self.training.optimizers])
-
     def _read_for_update_by_hand(self, event: Backward, result: Any) -> None:
         """Read the gradients of a loop that has no optimizer. It may use them at any time from now on."""
         progress = self._progress
@@ -407,9 +354,8 @@ class OpenStep:
         elif found and self._options.on_fault == "warn":
             self._survive(found, Survival.WARNED)
         elif found and self._doubt is None:
-            self._doubt = self._new_doubt(found)
-            self._doubt.is_in_grad = event.accumulates
-            self._copy_trained_weights(self._doubt)
+            self._doubt = Doubt(found, self.training, is_in_grad=event.accumulates)
+            self._doubt.copy_trained_weights(self.plan.index, self.source)
             progress.losses.drop()
         elif not found and self._doubt is not None:
             self._survive(self._doubt.found, Survival.HANDLED)
@@ -429,18 +375,13 @@ class OpenStep:
             if found and self._stops_at_once and (may_reach_weights or self._client.is_strict):
                 self._stop_by_hand(found, gradients)
             elif found:
-                self._doubt = self._doubt or self._new_doubt(found)
+                self._doubt = self._doubt or Doubt(found, self.training)
                 progress.losses.drop()
         if may_reach_weights and self._doubt is not None and self._doubt.weights is None:
             if self._options.on_fault == "warn":
                 self._survive(self._doubt.found, Survival.WARNED)
             else:
-                self._copy_trained_weights(self._doubt)
-
-    def _copy_trained_weights(self, doubt: _Doubt) -> None:
-        trained = [parameter for parameter in self.plan.index.parameters if parameter.requires_grad]
-        doubt.source = self.source.rerun()
-        doubt.weights = WeightSnapshot(trained, (), on_host=True)
+                self._doubt.copy_trained_weights(self.plan.index, self.source)
 
     def _before_forward(self) -> None:
         """End a doubt if the bad gradients are gone, or if the update that could have used them has passed.
@@ -454,13 +395,8 @@ class OpenStep:
         self.look_at_weights()
         if self._doubt is None or not is_first:
             return
-        index = self.plan.index
-        unowned = set(map(id, index.unowned)) if self.training.optimizers else set()
-        waiting = self._progress.new_gradients(p for p in index.parameters if id(p) not in unowned)
-        if not self._doubt.is_in_grad or not damage.in_gradients(self.training, waiting):
-            self._survive(self._doubt.found, Survival.HANDLED)
-        elif self._progress.updates:
-            self._survive(self._doubt.found, Survival.UNUSED)
+        if (survival := self._doubt.survival(self._subject, self._progress)) is not None:
+            self._survive(self._doubt.found, survival)
 
     def conclude(self) -> None:
         """End any doubt, since the loop is over."""
@@ -472,19 +408,14 @@ class OpenStep:
 
     def look_at_weights(self) -> None:
         """If the script has been left to use bad gradients, see whether they have reached the weights."""
-        doubt, on_purpose = self._doubt, self._subject.on_purpose
-        if doubt is None or doubt.weights is None:
-            return
-        spoilt = damage.in_parameters(self.training, on_purpose)
-        is_spoilt = any(each.name not in on_purpose.at_first for each in spoilt)
-        if on_any(self._company.group, is_spoilt)[0]:
-            doubt.weights.restore()
+        doubt = self._doubt
+        if doubt is not None and doubt.restore_if_spoilt(self._subject, self._company.group):
             self.source = doubt.source or self.source
             self._company.meet("stop")
             self._stop(doubt.found, None)
 
     def _survive(self, found: DamagedTensors, how: Survival, *, is_fatal: bool = False) -> None:
-        doubt, self._doubt = self._doubt or self._new_doubt(found), None
+        doubt, self._doubt = self._doubt or Doubt(found, self.training), None
         fault = Fault(tuple(found), survival=how, is_fatal=is_fatal)
         record = self._record(fault, dict.fromkeys(found), self._company.group)
         if doubt.source is not None:
@@ -502,7 +433,7 @@ class OpenStep:
         self._drop_gradients(optimizer)
 
     def _stop_by_hand(self, found: DamagedTensors, gradients: list[Tensor]) -> None:
-        """Stop a step whose gradients the loop goes on to use itself. It would fail on None, so they become zeros."""
+        """Stop a step whose gradients the loop goes on to use itself."""
         progress, client = self._progress, self._client
         runs_to_its_end = client.on_stop is None and not client.relays_events
         if runs_to_its_end and progress.snapshot is None:  # its weight decay would still move the weights
@@ -510,33 +441,17 @@ class OpenStep:
         progress.damaged = found | progress.damaged
         progress.stopped = True
         self._doubt = None
-        self._dropped = self._dropped or DroppedGradients()
-        self._dropped.drop(self.plan.index, are_static=True)
-        self._dropped.also_zero(gradients)
-        if client.on_stop is None:
-            self._dropped.put_back()
+        self._dropped = self._dropped or DroppedGradients(client)
+        self._dropped.keep_from_the_loop(gradients, self.plan.index)
         self._company.meet("stop")
 
     def _drop_gradients(self, optimizer: Optimizer | None) -> None:
-        progress, index = self._progress, self.plan.index
-        if optimizer is not None and self._may_reduce_by_itself(optimizer):
-            for parameter in index.parameters:
-                if parameter.grad is not None:
-                    parameter.grad = zeroed(parameter.grad)
-            trained = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-            progress.updates.append(AppliedUpdate(optimizer, trained, norm=0.0, is_certain=False, settings={}))
-            return
-        self._dropped = self._dropped or DroppedGradients()
         # With no backward pass in the step, the gradients were written by the replay of a CUDA graph.
-        self._dropped.drop(index, are_static=self.plan.keeps_gradients or not progress.has_backward)
-
-    def _may_reduce_by_itself(self, optimizer: Optimizer) -> bool:
-        """Tell whether other ranks may be waiting inside this update, as they do in nanochat's optimizers.
-
-        This rank must then take part, so it gives zeros in the place of its bad gradients.
-        """
-        is_alone = self._company.group is None and _ranks.world_size() > 1
-        return is_alone and self._client.on_stop is None and not is_torchs_own(optimizer)
+        are_static = self.plan.keeps_gradients or not self._progress.has_backward
+        self._dropped = self._dropped or DroppedGradients(self._client)
+        update = self._dropped.keep_from(optimizer, self.plan.index, self._company, are_static=are_static)
+        if update is not None:
+            self._progress.updates.append(update)
 
     def give_gradients_back(self) -> None:
         """Once no update can follow, give zeros to a loop that cannot do without its gradients."""

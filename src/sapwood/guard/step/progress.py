@@ -1,15 +1,16 @@
 """How far an open step has come. `OpenStep` alone writes it, and the functions that end the step read it."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
 
+from sapwood import _torch
 from sapwood._loop.index import gradients_of
 from sapwood._loop.training import Training
 from sapwood.guard.step.damage import DamagedTensors, OnPurpose
-from sapwood.guard.step.gradients import GradientMark
 from sapwood.guard.step.losses import Losses
 from sapwood.guard.step.plan import Plan
 from sapwood.guard.step.readings import Clipping, UpdateNumbers
@@ -24,6 +25,19 @@ class Subject(NamedTuple):
     training: Training
     plan: Plan
     on_purpose: OnPurpose
+
+
+class GradientMark:
+    """Tells whether a parameter's gradient is still the one that it had."""
+
+    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.parameter = parameter
+        self._gradient = weakref.ref(gradient)
+        self._version = _torch.version(gradient)
+
+    def is_current(self) -> bool:
+        gradient = self.parameter.grad
+        return gradient is not None and self._gradient() is gradient and self._version == _torch.version(gradient)
 
 
 @dataclass(slots=True)
