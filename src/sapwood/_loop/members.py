@@ -42,13 +42,12 @@ class _Team:
 
 
 class Members:
-    """`training` is replaced whenever a member comes or goes. `on_deletion` is called when the script has deleted one.
+    """`training` is replaced whenever a member comes or goes. With `keeps_all`, none ever makes room for another."""
 
-    With `keeps_all`, no member ever makes room for another.
-    """
-
-    def __init__(self, on_deletion: Callable[[], None] | None = None, *, keeps_all: bool = False) -> None:
-        self._on_deletion, self._keeps_all = on_deletion, keeps_all
+    def __init__(self, *, keeps_all: bool = False) -> None:
+        self.on_deletion: Callable[[], None] | None = None
+        """It is called when the script has deleted a member."""
+        self._keeps_all = keeps_all
         self._team = _Team(Training((), (), names=()))
         self._used: set[int] = set()
         """The ids of the modules and optimizers that the present step has used."""
@@ -170,8 +169,8 @@ class Members:
         if key in self._team.optimizer_ids or key in self._team.has_buffers:
             models, optimizers = self._named_models(), self._optimizers()
             self._form_team(models, optimizers, scaler=self.training.scaler if optimizers else None)
-        if self._on_deletion is not None:
-            self._on_deletion()
+        if self.on_deletion is not None:
+            self.on_deletion()
 
     def _named_models(self) -> list[NamedModel]:
         """List the team's models that are alive. One that is gone has a stand-in, which was never registered."""

@@ -11,6 +11,7 @@ from sapwood.guard.guard import Guard
 from sapwood.guard.options import GuardOptions
 from sapwood.watching import wrappers
 from sapwood.watching.job import HangAfter, Job
+from sapwood.watching.release import Releaser
 from sapwood.watching.steps import Steps
 from sapwood.watching.tracebacks import drop_our_frames
 
@@ -43,6 +44,7 @@ class Watch:
     def __init__(self, guard: Guard, *, strict: bool = False, hang_after: HangAfter = "auto") -> None:
         self.guard = guard
         self.loop = Steps(guard.driver, is_strict=strict)
+        self._releaser = Releaser(self.loop)
         self.job = Job(self.loop, hang_after)
         self._pid = os.getpid()
         self._undo: contextlib.ExitStack | None = None
@@ -56,7 +58,7 @@ class Watch:
             stack.enter_context(self.job.attended(self._outer_job()))
             stack.enter_context(listening(self.loop))
             stack.enter_context(listening(self.loop.peers))
-            stack.enter_context(wrappers.installed(self.loop))
+            stack.enter_context(wrappers.installed(self.loop.recorder, self._releaser))
             self._open.append(self)
             stack.callback(self._open.remove, self)
             stack.callback(self.loop.recorder.stop)
@@ -75,7 +77,7 @@ class Watch:
                 elif os.getpid() == self._pid:  # the watch has given up on the loop, and not on the job
                     self.job.end(error)
             finally:
-                self.loop.drop_everything()
+                self._releaser.drop_everything()
                 drop_our_frames(error)
 
     def _leave(self, error: BaseException | None) -> None:

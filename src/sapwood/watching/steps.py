@@ -65,7 +65,7 @@ class Steps(Listener):
         self.tape = Tape()
         driver.inquiries.witness = TapeWitness(self.tape, driver)
         self.recorder = TapeRecorder(self.tape, self)
-        self.members = Members(self.release_if_idle)
+        self.members = Members()
         self.peers = WatchedRanks(driver, needs_agreement=driver.options.needs_agreement(is_strict=is_strict))
         self.updates = self.backward_passes = 0
         self.steps_of_others = 0
@@ -305,7 +305,7 @@ class Steps(Listener):
     @_torch.uncompiled
     def backward(self, function: Callable[..., Any], args: Any, kwargs: Any, frame: FrameType) -> Any:
         """Make a call of `backward` or `autograd.grad` as one entry. The engine's event says whether it trains."""
-        self._safely(self._prepare_backward)
+        self.safely(self._prepare_backward)
         self._entry = entry = self.recorder.begin(function, args, kwargs, frame, "call", draws=True)
         if entry is not None:
             entry.detects_anomaly = torch.is_anomaly_enabled()
@@ -313,7 +313,7 @@ class Steps(Listener):
             result = self.recorder.run(entry, function, args, kwargs, frame)
         finally:
             self._entry = None
-        self._safely(self._close_if_due)
+        self.safely(self._close_if_due)
         return result
 
     def _prepare_backward(self) -> None:
@@ -353,39 +353,11 @@ class Steps(Listener):
             self.peers.follow(training, index)
         return is_member
 
-    @_torch.uncompiled
-    def release_if_idle(self) -> None:
-        """Let go of what the script may have deleted. It is called at any point, and acts only between calls."""
-        if self.recorder.is_recording:
-            try:
-                self.recorder.pause(self)
-                self._safely(self._release)
-            finally:
-                self.recorder.resume(self)
-
-    def _release(self) -> None:
-        """Drop the open step and all tensors, unless the step needs them. What is still in use is listed again."""
-        if not self.driver.holds_tensors():
-            return
-        training = self.members.training
-        can_go_on = bool(training.models or training.optimizers or training.loose)
-        if not (self._source is not None and can_go_on and self.tape.is_mid_step):
-            self.step_aside()
-            self.driver.release()
-
-    @_torch.uncompiled
-    def forget_tensors(self) -> None:
-        """Drop the weak references to tensors too, which `swap_tensors` refuses. That costs the open step."""
-        if self.recorder.is_watched_thread and current.tracker is not None:
-            current.tracker.forget_weights()
-            self.drop_everything()
-
-    def drop_everything(self) -> None:
-        self.tape.forget_tensors()
-        self.step_aside()
-        self.driver.release()
-
     # Steps
+
+    @property
+    def has_open_step(self) -> bool:
+        return self._source is not None
 
     def _record(self, event: Event, call: events.Invocation, kind: Kind, *, opaque: bool = False) -> None:
         if event is self._outermost:
@@ -439,9 +411,9 @@ class Steps(Listener):
         if self.gave_up is not None or self._other_guard is not None or isinstance(error, NonFiniteError):
             return
         if error is None:
-            self._safely(self._end_last_step)
+            self.safely(self._end_last_step)
         else:
-            self._safely(lambda: self._explain(error))
+            self.safely(lambda: self._explain(error))
 
     def _end_last_step(self) -> None:
         if current.tracker is not None:
@@ -473,7 +445,7 @@ class Steps(Listener):
             self._source.error = error
             self.driver.abort(error)
 
-    def _safely(self, work: Callable[[], None]) -> None:
+    def safely(self, work: Callable[[], None]) -> None:
         """Do work that no event has asked for, with the same care for errors."""
         try:
             work()

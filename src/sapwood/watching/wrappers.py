@@ -17,7 +17,7 @@ from sapwood._loop.events import Forward, Invocation, Opaque
 from sapwood._loop.tracker import Tracker, current
 from sapwood._patches import Patch, replaced
 from sapwood.watching.recorder import TapeRecorder
-from sapwood.watching.steps import Steps
+from sapwood.watching.release import Releaser
 
 _TRANSFORMS = ("grad", "grad_and_value", "vmap", "jacrev", "jacfwd", "hessian")
 _WITH_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -25,7 +25,7 @@ _WITH_A_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.Multi
 
 
 @contextlib.contextmanager
-def installed(steps: Steps) -> Iterator[None]:
+def installed(recorder: TapeRecorder, releaser: Releaser) -> Iterator[None]:
     """Wrap them all for the length of a block."""
     wraps: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.autograd.Function, "apply", functools.partial(hooks.reporting, _read_computation)),
@@ -35,16 +35,16 @@ def installed(steps: Steps) -> Iterator[None]:
         (torch, "compile", _reporting_its_result),
         (torch, "vmap", _reporting_its_result),
         *((torch.func, name, _reporting_its_result) for name in _TRANSFORMS),
-        *((torch.distributions.Distribution, name, _off_the_tape(steps.recorder)) for name in _torch.VALIDATIONS),
-        (gc, "collect", _preceded_by(steps.release_if_idle)),
-        (torch.utils, "swap_tensors", _preceded_by(steps.forget_tensors)),
+        *((torch.distributions.Distribution, name, _off_the_tape(recorder)) for name in _torch.VALIDATIONS),
+        (gc, "collect", _preceded_by(releaser.release_if_idle)),
+        (torch.utils, "swap_tensors", _preceded_by(releaser.forget_tensors)),
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, wrap in wraps:
             stack.enter_context(replaced(owner, name, wrap))
         stack.enter_context(_direct_forwards_reported())
         # A new model may need the memory of an old one that only the collector can free.
-        stack.enter_context(register_module_parameter_registration_hook(_on_new_parameter(steps)))
+        stack.enter_context(register_module_parameter_registration_hook(_on_new_parameter(releaser)))
         yield
 
 
@@ -122,10 +122,10 @@ def _preceded_by(prepare: Callable[[], None]) -> Callable[..., Any]:
     return wrap
 
 
-def _on_new_parameter(steps: Steps) -> Callable[..., None]:
+def _on_new_parameter(releaser: Releaser) -> Callable[..., None]:
     def hook(*_: object) -> None:
         if not torch.compiler.is_compiling():
-            steps.release_if_idle()
+            releaser.release_if_idle()
 
     return hook
 
