@@ -29,7 +29,7 @@ _GLANCE = 0.5
 """Seconds between a worker's looks at whether it has been asked for its lines."""
 
 
-class Slot:
+class WorkerSlot:
     """What one worker shares with the main process. It can be sent to a process that is spawned."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class Slot:
         return f"loading the batch of dataset indices {indices}"
 
 
-def lines_of(slots: list[Slot]) -> list[str]:
+def lines_of(slots: list[WorkerSlot]) -> list[str]:
     """Ask workers for the user's lines that they are at. One that does not answer in two seconds gives none."""
     for slot in slots:
         slot.lines.value = b""
@@ -69,7 +69,7 @@ def lines_of(slots: list[Slot]) -> list[str]:
     return [printable(slot.lines.value.decode(errors="replace")) for slot in slots]
 
 
-def work(slot: Slot, fetching: _torch.Fetching, arguments: dict[str, Any]) -> None:
+def work(slot: WorkerSlot, fetching: _torch.Fetching, arguments: dict[str, Any]) -> None:
     """Run a loader's worker, and keep its slot up to date."""
     is_over = threading.Event()
     ended = _threads.start(functools.partial(_answer, slot, threading.get_ident(), is_over))
@@ -81,7 +81,7 @@ def work(slot: Slot, fetching: _torch.Fetching, arguments: dict[str, Any]) -> No
     slot.numbers[_STATE] = _IDLE
 
 
-def _answer(slot: Slot, thread: int, is_over: threading.Event) -> None:
+def _answer(slot: WorkerSlot, thread: int, is_over: threading.Event) -> None:
     while not is_over.wait(_GLANCE):
         if slot.numbers[_ASKED]:
             lines = _stacks.users_lines(_stacks.stack_of(_stacks.frames_of(thread)))
@@ -92,7 +92,7 @@ def _answer(slot: Slot, thread: int, is_over: threading.Event) -> None:
 class _Tasks:
     """Stands in for a worker's queue of tasks, and notes each one that it hands on."""
 
-    def __init__(self, slot: Slot, fetching: _torch.Fetching, queue: Any) -> None:
+    def __init__(self, slot: WorkerSlot, fetching: _torch.Fetching, queue: Any) -> None:
         self._numbers = slot.numbers
         self._queue = queue
         self._has_indices, self._is_batched, self._is_one_by_one = fetching

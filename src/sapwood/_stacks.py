@@ -44,7 +44,7 @@ _CHORES = {
 }
 
 
-class Call(NamedTuple):
+class StackEntry(NamedTuple):
     """A frame as plain data. A stack is a list of them, the innermost first."""
 
     file: str
@@ -66,16 +66,16 @@ def frames_of(thread: int) -> list[FrameType]:
     return [each for each, _ in traceback.walk_stack(frame)]
 
 
-def stack_of(frames: Iterable[FrameType]) -> list[Call]:
-    return [Call(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
+def stack_of(frames: Iterable[FrameType]) -> list[StackEntry]:
+    return [StackEntry(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
 
 
-def stack_of_error(error: BaseException) -> list[Call]:
+def stack_of_error(error: BaseException) -> list[StackEntry]:
     entries = traceback.walk_tb(error.__traceback__)
-    return [Call(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in entries][::-1]
+    return [StackEntry(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in entries][::-1]
 
 
-def users_lines(stack: list[Call]) -> tuple[str, ...]:
+def users_lines(stack: list[StackEntry]) -> tuple[str, ...]:
     """Give the innermost lines of the user's. Of the installed packages that they call, only the last line counts."""
     calls = [call for call in stack if _is_outside_the_machinery(call.file)]
     # The watch makes a call from a frame that has the line of the user's, so that line comes twice.
@@ -84,21 +84,21 @@ def users_lines(stack: list[Call]) -> tuple[str, ...]:
     return tuple(map(str, shown[:_MOST_LINES]))
 
 
-def collective_in(stack: list[Call]) -> str | None:
+def collective_in(stack: list[StackEntry]) -> str | None:
     """Name the function of `torch.distributed` that the stack has called, such as "barrier"."""
     names = [call.function for call in stack if call.file == _C10D and not call.function.startswith(("_", "<"))]
     return names[-1] if names else None
 
 
-def is_in_backward(stack: list[Call]) -> bool:
+def is_in_backward(stack: list[StackEntry]) -> bool:
     return any(call.file == _ENGINE for call in stack)
 
 
-def is_in_loader(stack: list[Call]) -> bool:
+def is_in_loader(stack: list[StackEntry]) -> bool:
     return any(call.file.startswith(os.path.join(_TORCH, "utils", "data", "dataloader.py")) for call in stack)
 
 
-def chore_in(stack: list[Call]) -> str | None:
+def chore_in(stack: list[StackEntry]) -> str | None:
     """Name the slow but ordinary work that the stack is doing, if any."""
     for chore, files in _CHORES.items():
         calls = [call for call in stack if call.file.startswith(files)]

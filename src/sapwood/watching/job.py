@@ -14,7 +14,7 @@ from sapwood.guard.core.contents import masked_finding
 from sapwood.guard.finding import Finding, NonFiniteError, noted
 from sapwood.guard.history.spikes import Spike
 from sapwood.watching.ending import ending_of
-from sapwood.watching.record import Record
+from sapwood.watching.record import RunRecord
 from sapwood.watching.stalls import lost
 from sapwood.watching.stalls.monitor import StallMonitor
 from sapwood.watching.stalls.progress import Activity
@@ -31,7 +31,7 @@ class Job:
         _check(hang_after)
         self._loop, self._hang_after = loop, hang_after
         self.progress = Activity()
-        self.record = Record(loop.driver.options.core_dir, lambda: loop.driver.history)
+        self.record = RunRecord(loop.driver.options.core_dir, lambda: loop.driver.history)
         self.ending = ending_of(None)
         self.is_whole_process = False
         """Whether the process ends with the block, so that other ranks may be told that it has left."""

@@ -31,7 +31,7 @@ Entry = dict[str, Any]
 _STEP_FIELDS = ("step", "loss", "grad_norm", "lr", "scale", "outcome", "optimizer")
 
 
-class Record:
+class RunRecord:
     """Writes one process's entries to the file in `folder`, if there is one, and gives them to the `outlets`."""
 
     def __init__(self, folder: _files.PathLike | None, history: Callable[[], Sequence[Step]]) -> None:

@@ -64,7 +64,7 @@ class StallMonitor:
         self._is_over = threading.Event()
         self._now = 0.0
         self._counts: tuple[int, ...] = ()
-        self._stack: list[_stacks.Call] = []
+        self._stack: list[_stacks.StackEntry] = []
         self._calls: _Calls | None = None
         self._is_told = False
         """Whether some rank has reported the present stall."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sapwood import _ranks, _signals, _stacks, _torch
-from sapwood._stacks import Call
+from sapwood._stacks import StackEntry
 from sapwood.watching.stalls.progress import Activity
 
 POINT_TO_POINT = ("send", "recv")
@@ -63,7 +63,7 @@ class Whereabouts:
         return cls(**fields)
 
 
-def of_this_rank(stack: list[Call], progress: Activity, **known: Any) -> Whereabouts:
+def of_this_rank(stack: list[StackEntry], progress: Activity, **known: Any) -> Whereabouts:
     """Collect what a stack, the loop's counts and the flight recorder say. `known` are further fields."""
     fields: dict[str, Any] = {
         "rank": _ranks.rank(),
@@ -106,7 +106,7 @@ def _of_the_recorder(*, has_failed: bool) -> dict[str, Any]:
     if not pending:
         return {}
     entry = pending[0]
-    stack = [Call(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]
+    stack = [StackEntry(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]
     name = _stacks.collective_in(stack) or entry["profiling_name"].rpartition(":")[2]
     tensors = zip(entry["input_dtypes"][:_MOST_SHAPES], entry["input_sizes"], strict=False)
     return {

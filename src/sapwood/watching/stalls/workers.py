@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from sapwood import _signals, _slots, _torch
 from sapwood._patches import replaced
-from sapwood._slots import Slot
+from sapwood._slots import WorkerSlot
 
 
 class Worker(NamedTuple):
     number: int
     pid: int | None
     process: "weakref.ref[BaseProcess]"
-    slot: Slot
+    slot: WorkerSlot
 
 
 class Workers:
@@ -65,6 +65,6 @@ def _prepared(process: BaseProcess) -> Worker | None:
     arguments = _torch.worker_arguments(process)
     if arguments is None:
         return None
-    slot = Slot()
+    slot = WorkerSlot()
     _torch.redirect_worker(process, _slots.work, slot, _torch.fetching_of(arguments), arguments)
     return Worker(arguments["worker_id"], None, weakref.ref(process), slot)

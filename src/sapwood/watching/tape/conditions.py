@@ -53,7 +53,7 @@ class Condition(NamedTuple):
         return bool(tensor) == self.value
 
 
-class Ending(NamedTuple):
+class Raising(NamedTuple):
     """The exception that ended a step, which a replay raises again from the same line."""
 
     error: BaseException
@@ -61,7 +61,7 @@ class Ending(NamedTuple):
     conditions: list[Condition]
 
     @classmethod
-    def of(cls, error: BaseException, conditions: list[Condition]) -> "Ending | None":
+    def of(cls, error: BaseException, conditions: list[Condition]) -> "Raising | None":
         outside = [level for level in _levels(error) if not is_torchs(level.tb_frame.f_code)]
         if not outside:
             return None

@@ -10,7 +10,7 @@ from typing import Any
 from sapwood._loop.training import Training
 from sapwood._text import counted
 from sapwood.guard.step.inputs import Arguments, Caption, Inputs, Rerun
-from sapwood.watching.tape.conditions import Condition, Ending, conditions_behind
+from sapwood.watching.tape.conditions import Condition, Raising, conditions_behind
 from sapwood.watching.tape.entries import Entry
 from sapwood.watching.tape.gaps import gaps_in, is_lost
 from sapwood.watching.tape.inputs import MICRO_BATCHES, named
@@ -65,7 +65,7 @@ class TapeSource:
             conditions = conditions_behind(self.error, self.tape)
         ending = None
         if self.error is not None and (conditions or failed is not None):
-            ending = Ending.of(self.error, conditions)
+            ending = Raising.of(self.error, conditions)
 
         index = self.training.index()
         state_ids = {id(tensor) for tensor in (*index.parameters, *index.buffers())}

@@ -15,7 +15,7 @@ from sapwood._loop.index import gradients_of
 from sapwood._observe.calls import tensors_in
 from sapwood.tree.paths import Path
 from sapwood.watching.tape.arguments import decoded
-from sapwood.watching.tape.conditions import Ending
+from sapwood.watching.tape.conditions import Raising
 from sapwood.watching.tape.entries import Entry, tensors_of
 from sapwood.watching.tape.slots import NodeOutput, Slot
 
@@ -49,7 +49,7 @@ class Player:
     state: dict[Slot, Tensor]
     """The models' own tensors, which are used as they are."""
     result: dict[str, list[Slot]]
-    ending: Ending | None
+    ending: Raising | None
     remainder: Remainder | None
 
     def run(self, /, *batch: Any, **inputs: Any) -> dict[str, Any]:
