@@ -4,14 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-import sapwood as sw
+from tests.guard.blame.front_ends import BAD_ROW, FRONT_ENDS, finding_on, normalised
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
 WIDTH = 16
-BAD_ROW = 2
-FRONT_ENDS = ["decorator", "every_op", "watch"]
 
 
 @pytest.fixture(autouse=True)
@@ -90,32 +88,10 @@ class Bare(nn.Module):
         return (h * launch(self.kernel, torch.empty_like(x), x)).mean()
 
 
-def normalised(h):
-    return h / h.abs().sum(1, keepdim=True)
-
-
 def finding_of(loss_of, device, front_end, dtype=torch.float32):
-    model = nn.Linear(WIDTH, WIDTH, bias=False).to(device, dtype)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     x = torch.randn(8, WIDTH)
     x[BAD_ROW] = 0
-    x = x.to(device, dtype)
-
-    def step(x):
-        loss = loss_of(model(x))
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    if front_end == "watch":
-        with sw.watch(on_fault="skip") as guard:
-            step(x)
-    else:
-        guard = sw.Guard(model, optimizer, on_fault="skip", every_op=front_end == "every_op")
-        guard(step)(x)
-    (finding,) = guard.findings
-    assert not finding.notes and model.weight.isfinite().all()
-    return finding
+    return finding_on(x.to(device, dtype), loss_of, front_end)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

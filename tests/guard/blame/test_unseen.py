@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import checkpoint
 
 import sapwood as sw
+from tests.guard.blame.front_ends import BAD_ROW, FRONT_ENDS, finding_on, normalised
 from tests.guard.blame.kernels import (
     InNumpy,
     InPlace,
@@ -27,44 +28,19 @@ from tests.guard.blame.kernels import (
 from tests.guard.cases import dirty_memory
 from tests.guard.steps import batch, fault
 
-BAD_ROW = 2
-FRONT_ENDS = ["decorator", "every_op", "watch"]
-
 
 def doubled(h, allocate=torch.empty_like):
     return filling(twice, allocate=allocate).apply(h)
 
 
 def finding_of(loss_of, front_end="decorator", x=None, **options):
-    """The finding of one step on a batch with a row of zeros. `loss_of` is given the output of a linear layer."""
-    model = nn.Linear(4, 4, bias=False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """The finding of one step on a batch with a row of zeros."""
     x = batch(BAD_ROW)["x"] if x is None else x
-    options = {"on_fault": "skip", "core_dir": None} | options
-
-    def step(x):
-        loss = loss_of(model(x))
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    if front_end == "watch":
-        with sw.watch(**options) as guard:
-            step(x)
-    else:
-        guard = sw.Guard(model, optimizer, every_op=front_end == "every_op", **options)
-        guard(step)(x)
-    (finding,) = guard.findings
-    assert not finding.notes
-    return finding
+    return finding_on(x, loss_of, front_end, **{"core_dir": None} | options)
 
 
 def line_of(finding):
     return linecache.getline(finding.file, finding.line)
-
-
-def normalised(h):
-    return h / h.abs().sum(1, keepdim=True)
 
 
 def dirty_like(x):
