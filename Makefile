@@ -1,5 +1,8 @@
 PYTHON ?= python3
 JOBS ?= 2
+# Where to get torch, if not from pip's usual index: https://download.pytorch.org/whl/cpu has builds with no CUDA.
+TORCH_INDEX ?=
+FROM_TORCH_INDEX := $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 BIN := .venv/bin
 
 OLDEST := .venv/oldest
@@ -44,7 +47,8 @@ bench: .venv/.dev
 
 .venv/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt torch -e ".[draw]"
+	$(BIN)/pip install -q -c constraints.txt $(FROM_TORCH_INDEX) torch
+	$(BIN)/pip install -q -c constraints.txt -e ".[draw]"
 	touch $@
 
 .venv/.dev: .venv/.runtime
@@ -60,6 +64,7 @@ $(OLDEST)/.ready: pyproject.toml
 
 $(NEWEST)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install -q -e ".[draw]" torch==2.14.1 $(shell grep -E '^(transformers|lightning)==' constraints.txt) \
+	$(NEWEST)/bin/python -m pip install -q $(FROM_TORCH_INDEX) torch==2.14.1
+	$(NEWEST)/bin/python -m pip install -q -e ".[draw]" $(shell grep -E '^(transformers|lightning)==' constraints.txt) \
 		accelerate hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
