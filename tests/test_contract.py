@@ -7,7 +7,11 @@ import inspect
 from pathlib import Path
 
 import sapwood as sw
+from sapwood.checks import Problem, Report
 from sapwood.cli import check, demo, draw, replay, run, show
+from sapwood.guard import page
+from sapwood.guard.history.steps import Step
+from sapwood.guard.options import GuardOptions
 from sapwood.integrations import lightning, transformers
 
 
@@ -30,7 +34,23 @@ def described(name, thing):
             yield from described(f"{name}.{member}", getattr(thing, member))
 
 
+def reached():
+    """What the manual shows, though no package exports it: the results of calls, and attributes of instances."""
+    for thing in (Problem, Report):
+        yield from described(f"sapwood.checks.{thing.__name__}", thing)
+    yield from described("sapwood.guard.page.draw", page.draw)
+    for function in (sw.load_ipython_extension, sw.unload_ipython_extension):
+        yield from described(f"sapwood.{function.__name__}", function)
+    shown = {*Step._fields, Step.module_norms.fget.__name__} - {"gradients"}  # the packed form of `module_norms`
+    yield from (f"sapwood.Guard.history[].{name}" for name in shown)
+    yield from (f"sapwood.watch {name}=" for name in GuardOptions.__annotations__)
+    for instance in (sw.Guard([]), sw.NonFiniteError(sw.Finding(0))):
+        public = [name for name in vars(instance) if not name.startswith("_") and name != "driver"]
+        yield from (f"sapwood.{type(instance).__name__}.{name}" for name in public)
+
+
 def surface():
+    yield from reached()
     for package in (sw, sw.tree, sw.program, sw.run, sw.space, sw.data):
         for name in package.__all__:
             if package is sw or name not in sw.__all__:
