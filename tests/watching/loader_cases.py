@@ -124,7 +124,7 @@ def log_of_a_depth_map_with_holes():
     return model, loss_of, sample
 
 
-@case("HobbitLong/SupContrast/issues/141", {"div"}, r"clamp_min\(1\)|leave out", indices=None)
+@case("HobbitLong/SupContrast/issues/141", {"div"}, r"clamp_min\(1\)|leave out")
 def anchor_with_no_positive():
     model = nn.Linear(4, 3)
 
@@ -138,7 +138,7 @@ def anchor_with_no_positive():
     return model, loss_of, lambda i, rand: (rand(4), 7 if i == BAD else ORDER.index(i) % 6 // 3)
 
 
-@case("emadeldeen24/TS-TCC/issues/25", {"log"}, "logsumexp.* tried", indices=None)
+@case("emadeldeen24/TS-TCC/issues/25", {"log"}, "logsumexp.* tried")
 def contrast_whose_other_terms_all_underflow():
     model = positive(4, 4)
 

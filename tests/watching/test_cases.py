@@ -21,15 +21,7 @@ def first_finding(case, **options):
     return next(iter(guard.findings), None), model
 
 
-MISSED = {"contrastive_anchor_without_a_positive": "the row is not found, since the rows are compared in pairs"}
-
-
-def expecting_misses(case):
-    reason = MISSED.get(name_of(case))
-    return pytest.param(case, marks=[pytest.mark.xfail(reason=reason, strict=True)] if reason else [])
-
-
-@pytest.mark.parametrize("case", map(expecting_misses, ALL), ids=name_of)
+@pytest.mark.parametrize("case", ALL, ids=name_of)
 def test_names_the_origin_and_keeps_the_weights(case):
     finding, model = first_finding(case)
     if case.phase is None:

@@ -28,6 +28,12 @@ def test_one_of_a_pair_is_never_blamed(drawn):
     assert verdict.rows is None and "rows interact" in verdict.note
 
 
+@pytest.mark.parametrize(("hints", "expected"), [([4], [4]), ([1], None), ([], None)])
+def test_a_row_that_its_own_copy_heals_is_named_only_if_the_origin_points_to_it(hints, expected):
+    verdict = Search(6, lambda rows, _: rows.count(4) == 1, fixed=True).run(hints=hints)
+    assert verdict.rows == expected and verdict.note
+
+
 @pytest.mark.parametrize("bad", [[0], [63], [5, 6], [1, 30, 62]])
 def test_rows_of_a_real_model_and_no_trace_of_the_search(bad):
     model, optimizer, step = training()

@@ -37,6 +37,8 @@ class Search:
         self._tile = fixed
         self._innocent: list[int] = []
         self._all_failed = self._all_ran = True
+        self._needed: int | None = None
+        """The one hinted row, if the step is healthy without it."""
         self.spent = 0
 
     def run(self, suspects: list[int] | None = None, hints: Sequence[int] = ()) -> GuiltyRows:
@@ -55,6 +57,9 @@ class Search:
             if len(found) == self.size:
                 raise GiveUp("every row fails on its own, so no sample is to blame")
             guilty = [row for row, company in found if self._is_guilty(row, company)]
+            if not guilty and self._tile and self._needed is not None:
+                # A row that fails for lack of a partner, as in a contrastive loss, finds one in its own copies.
+                return GuiltyRows([self._needed], _NEEDED)
             if not guilty or self._fails([row for row in range(self.size) if row not in guilty], exactly=True):
                 raise GiveUp(_INTERACT if self._all_ran else _NOT_RUN)
         except GiveUp as reason:
@@ -79,6 +84,8 @@ class Search:
             return None
         if len(hints) > BUDGET // 2:
             return GuiltyRows(hints, "the step is healthy without these rows; they are too many to replay one by one")
+        if len(hints) == 1:
+            self._needed = hints[0]
         self._innocent = rest
         guilty = [row for row in hints if self._is_guilty(row, ())]
         if guilty == hints or (guilty and self._fails([r for r in range(self.size) if r not in guilty]) is False):
@@ -142,4 +149,5 @@ class Search:
 
 
 _NOT_RUN = "the step does not run on a part of the batch, so the samples to blame are not known"
+_NEEDED = "the bad value arises in this row, and the step is healthy without it; it could not be replayed alone"
 _INTERACT = "no row fails on its own: rows interact, or the fault does not depend on the data"
