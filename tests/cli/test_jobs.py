@@ -170,6 +170,8 @@ def test_four_ranks_hang_under_torchrun():
             launcher.terminate()  # which ends its ranks
     said = log.read_text()
     print(said)
-    assert said.count("at step 5. The run is left as it is") == 1 and "run.py:" not in said.partition("Traceback")[0]
+    assert (
+        said.count("at step 5. The run has not been stopped") == 1 and "run.py:" not in said.partition("Traceback")[0]
+    )
     assert "rank 2: waiting in barrier at train.py:9" in said
     assert "ranks 0, 1, 3: " in said and "in backward() at train.py:6" in said

@@ -32,7 +32,7 @@ def test_a_variable_wins_over_the_file(monkeypatch):
         ('on-fault = "ignore"', "on-fault: expected one of raise, skip, drop, warn, found 'ignore'"),
         ("keep = 1.5", "keep: expected a whole number"),
         ("hang-after = -1", "hang-after: expected a number of seconds"),
-        ("core-dir = false", "core-dir: expected what the flag takes"),
+        ("core-dir = false", "core-dir: expected a value that the flag accepts"),
         ('pdb = "perhaps"', "pdb: expected true or false"),
         ("keep =", "Invalid value"),
     ],

@@ -127,7 +127,9 @@ def test_a_way_that_stops_short_leaves_the_label_on_the_gradient(tmp_path):
 
 
 def test_a_way_that_leaves_the_program_is_refused(core, tmp_path):
-    with pytest.raises(ValueError, match="is damaged: its way to the damage leaves its program"):
+    with pytest.raises(
+        ValueError, match="is damaged: its path to the damage names an operator that is not in its program"
+    ):
         page.draw(dataclasses.replace(core, way=(10_000,)), tmp_path / "a.html")
 
 
@@ -228,7 +230,7 @@ def test_a_backward_fault_shows_the_forward_input_first_and_says_what_the_operan
         ]
         assert shown.inner_text("#forward-inputs tbody").split() == ["self", "float32[2]", "0", "4.5", "9"]
         assert shown.locator("#origin-inputs .remark").all_inner_texts() == [
-            "sqrt.grad, the gradient that came in",
+            "sqrt.grad, the incoming gradient",
             "mul_1, made by mul in the backward pass",
         ]
 

@@ -174,7 +174,7 @@ def test_the_command_names_what_it_left_unread_and_imports_nothing(tmp_path, mon
     assert main(["show", str(tmp_path / "x.pt")]) == 0
     _, weight, score, config, last = capsys.readouterr().out.splitlines()
     assert "float32" in weight and "1.5" in score and config.split(None, 1) == ["config", "<unread Config>"]
-    assert last == "Left unread, since building them would run code: theirs.Config"
+    assert last == "Not loaded, because that would run code from the file: theirs.Config"
     assert "theirs" not in sys.modules
 
 

@@ -215,7 +215,7 @@ def test_a_defect_of_its_own_is_said_once_and_does_not_reach_the_run(monkeypatch
         watched = state_of(*loops.autoencoder())
     torch.manual_seed(0)
     assert_same(watched, state_of(*loops.autoencoder()))
-    assert caplog.text.count("leaves alone each step") == 1 and "ZeroDivisionError" in caplog.text
+    assert caplog.text.count("had an internal error") == 1 and "ZeroDivisionError" in caplog.text
 
 
 def test_it_can_be_entered_once():

@@ -97,7 +97,7 @@ def test_a_loop_that_leaves_its_update_out(clear, after_forward, caplog):
 
     (finding,) = survived(loop)
     assert (origin(finding), finding.rows, finding.weights) == (ORIGIN, [3], "intact") and finding.core_path.exists()
-    assert "The script has kept that out of the weights, and the run goes on." in finding.headline
+    assert "The script kept it out of the weights, so the run continues." in finding.headline
     assert caplog.text.count("backward of sqrt") == 1
 
 
@@ -205,7 +205,7 @@ def test_a_nan_that_a_scaler_leaves_out():
         return model, optimizer, scaler
 
     (finding,) = survived(loop)
-    assert origin(finding) == ORIGIN and "The scaler has left the update out" in finding.headline
+    assert origin(finding) == ORIGIN and "The GradScaler skipped the update" in finding.headline
 
 
 def test_rprop_takes_only_the_sign_of_an_infinite_gradient():

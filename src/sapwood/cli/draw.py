@@ -4,7 +4,7 @@ import argparse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a path or an fsspec URL; its content tells what it is")
+    parser.add_argument("file", help="a path or an fsspec URL; the format is detected from the content")
     parser.add_argument("-o", "--output", required=True, metavar="OUT", help="ends in .html, .svg, .png, .pdf or .dot")
     parser.add_argument(
         "--highlight",

@@ -36,7 +36,7 @@ def _from_project(flags: Flags) -> dict[str, Any]:
             known = ", ".join(each.replace("_", "-") for each in flags)
             raise ValueError(f"{where}: there is no such option; expected one of {known}")
         if isinstance(value, list | dict) or (isinstance(value, bool) and "action" not in flags[name]):
-            raise ValueError(f"{where}: expected what the flag takes, found {value!r}")
+            raise ValueError(f"{where}: expected a value that the flag accepts, found {value!r}")
         found[name] = _converted(str(value), flags[name], where)
     return found
 

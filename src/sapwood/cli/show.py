@@ -4,7 +4,7 @@ import argparse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a path or an fsspec URL; its content tells what it is")
+    parser.add_argument("file", help="a path or an fsspec URL; the format is detected from the content")
     parser.add_argument("--backward", action="store_true", help="list a program's backward and optimizer operators too")
 
 
@@ -42,7 +42,9 @@ def _show_tensors(path: str) -> None:
     content = load_tensors(path)
     show(content, path)
     if unread := dict.fromkeys(leaf.name for leaf in tree.leaves(content) if isinstance(leaf, Unread)):
-        print(f"Left unread, since building them would run code: {listed(unread, 12, lambda n: printable(n, 100))}")
+        print(
+            f"Not loaded, because that would run code from the file: {listed(unread, 12, lambda n: printable(n, 100))}"
+        )
 
 
 def _show_core(path: str, backward: bool) -> None:

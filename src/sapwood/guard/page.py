@@ -70,7 +70,9 @@ def _route(core: Core) -> MarkedWay:
     """Find the way from origin to damage in the core's program, with the captions of its two ends."""
     operators = core.program.blocks[0].operators
     if not all(isinstance(position, int) and 0 <= position < len(operators) for position in core.way):
-        raise ValueError(f"{printable(core.path)} is damaged: its way to the damage leaves its program")
+        raise ValueError(
+            f"{printable(core.path)} is damaged: its path to the damage names an operator that is not in its program"
+        )
     finding = core.finding
     variable, caption = None, ""
     if finding.phase in ("input", "state"):
@@ -248,10 +250,10 @@ def _operand_remarks(core: Core) -> dict[str, str]:
 
     def remark(name: str) -> str:
         if roles.get(name) == "gradient":
-            return f"{name}, the gradient that came in"
+            return f"{name}, the incoming gradient"
         if name in writers and writers[name].phase == "backward":
             return f"{name}, made by {_short_name(writers[name].type)} in the backward pass"
-        return f"{name}, kept from the forward pass"
+        return f"{name}, saved by the forward pass"
 
     slots = block.operators[core.way[0]].inputs
     return {slot: printable(remark(names[0]), 160) for slot, names in slots.items() if len(names) == 1}

@@ -88,7 +88,7 @@ class Policy:
         except Exception as second:  # the user's exception matters more
             if _signals.came_from_a_handler(second):
                 raise
-            log.error("step %d raised, and could not be looked into: %r", running.step.number, second)
+            log.error("step %d raised, and the error could not be analysed: %r", running.step.number, second)
             return False
         if finding is None:
             return False
@@ -180,7 +180,7 @@ class Policy:
         if names:
             self._results.metrics.update(names)
             log.warning(
-                "step %d: %s in the result is NaN or Inf, and is no loss. That is no fault, and is not said again.",
+                "step %d: %s in the result is NaN or Inf. It is not the loss, so it is ignored from now on.",
                 record.number,
                 listed([name or "the value" for name in names], 4),
             )

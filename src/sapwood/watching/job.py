@@ -140,7 +140,7 @@ class Job:
         step = self.step
         self._note_trainers_step(step)
         self.stalls.append(step)
-        headline = f"no progress for {_duration(seconds)}, at {self.step_named(step)}. The run is left as it is."
+        headline = f"no progress for {_duration(seconds)}, at {self.step_named(step)}. The run has not been stopped."
         _messages.say(f"{headline}\n\n{body}")
         self._record("hang", step, f"{headline}\n\n{body}", seconds=round(seconds, 1))
 

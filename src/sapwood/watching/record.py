@@ -81,7 +81,7 @@ class RunRecord:
         except Exception as error:  # each store has its own errors
             if _signals.came_from_a_handler(error):
                 raise
-            _messages.say(printable(f"the run's record cannot be written to {self.path}, and ends here: {error}"))
+            _messages.say(printable(f"the run's record cannot be written to {self.path}, so recording stops: {error}"))
             self.path = None
 
     def _hand_over(self, entry: Entry, outlet: Callable[[Entry], None]) -> None:
@@ -91,7 +91,7 @@ class RunRecord:
             if _signals.came_from_a_handler(error):
                 raise
             self.outlets.remove(outlet)
-            _messages.say(printable(f"reporting to {outlet} has failed, and ends here: {error!r}"))
+            _messages.say(printable(f"reporting to {outlet} failed, and is now off: {error!r}"))
 
 
 def _origin() -> Entry:

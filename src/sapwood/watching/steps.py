@@ -137,10 +137,13 @@ class Steps(Listener):
         if isinstance(error, CannotWatch):
             self.gave_up = str(error)
             self.recorder.stop()
-            log.warning("Sapwood has stopped watching, and the run goes on: %s", self.gave_up)
+            log.warning("Sapwood has stopped watching, and the run continues: %s", self.gave_up)
         elif not any(reason.startswith("it failed") for reason in self.missed):
             self.missed.append(f"it failed with {error!r}")
-            log.warning("Sapwood leaves alone each step that it fails on, and the run goes on: %s", self.missed[-1])
+            log.warning(
+                "Sapwood had an internal error; steps that cause it are not watched, and the run continues: %s",
+                self.missed[-1],
+            )
 
     def _leave_call(self, event: Event | None) -> None:
         if event is self._outermost:
@@ -428,7 +431,7 @@ class Steps(Listener):
         except NonFiniteError as found:
             if was_stopped or not self.updates:
                 raise
-            log.warning("Sapwood: the loop ended with no update on its last gradients: %s", found.finding)
+            log.warning("Sapwood: the loop ended before any update used its last gradients: %s", found.finding)
 
     def _explain(self, error: BaseException) -> None:
         self.peers.stop_meeting()

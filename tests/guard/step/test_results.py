@@ -32,7 +32,7 @@ def test_a_metric_is_no_fault_is_told_once_and_costs_one_replay_at_most(result, 
     step = guard(lambda values: (runs.append(None), result(inner(values)))[1])
     for _ in range(5):
         step(batch())
-    assert not guard.findings and len(runs) <= 6 and caplog.text.count("is no loss") == 1
+    assert not guard.findings and len(runs) <= 6 and caplog.text.count("is not the loss") == 1
     assert origin(fault(step, batch(3))) == ORIGIN
 
 

@@ -292,7 +292,7 @@ def test_a_fault_in_the_latest_large_micro_batch_is_explained(count, model, opti
 def test_a_fault_in_a_micro_batch_that_is_gone_is_said_not_to_be_replayed(model, optimizer):
     finding = failure(accumulate, model, optimizer, batches(2, 0, 66), core_dir=None)
     assert (finding.op, finding.reproduced, finding.weights) == (None, False, "intact")
-    assert "could not be replayed" in finding.origin and "the script has dropped it" in finding.origin
+    assert "could not be replayed" in finding.origin and "the script freed it" in finding.origin
 
 
 def test_a_large_micro_batch_that_the_script_holds_is_replayed(model, optimizer):
@@ -304,7 +304,7 @@ def test_a_large_micro_batch_that_the_script_holds_is_replayed(model, optimizer)
 def test_an_early_guilty_micro_batch_outlasts_the_later_ones(model, optimizer):
     finding = failure(accumulate, model, optimizer, batches(9, 0, 10), core_dir=None)
     assert (finding.op, finding.rows) == ("sqrt", [5])
-    assert "micro-batches that the tape did not keep" in finding.samples[0]
+    assert "micro-batches that Sapwood did not keep in memory" in finding.samples[0]
 
 
 def test_a_large_batch_from_a_loader_is_replayed_from_before_the_loop_has_changed_it(model, optimizer):

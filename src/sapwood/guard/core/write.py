@@ -95,7 +95,7 @@ class CoreDirectory:
                 location = self._folder.add(name, content)
         except Exception as error:  # whatever goes wrong here, the finding matters more
             if finding.core_path:
-                return noted(finding, f"the core was not brought up to date: {error}")
+                return noted(finding, f"the core could not be updated: {error}")
             return noted(finding, f"no core was written to {self.path}: {error}")
         return dataclasses.replace(finding, core_path=location)
 

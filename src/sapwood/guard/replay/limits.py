@@ -117,7 +117,7 @@ def _limits(op: str, named: dict[str, Any]) -> list[Refused]:
         return [_labels(named["target"], scores.shape[min(1, scores.dim() - 1)], named.get("ignore_index"))]
     if op in _TABLES:
         ids, count = named["indices"], len(named.get("weight", named.get("self")))  # type: ignore[arg-type]
-        fix = "give the embedding a row for each id, or mend the ids"
+        fix = "give the embedding a row for each id, or fix the ids"
         return [Refused("id", ids, (ids < 0) | (ids >= count), f"the embedding has {counted(count, 'row')}", fix)]
     if op in _BY_DIM and named["self"].dim():
         return [_index(named["index"], named["self"], named["dim"], wraps=False)]
@@ -154,7 +154,7 @@ def _limits(op: str, named: dict[str, Any]) -> list[Refused]:
     if op in _FILLS and isinstance(value := named.get("value", named.get("fill_value")), int | float):
         dtype, value = named.get("dtype") or named["self"].dtype, torch.tensor(value, dtype=torch.float64, device="cpu")
         most = torch.finfo(dtype).max  # which an integer type refuses with a TypeError
-        limit = f"{str(dtype).removeprefix('torch.')} holds no more than {most:.5g} in size"
+        limit = f"{str(dtype).removeprefix('torch.')} holds magnitudes only up to {most:.5g}"
         fix = f"use torch.finfo(dtype).{'min' if value < 0 else 'max'}"
         return [Refused("value", value, value.isfinite() & (value.abs() > most), limit, fix)]
     if op == "linalg_check_errors" and re.search("cholesky|inv|solve|lu", named["api_name"]):
@@ -170,7 +170,7 @@ def _labels(labels: Tensor, count: int, ignored: int | None) -> Refused:
     bad &= True if ignored is None else labels != ignored
     fix = f"map the labels to 0..{count - 1}, or give the model an output for each class"
     if ignored is not None and len(values := labels[bad].unique()) == 1 and (values[0] < 0 or values[0] == 255):
-        fix = f"if it stands for no label, pass ignore_index={int(values[0])}; if not, {fix}"
+        fix = f"if it means 'no label', pass ignore_index={int(values[0])}; if not, {fix}"
     return Refused("label", labels, bad, "there is 1 class" if count == 1 else f"there are {count:,} classes", fix)
 
 

@@ -31,14 +31,16 @@ class Lockstep(Observer):
             return
         self.saw_collective = True
         if name.startswith(("send", "recv", "isend", "irecv", "batch_p2p")):
-            raise Abandoned("messages from rank to rank, as in a pipeline, are not replayed; the guard only detects")
+            raise Abandoned(
+                "send and recv, as in pipeline parallelism, are not replayed; the guard only detects the fault"
+            )
         if self.group is not None and not self._over:
             size = 0 if "all_to_all" in name or "alltoall" in name else next(tensors_in(call.args)).numel()
             mark = zlib.crc32(f"{name} {size}".encode()) % 65536
             ended, marks, squares = self.group.total(0, mark, mark * mark)
             self._over = ended > 0 or self.group.size * squares != marks * marks
         if self._over:
-            raise Abandoned("it needs the other ranks, which did not come as far")
+            raise Abandoned("it needs the other ranks, which did not reach this point")
 
     def end(self) -> None:
         if self.group is not None and not self._over:

@@ -54,15 +54,15 @@ class OutlierSearch:
                 values[rows[start : start + width]] = self._on(batch, rows[start : start + width])
                 spent += 1
             if min(values.values()) > self.limit and (count == _PARTS or width == 1):
-                raise GiveUp("every part of the batch is as high, so no sample stands out")
+                raise GiveUp("every part of the batch shows the spike, so no sample stands out")
             guilty = self._fewest(values, batch.size)
             rows, count = next((part for part in guilty if len(part) > 1), ()), _PARTS
             if rows and spent >= BUDGET:
-                raise GiveUp(f"too many rows are high to name them in {BUDGET} replays")
+                raise GiveUp(f"too many rows show the spike to name them in {BUDGET} replays")
         found = sorted(part[0] for part in guilty)
         rest = tuple(row for row in range(batch.size) if row not in found)
         if not found or not rest or self._on(batch, rest) > self.limit:
-            raise GiveUp("no few rows explain it: rows interact, or it does not depend on the data")
+            raise GiveUp("no small set of rows explains it: rows interact, or it does not depend on the data")
         return found
 
     def _fewest(self, values: dict[_Rows, float], size: int) -> list[_Rows]:

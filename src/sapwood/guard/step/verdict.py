@@ -9,12 +9,12 @@ from sapwood.guard.step.damage import Damage
 class Survival(enum.Enum):
     """Why a run goes on after a NaN or Inf, in the words of the finding."""
 
-    HANDLED = "The script has kept that out of the weights, and the run goes on."
-    LOSS_ALONE = "The gradients are finite, so the run goes on."
-    SCALER = "The scaler has left the update out, and the run goes on."
+    HANDLED = "The script kept it out of the weights, so the run continues."
+    LOSS_ALONE = "The gradients are finite, so the run continues."
+    SCALER = "The GradScaler skipped the update, so the run continues."
     UNUSED = "No update has used them."
-    WEIGHTS_FINITE = "The weights are finite, so the run goes on."
-    WARNED = "Under on_fault='warn', the step does just what it would have done."
+    WEIGHTS_FINITE = "The weights are finite, so the run continues."
+    WARNED = "With on_fault='warn', the step runs unchanged."
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def _backward_passes(entries: Iterable[Entry]) -> list[Entry]:
 
 def _not_counting(count: int) -> Caption:
     """Make a caption that says how the micro-batches are numbered."""
-    text = f"not counting {counted(count, 'micro-batch', 'micro-batches')} that the tape did not keep"
+    text = f"not counting {counted(count, 'micro-batch', 'micro-batches')} that Sapwood did not keep in memory"
     return lambda arguments, row: text
 
 

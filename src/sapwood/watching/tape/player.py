@@ -19,7 +19,7 @@ from sapwood.watching.tape.conditions import Raising
 from sapwood.watching.tape.entries import Entry, tensors_of
 from sapwood.watching.tape.slots import NodeOutput, Slot
 
-_WHY_GONE = "an input was overwritten, or the script has dropped it and it was too large to keep"
+_WHY_GONE = "an input was overwritten, or the script freed it and it was too large to keep"
 
 
 @dataclass
