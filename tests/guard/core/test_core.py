@@ -220,6 +220,16 @@ def test_a_core_of_format_version_1_opens_whole():
     assert origin(sw.Guard(model, optimizer).replay(core, step)) == ORIGIN
 
 
+def test_a_stored_core_of_a_watch_opens_with_its_history_and_names():
+    core = sw.Core.load(STORED / "core-v1-watch")
+    assert (core.finding.op, core.finding.indices, core.contents["models"]) == ("sqrt", [13], ("model",))
+    assert [step.outcome for step in core.history] == ["ok", "ok", "ok", "failed"]
+    assert core.forward_inputs and core.rerun_op().isinf().sum() == 1
+    model = torch.nn.Linear(2, 2, bias=False)
+    core.restore(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    assert model.weight.equal(core.contents["states"]["model 0"]["weight"])
+
+
 def score(x, **settings):
     return x
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -153,6 +154,14 @@ def test_the_state_of_the_first_release_loads(tmp_path):
     sw.Checkpoints(tmp_path, {"guard": run.guard}).restore()
     run.train([0])
     assert [step.step for step in run.guard.history] == [7]
+
+
+def test_the_stored_sample_of_a_state_loads():
+    guard = sw.Guard([])
+    guard.load_state_dict(json.loads((Path(__file__).parents[2] / "stored/guard-state-v1.json").read_text()))
+    assert [step.outcome for step in guard.history] == ["ok", "ok", "ok", "failed"]
+    assert guard.history[0].loss == pytest.approx(1.2284, abs=1e-4)
+    assert (guard.state_dict()["step"], guard.state_dict()["skips"]) == (4, 1)
 
 
 def test_a_core_has_the_history():
