@@ -123,8 +123,8 @@ def _with_child(tree: Any, key: Any, value: Any, path: Path) -> Any:
         return build_instance(type(tree), {**state_of(tree), key: value})
     if node is None:
         raise TypeError(
-            f"cannot replace {quoted([key])} inside the {type(tree).__name__} at {where(path)}, which is no container; "
-            "replace it whole"
+            f"cannot replace {quoted([key])} inside the {type(tree).__name__} at {where(path)}, "
+            "which is not a container; replace it whole"
         )
     raise _missing(tree, node, key, path)
 

@@ -248,7 +248,7 @@ NUMBERS, DATES = row_of(x=float, y=float), row_of(day=date)
         ("a,1\nname,size\nz,2\n", PAIR, "line 1: found a row of data above the header on line 2"),
         *[(content, PAIR, ": the file is empty") for content in ("", "\ufeff", "\n,\n", "sep=;\n")],
         ("a,b\né,x\ny,é".encode()[:-1], TEXTS, "line 3: byte 0xc3 is not valid utf-8"),
-        ("a,b\né,x\n".encode() + b"\x81,y\n", TEXTS, "line 3: byte 0x81 is not valid utf-8; mend the line, or pass"),
+        ("a,b\né,x\n".encode() + b"\x81,y\n", TEXTS, "line 3: byte 0x81 is not valid utf-8; fix the line, or pass"),
         (b"PK\x03\x04\x14\x00", TEXTS, "the file is a zip archive or an Excel workbook"),
         (gzip.compress(b"a,b\nx,y\n")[:-5], TEXTS, "the gzip data is damaged or cut off"),
     ],

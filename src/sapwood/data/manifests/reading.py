@@ -74,7 +74,7 @@ def read_csv(
         raise table.fault
     if len(rows) > 2 and table.says_total and any(map(_ends_with_sum, columns)):
         last = quoted(layout.dialect.delimiter.join(table.last))
-        cause = f"the last row, {last}, looks like a total; it was kept, so remove it if it is no sample"
+        cause = f"the last row, {last}, looks like a total; it was kept, so remove it if it is not a sample"
         warnings.warn(str(source.error(cause, table.lines[-1])), stacklevel=2)
     return rows if key is None else _keyed(source, table.lines, rows, key, many)
 

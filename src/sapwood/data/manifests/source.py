@@ -97,7 +97,7 @@ def load(path: PathLike, encoding: str | None) -> TextFile:
         raise manifest_error(
             path,
             f"byte 0x{error.object[error.start]:02x} is not valid {encoding}; "
-            "mend the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
+            "fix the line, or pass the file's encoding=, such as 'cp1252', 'cp1251' or 'shift_jis'",
             line=len(LINE_BREAK.split(error.object[: error.start].decode(encoding, "replace"))),
         ) from None
 

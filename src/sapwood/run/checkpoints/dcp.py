@@ -127,7 +127,9 @@ class _RecordUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _torch.SHARD_RECORDS.get(module, ()):
-            raise pickle.UnpicklingError(f"it names {printable(f'{module}.{name}', 80)}, which is no record of shards")
+            raise pickle.UnpicklingError(
+                f"it names {printable(f'{module}.{name}', 80)}, which is not a record of shards"
+            )
         return super().find_class(module, name)
 
 
