@@ -21,7 +21,7 @@ LAYERS = [
     {"program", "run"},
     {"guard"},
     {"integrations", "watching"},
-    {"checks"},
+    {"checks", "diff"},
     {"cli"},
     {"__main__"},
 ]

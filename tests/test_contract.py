@@ -8,7 +8,8 @@ from pathlib import Path
 
 import sapwood as sw
 from sapwood.checks import Problem, Report
-from sapwood.cli import check, demo, draw, replay, run, show
+from sapwood.cli import check, demo, diff, draw, replay, run, show
+from sapwood.diff.report.verdict import Verdict
 from sapwood.guard import page
 from sapwood.guard.history.steps import Step
 from sapwood.guard.options import GuardOptions
@@ -38,6 +39,7 @@ def reached():
     """What the manual shows, though no package exports it: the results of calls, and attributes of instances."""
     for thing in (Problem, Report):
         yield from described(f"sapwood.checks.{thing.__name__}", thing)
+    yield from (f"sapwood diff --json: {key}" for key in Verdict("same", "").as_json())
     yield from described("sapwood.guard.page.draw", page.draw)
     for function in (sw.load_ipython_extension, sw.unload_ipython_extension):
         yield from described(f"sapwood.{function.__name__}", function)
@@ -57,7 +59,7 @@ def surface():
                 yield from described(f"{package.__name__}.{name}", getattr(package, name))
     for thing in (transformers.guard_trainer, transformers.replay, lightning.GuardCallback, lightning.replay):
         yield from described(f"{thing.__module__}.{thing.__name__}", thing)
-    for command in (check, demo, draw, replay, run, show):
+    for command in (check, demo, diff, draw, replay, run, show):
         command.configure(parser := argparse.ArgumentParser(add_help=False))
         name = command.__name__.rpartition(".")[2]
         yield from (f"sapwood {name} {flag}" for a in parser._actions for flag in a.option_strings or [a.dest.upper()])

@@ -228,7 +228,7 @@ class Locator:
         self._first_node = self._next_node = _torch.next_node_number()
         self._last_write: Site | None = None
         for label, root in _by_label(model).items():
-            self._adopt(label, root)
+            self.adopt(label, root)
 
     def close(self) -> None:
         """Let go of the `top` frame, whose variables may hold this."""
@@ -349,14 +349,14 @@ class Locator:
         """The site at the line of `user`, in the innermost of `modules` that is part of a model."""
         if self._discover and modules and id(modules[-1]) not in self._modules:
             outermost = modules[-1]
-            self._adopt(labels([*self.roots.values(), outermost])[-1], outermost)
+            self.adopt(labels([*self.roots.values(), outermost])[-1], outermost)
         known = (self._modules[id(module)] for module in modules if id(module) in self._modules)
         name, label = next(known, (None, ""))
         if user is None:
             return Site(phase, op, module=name, model=label)
         return Site(phase, op, file=user.f_code.co_filename, line=user.f_lineno, module=name, model=label)
 
-    def _adopt(self, label: str, root: nn.Module) -> None:
+    def adopt(self, label: str, root: nn.Module) -> None:
         """Name the modules of one more model. A shared module keeps its first name."""
         self.roots[label] = root
         pending = [("", root)]

@@ -35,6 +35,13 @@ def collate_of(iterator: Any) -> Callable[[Any], Any]:
     return collate
 
 
+def has_own_generator(iterator: Any) -> bool:
+    """Whether a loader's order is independent of torch's global generator."""
+    sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+    is_shuffled = isinstance(sampler, torch.utils.data.RandomSampler)
+    return not is_shuffled or sampler.generator is not None
+
+
 def yielded_indices(iterator: Any) -> Any:
     """The dataset's indices of the batch that a loader has just given, if it is known which those are."""
     indices = _drawn.get(iterator, {}).pop(getattr(iterator, "_rcvd_idx", 1) - 1, None)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--steps", type=_count, default=20, help="stop the script after this many updates (default: 20)"
+        "--steps", type=script.count_of_steps, default=20, help="stop the script after this many updates (default: 20)"
     )
     parser.add_argument(
         "--ignore",
@@ -59,9 +59,3 @@ def run(args: argparse.Namespace) -> int:
             for report in reports:
                 out.write(f"{json.dumps(dataclasses.asdict(report))}\n" if args.json else f"\n{report}\n")
     return status or int(any(report.problems for report in reports))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, found {text!r}")
-    return int(text)

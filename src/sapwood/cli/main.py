@@ -14,9 +14,9 @@ from sapwood.cli import shadows
 with shadows.without_working_directory():
     import argparse
 
-    from sapwood.cli import check, demo, draw, replay, run, script, show
+    from sapwood.cli import check, demo, diff, draw, replay, run, script, show
 
-_COMMANDS = {"run": run, "check": check, "demo": demo, "show": show, "draw": draw, "replay": replay}
+_COMMANDS = {"run": run, "check": check, "diff": diff, "demo": demo, "show": show, "draw": draw, "replay": replay}
 
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 """`deepspeed --module` and `torch.distributed.launch -m` put this before all else, and mean it for the script."""
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="sapwood", description="Shows what is inside a PyTorch training run.")
+    parser = _Parser(prog="sapwood", description="Find out why a PyTorch training run fails, hangs or does not learn.")
     parser.add_argument("--version", action="version", version=f"sapwood {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():

@@ -4,16 +4,15 @@ import argparse
 import builtins
 import contextlib
 import importlib.machinery
-import importlib.util
 import os
 import pkgutil
 import runpy
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
+from sapwood._imports import AfterImport
 from sapwood.cli import shadows
 
 _SAPWOOD = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -138,7 +137,7 @@ def _entered_after_torch(block: contextlib.AbstractContextManager[Any]) -> Itera
             except Exception as error:
                 raise _NotEntered(error) from None
 
-    finder = _AfterTorch(enter)
+    finder = AfterImport("torch", enter, idle="sapwood")
     sys.meta_path.insert(0, finder)
     with contextlib.ExitStack() as stack:
         if "torch" in sys.modules:
@@ -147,39 +146,6 @@ def _entered_after_torch(block: contextlib.AbstractContextManager[Any]) -> Itera
             yield
         finally:
             enter()  # around nothing, if the script never imported torch: the block still has its say
-
-
-class _AfterTorch:
-    """An import hook that calls `then` when torch has loaded, and no module of Sapwood's is half imported."""
-
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then = then
-        self._thread = os.getpid(), threading.get_ident()  # torch's modes belong to the thread that enters them
-        self._finding = False
-        self._loading = 0
-
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        wanted = name == "torch" or name.startswith("sapwood.")
-        if not wanted or self._finding or self._thread != (os.getpid(), threading.get_ident()):
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
-            vars(loader)["exec_module"] = lambda module: self._load(loader, module)  # each module has its own loader
-        return spec
-
-    def _load(self, loader: importlib.machinery.SourceFileLoader, module: ModuleType) -> None:
-        del vars(loader)["exec_module"]
-        self._loading += 1
-        try:
-            loader.exec_module(module)
-        finally:
-            self._loading -= 1
-        if not self._loading and "torch" in sys.modules:
-            self._then()
 
 
 def _trim(error: BaseException | None, seen: set[int]) -> None:
@@ -200,3 +166,10 @@ def _trim(error: BaseException | None, seen: set[int]) -> None:
         error.__traceback__ = TracebackType(error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     for other in (error.__cause__, error.__context__, *(error.exceptions if isinstance(error, ExceptionGroup) else ())):
         _trim(other, seen)
+
+
+def count_of_steps(text: str) -> int:
+    """Read the value of `--steps`."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, found {text!r}")
+    return int(text)

@@ -153,7 +153,7 @@ class _Separation:
             module = str(frame.f_globals.get("__name__") or "")  # generated code, such as a template's, has none
             top = module.partition(".")[0]
             if top == "sapwood" and module != __name__:
-                return module != "sapwood.cli.script"  # which runs the script, and its import of torch
+                return module not in ("sapwood.cli.script", "sapwood._imports")  # which run the script and its imports
             if top and top not in _LIBRARIES:
                 return False
             if self._is_beside_script(top, frame.f_code.co_filename):

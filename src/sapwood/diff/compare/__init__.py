@@ -1,0 +1,1 @@
+"""Pure functions of what the probe has recorded. They start no process and read no file but a script's source."""

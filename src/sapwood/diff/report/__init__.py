@@ -1,0 +1,1 @@
+"""Puts what the comparison has found into words."""
