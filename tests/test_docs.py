@@ -7,6 +7,7 @@ its own, which is run by the command in the page's first block of text.
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,21 @@ def test_the_readme_shows_real_output(command, tmp_path):
     (shown,) = [block.removeprefix(prompt) for block in blocks(PAGES[0], "text") if block.startswith(prompt)]
     done = subprocess.run([sys.executable, "-m", *prompt.split()[1:]], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and shown in done.stdout + done.stderr
+
+
+COMPARISONS = [block for page in PAGES for block in blocks(page, "text") if block.startswith("$ sapwood diff")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("block", COMPARISONS, ids=lambda block: block.partition("\n")[0])
+def test_the_comparisons_show_real_output(block, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shutil.copy(ROOT / "examples" / "tagger.py", tmp_path)
+    prompt, _, shown = block.partition("\n")
+    command = [sys.executable, "-m", *shlex.split(prompt.removeprefix("$ "))]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert_shows(done.stderr, shown)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

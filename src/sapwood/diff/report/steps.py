@@ -115,7 +115,7 @@ def _in_the_update(verdict: Verdict, parting: Parting) -> None:
             lines.append(f"{side}  {quoted(group.place)}   ({group.optimizer})")
             verdict.places.append(group.place)
     verdict.add("first", *lines)
-    _add_size(verdict, max(gaps, key=lambda gap: gap.excess), "the weights'")
+    _add_size(verdict, max(gaps, key=lambda gap: gap.excess))
     counts = updates_before(parting.a), updates_before(parting.b)
     if counts[0] != counts[1]:
         verdict.add("also", f"a's optimizer state counts {counted(counts[0], 'earlier update')}, and b's {counts[1]}")
@@ -126,7 +126,7 @@ def _in_a_buffer(verdict: Verdict, parting: Parting, traced: Traced | None) -> N
     verdict.kind, verdict.name = "forward", gaps[0].a[0]
     verdict.add("same", "the weights and their gradients")
     verdict.add("first", f"the buffer {listed([gap.a[0] for gap in gaps], 3)}")
-    _add_size(verdict, gaps[0], "its values'")
+    _add_size(verdict, gaps[0])
     verdict.add("also", "a buffer changes in each forward pass in train mode, also under no_grad or in an evaluation")
 
 
@@ -140,7 +140,7 @@ def _in_gradients(verdict: Verdict, parting: Parting, traced: Traced | None) -> 
             explain_cause(verdict, traced, cause)
     if verdict.size is None and verdict.kind in ("forward", "backward"):
         gap = max(parting.over("gradient"), key=lambda gap: gap.excess)
-        _add_size(verdict, gap, "the gradients'")
+        _add_size(verdict, gap)
     if (ratio := _common_ratio(parting)) is not None:
         verdict.add("also", f"each gradient of b has {ratio:.3g} times the norm that it has in a")
     parts = len(parting.a.losses), len(parting.b.losses)
@@ -226,8 +226,10 @@ def _common_ratio(parting: Parting) -> float | None:
     return ratio if are_close and not math.isclose(ratio, 1, rel_tol=5e-3) else None
 
 
-def _add_size(verdict: Verdict, gap: Gap, whose: str) -> None:
+def _add_size(verdict: Verdict, gap: Gap) -> None:
+    name = (gap.b or gap.a)[0]
+    tensor = f"the gradient of {name}" if gap.what == "gradient" else name
     if math.isinf(gap.distance):
-        verdict.add("size", f"only one side has NaN or Inf in {(gap.b or gap.a)[0]}")
+        verdict.add("size", f"only one side has NaN or Inf in {tensor}")
     else:
-        verdict.add_size(gap.distance, gap.limit, whose)
+        verdict.add_size(gap.distance, gap.limit, tensor)

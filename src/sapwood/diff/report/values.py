@@ -112,10 +112,19 @@ def _at_an_operator(verdict: Verdict, traced: Traced, cause: Cause) -> None:
     _add_inputs(verdict, cause)
     if cause.only_layout_differs:
         verdict.add("also", "both inputs hold the same numbers, so these stand in another order or layout")
+    if _is_mean_of_means(cause):
+        verdict.add("also", "the parts' means average to the whole batch's only if each part counts as many elements")
     _add_nearby(verdict, traced, cause)
     _add_eval_mode(verdict, traced, [module for module in modules if module is not None])
     if first.nearest is not None and first.nearest.differs and first.distance < UNRELATED:
-        verdict.add_size(first.distance, first.limit, "the values'")
+        verdict.add_size(first.distance, first.limit, "its result")
+
+
+def _is_mean_of_means(cause: Cause) -> bool:
+    """Tell whether both sides begin to differ at a mean, which one takes over more micro-batches or ranks."""
+    firsts = [branch.first for branch in cause.branches.values()]
+    are_means = all(each.value.operator == "mean" or "reduction=1" in each.value.arguments for each in firsts)
+    return are_means and all(each.numbers() for each in firsts) and len({len(each.parts) for each in firsts}) == 2
 
 
 def _what_agrees(traced: Traced, kind: Kind) -> str:

@@ -47,10 +47,10 @@ class Verdict:
         if lines:
             self.sections.append((label, list(lines)))
 
-    def add_size(self, distance: float, limit: float, whose: str) -> None:
+    def add_size(self, distance: float, limit: float, tensor: str) -> None:
         self.size, self.limit = distance, limit
         size = f"{UNRELATED} or more" if distance >= UNRELATED else f"about {amount(distance)}"
-        self.add("size", f"{size} of {whose} size; rounding explains up to {amount(limit)}")
+        self.add("size", f"{size}, relative to {tensor}; rounding explains up to {amount(limit)}")
 
     def part_in(self, kind: Kind) -> None:
         self.kind, self.headline = kind, f"the runs part in step {self.step}, {_WHERE[kind]}."
