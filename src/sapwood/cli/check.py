@@ -1,4 +1,4 @@
-"""Run the first updates of a training script, and report the bugs that raise nothing."""
+"""Run the first updates of a training script, and report silent bugs."""
 
 import argparse
 import contextlib
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="KIND",
         action="append",
         default=[],
-        help="a kind, or a parameter or module; may be repeated",
+        help="ignore a kind of problem, a parameter or a module; may be repeated",
     )
     parser.add_argument(
         "--json", action="store_true", help="print the report as JSON, and the script's output on stderr"
