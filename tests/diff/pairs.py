@@ -268,6 +268,26 @@ def summed_loss_with_lower_rate(b):
     train(model, data, optimizer, lambda logits, y: loss_of(logits, y, reduction="sum" if b else "mean"))
 
 
+@pair("rounding", says="the optimizers are given other gradients, but the weights still agree")
+def clipping_inside_the_optimizer(b):
+    class Clipping(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            weights = self.param_groups[0]["params"]
+            norm = torch.cat([p.grad.flatten() for p in weights]).norm()
+            for p in weights:
+                p -= 0.1 * p.grad * min(1, 0.1 / (norm + 1e-6))
+
+    model = mlp()
+    optimizer = Clipping(model.parameters(), {}) if b else torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in batches():
+        optimizer.zero_grad()
+        loss_of(model(x), y).backward()
+        if not b:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
 @pair("rounding")
 def update_by_hand(b):
     model, data = mlp(), batches()
@@ -389,6 +409,19 @@ def resume_loses_the_random_state(b):
     if b:
         torch.manual_seed(0)
     train(model, data[2:], optimizer)
+
+
+@pair("differ", 0, "random")
+def draws_in_another_order(b):
+    def noisy(x):
+        if b:
+            noise, level = torch.randn_like(x), torch.rand(16, 1)
+        else:
+            level, noise = torch.rand(16, 1), torch.randn_like(x)
+        return model(x + level * noise)
+
+    model = mlp()
+    train(noisy, batches(), torch.optim.Adam(model.parameters()))
 
 
 @pair("differ", 0, "batch", says="b makes a generator without a seed")

@@ -21,7 +21,7 @@ from sapwood.diff.compare.steps import Parting, Scan
 from sapwood.diff.plan import Plan
 from sapwood.diff.records import FLOAT32_ROUNDING, Step
 from sapwood.diff.report.draws import add_extra_draws
-from sapwood.diff.report.steps import explain, idle_setting_text
+from sapwood.diff.report.steps import explain, without_effect_text
 from sapwood.diff.report.verdict import Verdict, amount, quoted, steps_text
 from sapwood.diff.search import Search
 from sapwood.diff.sides import Runner, Script
@@ -160,8 +160,8 @@ class _Inquiry:
             verdict.add("unknown", f"{later}: {why}")
         if max(self._roundings()) > FLOAT32_ROUNDING:
             verdict.add("note", "in reduced precision, a bug that changes the gradients by less than that goes unseen")
-        if scan.idle_setting is not None and scan.idle_setting.setting is not None:
-            verdict.add("note", idle_setting_text(scan.idle_setting.setting))
+        if scan.without_effect is not None:
+            verdict.add("note", without_effect_text(scan.without_effect))
         if self._a.command.is_same_as(self._b.command):
             self._add_unseeded(verdict, first + 1)
         if unsteady := [side for side, script in self._scripts.items() if not script.repeats]:

@@ -52,8 +52,8 @@ class Scan:
     stretches: list[Stretch] = field(default_factory=list)
     parting: Parting | None = None
     leap: Leap | None = None
-    idle_setting: Parting | None = None
-    """A setting that differs, and whose effect has not been seen."""
+    without_effect: Parting | None = None
+    """The first step with other settings or gradients, for as long as the weights still agree."""
 
 
 def scan(
@@ -82,11 +82,11 @@ def scan(
             break
         over = [] if is_too_noisy else _over_their_limits(gaps)
         parting = Parting(number, ours, theirs, pairs, over, settings.first_mismatch(ours, theirs, pairs))
-        if parting.setting is not None and found.idle_setting is None:
-            found.idle_setting = parting
-        if _has_parted(parting, found.idle_setting is not None):
-            found.parting = _earliest(parting, found.idle_setting)
+        if _has_parted(parting):
+            found.parting = _earliest(parting, found.without_effect)
             break
+        if found.without_effect is None and (parting.setting is not None or parting.over("gradient")):
+            found.without_effect = parting
         is_too_noisy = is_too_noisy or judge.is_too_noisy(typical)
         if not is_too_noisy:
             _extend(found.stretches, number, typical)
@@ -109,24 +109,27 @@ def _has_leapt(gaps: list[Gap]) -> bool:
     return "gradient" in leaps or 2 * leaps.count("after") > sum(gap.what == "after" for gap in gaps)
 
 
-def _has_parted(parting: Parting, settings_differ: bool) -> bool:
+def _has_parted(parting: Parting) -> bool:
     """Tell whether a step's differences count.
 
-    Other gradients and other settings can make up for each other, as a summed loss does for a lower learning rate. So
-    where both differ, only the weights can tell.
+    Other gradients can be made up for by other settings, as a summed loss is by a lower learning rate, or by another
+    optimizer, such as one that clips by itself. Then only the weights can tell.
     """
     if parting.over("after") or parting.over("buffer"):
         return True
     if parting.over("gradient"):
-        return not settings_differ
+        ours, theirs = ({group.optimizer for group in step.groups} for step in (parting.a, parting.b))
+        return parting.setting is None and ours == theirs
     return parting.setting is not None and parting.setting.always_matters
 
 
-def _earliest(parting: Parting, idle: Parting | None) -> Parting:
-    """Go back to a setting that differed earlier, if it is only now that its effect shows in the weights."""
-    if idle is None or idle.number == parting.number or (parting.over("gradient") and not parting.over("after")):
+def _earliest(parting: Parting, without_effect: Parting | None) -> Parting:
+    """Go back to an earlier difference, if it is only now that its effect shows in the weights."""
+    if without_effect is None or not parting.over("after"):
         return parting
-    return idle
+    if parting.over("gradient") and not without_effect.over("gradient"):  # weights that agreed gave other gradients
+        return parting
+    return without_effect
 
 
 def _extend(stretches: list[Stretch], number: int, limit: float) -> None:

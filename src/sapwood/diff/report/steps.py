@@ -92,8 +92,9 @@ def _setting_text(mismatch: Mismatch) -> str:
     return f"{mismatch.name} is {ours} in a and {theirs} in b, for {mismatch.parameter}"
 
 
-def idle_setting_text(mismatch: Mismatch) -> str:
-    return f"{_setting_text(mismatch)}, but the weights still agree"
+def without_effect_text(parting: Parting) -> str:
+    what = "the optimizers are given other gradients" if parting.setting is None else _setting_text(parting.setting)
+    return f"{what}, but the weights still agree"
 
 
 def _setting(value: Setting) -> str:

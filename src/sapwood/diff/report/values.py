@@ -1,5 +1,6 @@
 """Says at which value two traced steps part: a weight, the batch, a random draw or an operator's result."""
 
+import itertools
 from collections.abc import Iterable
 
 from sapwood._text import counted, listed
@@ -17,23 +18,31 @@ def explain_cause(verdict: Verdict, traced: Traced, cause: Cause) -> None:
     inputs = {side: branch.inputs for side, branch in cause.branches.items()}
     kinds = {side: {each.kind: each for each in reversed(own)} for side, own in inputs.items()}
     on_both = set.intersection(*(set(kinds.get(side, ())) for side in SIDES))
-    if "weight" in on_both and _are_alike(kinds["a"]["weight"].vertex, kinds["b"]["weight"].vertex):
+    if "weight" in on_both and _have_one_size(kinds["a"]["weight"].vertex, kinds["b"]["weight"].vertex):
         _at_a_weight(verdict, traced, {side: kinds[side]["weight"] for side in SIDES})
     elif any("batch" in own for own in kinds.values()):
         _at_the_batch(verdict, traced, {side: own["batch"] for side, own in kinds.items() if "batch" in own})
-    elif "draw" in on_both and _are_alike(kinds["a"]["draw"].vertex, kinds["b"]["draw"].vertex):
-        _at_a_draw(verdict, {side: kinds[side]["draw"].vertex for side in SIDES})
+    elif draws := _alike_draws(cause):
+        _at_a_draw(verdict, draws)
     elif _draws_within(cause):
         _at_a_draw(verdict, {side: branch.first for side, branch in cause.branches.items()})
     else:
         _at_an_operator(verdict, traced, cause)
 
 
-def _are_alike(one: Vertex, other: Vertex) -> bool:
-    """Tell whether two weights, or two draws, could stand for each other."""
-    if one.value.origin == "weight":
-        return one.digest is not None and other.digest is not None and one.digest.count == other.digest.count
-    return (one.value.operator, one.value.arguments) == (other.value.operator, other.value.arguments)
+def _have_one_size(one: Vertex, other: Vertex) -> bool:
+    return one.digest is not None and other.digest is not None and one.digest.count == other.digest.count
+
+
+def _alike_draws(cause: Cause) -> dict[Side, Vertex] | None:
+    """Find a draw that both sides make with the same arguments, and that gives them other numbers."""
+    draws: dict[Side, list[Vertex]] = {"a": [], "b": []}
+    for side, branch in cause.branches.items():
+        draws[side] = [vertex for each in branch.inputs for vertex in each.trail if vertex.value.origin == "draw"]
+    for ours, theirs in itertools.product(draws["a"], draws["b"]):
+        if (ours.value.operator, ours.value.arguments) == (theirs.value.operator, theirs.value.arguments):
+            return {"a": ours, "b": theirs}
+    return None
 
 
 def _draws_within(cause: Cause) -> bool:
