@@ -32,15 +32,18 @@ def digest_of(tensor: Tensor, *, sketched: bool, scale: float = 1.0, masks: bool
         values = values.dequantize()
     flat = flattened(values)
     bits = torch.zeros((), dtype=torch.int64, device=flat.device)
+    pieces = flat.split(_piece_size(flat))
+    # New memory for each piece would take longer than the arithmetic.
+    scratch = torch.empty((2, WAVES, len(pieces[0]) if sketched else 0), dtype=torch.float32, device=flat.device)
     sums = []
-    for piece in flat.split(piece_size(flat)):
+    for piece in pieces:
         # Every dtype but float64 fits in float32, so equal numbers have equal bits whatever their dtype.
         exact = piece if piece.dtype is torch.float64 else piece.float()
         if scale != 1:
             exact = exact * scale
         bits += _hash(exact.contiguous().view(torch.int32))
         if sketched:
-            sums.append(_sums(exact.float(), masks))
+            sums.append(_sums(exact.float(), scratch[:, :, : len(piece)], masks))
     if not sketched:
         return Digest(flat.numel(), int(bits) % 2**32)
     *waves, squares, left_out = torch.stack(sums).cpu().double().sum(0).tolist()
@@ -57,9 +60,9 @@ def flattened(values: Tensor) -> Tensor:
     return values.permute(order).reshape(-1)
 
 
-def piece_size(flat: Tensor) -> int:
+def _piece_size(flat: Tensor) -> int:
     """Give a size whose temporaries stay in a CPU's cache, or that keeps an accelerator busy."""
-    return 1 << 16 if flat.device.type == "cpu" else 1 << 21
+    return 1 << 18 if flat.device.type == "cpu" else 1 << 21
 
 
 def _hash(words: Tensor) -> Tensor:
@@ -68,7 +71,7 @@ def _hash(words: Tensor) -> Tensor:
     return mixed.bitwise_xor_(mixed >> 15).sum(dtype=torch.int32)
 
 
-def _sums(piece: Tensor, masks: bool) -> Tensor:
+def _sums(piece: Tensor, scratch: Tensor, masks: bool) -> Tensor:
     """Give the sum under each wave, the sum of squares, and the count of elements that are left out."""
     left_out = piece.new_zeros(1)
     low, high = torch.stack(piece.aminmax()).tolist()
@@ -78,8 +81,8 @@ def _sums(piece: Tensor, masks: bool) -> Tensor:
         piece = piece.where(is_kept, 0.0)
         left_out += (~is_kept).sum()
     frequencies = torch.tensor(_FREQUENCIES, dtype=torch.int32, device=piece.device).view(WAVES, 1)
-    sawtooth = _logarithms(piece) * frequencies
-    triangle = sawtooth.float().abs_().sub_(_HALF_WAVE)
+    sawtooth = torch.mul(_logarithms(piece), frequencies, out=scratch[0].view(torch.int32))
+    triangle = scratch[1].copy_(sawtooth).abs_().sub_(_HALF_WAVE)
     waves = triangle.mul_(piece).sum(1) / _HALF_WAVE
     return torch.cat([waves, piece.square().sum().view(1), left_out])
 
