@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from sapwood.watching.stalls.report import describe
-from sapwood.watching.stalls.roll import Call, Roll
+from sapwood.watching.stalls.roll import Roll, RollCall
 from sapwood.watching.stalls.whereabouts import Whereabouts
 
 WAITING = Whereabouts(0, ("train.py:9",), "all_reduce", "0", 7, "float [4]", in_backward=True, backward_passes=5)
@@ -68,11 +68,11 @@ def test_a_roll_call_of_a_thousand_costs_the_store_three_requests_a_rank():
     store, answers = Counting(), ranks(1000)
     caller, other = Roll(lambda: store), Roll(lambda: store)
     call = caller.open(caller.latest())
-    assert other.open(Call(0)) is None
+    assert other.open(RollCall(0)) is None
     for answer in answers:
         other.answer(other.latest(), answer)
     assert caller.collect(call, 1000, 60, lambda _: False) == answers
     caller.close(call)
-    assert other.latest() == Call(1, is_told=True)
+    assert other.latest() == RollCall(1, is_told=True)
     assert store.requests.total() < 3020 and store.requests["get"] == 1
     assert len(answers[-1].to_line()) < 200

@@ -118,7 +118,7 @@ def _inquest(ranks: Roll, has_timed_out: bool) -> str | None:
             time.sleep(pause / 2)
     else:
         latest = ranks.latest()
-        call = ranks.open(latest) or roll.Call(latest.number + 1)
+        call = ranks.open(latest) or roll.RollCall(latest.number + 1)
         verdict = _verdict(ranks.collect(call, size, seconds, time.sleep), size, has_timed_out)
         ranks.post("verdict", verdict.partition("\n")[0])
     if _ranks.rank() == 0 and roll.is_hosted_by_rank_0():

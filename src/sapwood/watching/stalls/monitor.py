@@ -17,7 +17,7 @@ from sapwood._text import printable
 from sapwood.watching.stalls import report, roll, whereabouts
 from sapwood.watching.stalls.clock import Clock
 from sapwood.watching.stalls.progress import Activity
-from sapwood.watching.stalls.roll import Call, Roll
+from sapwood.watching.stalls.roll import Roll, RollCall
 from sapwood.watching.stalls.whereabouts import Whereabouts
 from sapwood.watching.stalls.workers import Workers
 
@@ -179,7 +179,7 @@ class StallMonitor:
             calls.may_call_at = self._now + self._time_to_answer() + self._clock.patience
             calls.roll.answer(latest, self._whereabouts())
         has_stood_still_since = self._now - self._clock.quiet <= calls.answered_at
-        if latest == Call(calls.answered, is_told=True) and has_stood_still_since:
+        if latest == RollCall(calls.answered, is_told=True) and has_stood_still_since:
             self._is_told = True
         if self._is_due() and self._now >= calls.may_call_at:
             call = calls.roll.open(latest)
@@ -201,7 +201,7 @@ class StallMonitor:
         """Allow for two looks of a rank, and for its workers to give their lines."""
         return 2 * self._pause_of_a_moving_rank() + 5
 
-    def _call(self, calls: _Calls, call: Call) -> None:
+    def _call(self, calls: _Calls, call: RollCall) -> None:
         calls.answered = call.number
         own = self._whereabouts()
         calls.roll.answer(call, own)

@@ -24,7 +24,7 @@ _LOOKS_A_SECOND = 100
 """How often all the ranks together may look for a call."""
 
 
-class Call(NamedTuple):
+class RollCall(NamedTuple):
     number: int
     is_told: bool = False
 
@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return f"{self.number} {'told' if self.is_told else 'open'}"
 
     @classmethod
-    def read(cls, stored: bytes) -> "Call":
+    def read(cls, stored: bytes) -> "RollCall":
         number, state = stored.decode().split()
         return cls(int(number), state == "told")
 
@@ -59,23 +59,23 @@ class Roll:
         self._own_connection: Any = None
         self._prefix = f"sapwood/roll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
 
-    def latest(self) -> Call:
-        return Call.read(self._ask(lambda store: store.compare_set(f"{self._prefix}/call", "", str(Call(0)))))
+    def latest(self) -> RollCall:
+        return RollCall.read(self._ask(lambda store: store.compare_set(f"{self._prefix}/call", "", str(RollCall(0)))))
 
-    def open(self, latest: Call) -> Call | None:
+    def open(self, latest: RollCall) -> RollCall | None:
         """Begin the call after `latest`. None if another rank has been quicker."""
-        call = Call(latest.number + 1)
+        call = RollCall(latest.number + 1)
         if not self.is_first(f"{call.number}/caller"):
             return None
         self._ask(lambda store: store.set(f"{self._prefix}/call", str(call)))
         return call
 
-    def close(self, call: Call) -> None:
+    def close(self, call: RollCall) -> None:
         """Let the others know that the stall has been reported."""
         told = call._replace(is_told=True)
         self._ask(lambda store: store.compare_set(f"{self._prefix}/call", str(call), str(told)))
 
-    def answer(self, call: Call, whereabouts: Whereabouts) -> None:
+    def answer(self, call: RollCall, whereabouts: Whereabouts) -> None:
         self._append(str(call.number), whereabouts)
 
     def sign_off(self, whereabouts: Whereabouts) -> None:
@@ -83,7 +83,7 @@ class Roll:
         self._append("ended", whereabouts)
 
     def collect(
-        self, call: Call, world_size: int, seconds: float, wait: Callable[[float], object]
+        self, call: RollCall, world_size: int, seconds: float, wait: Callable[[float], object]
     ) -> list[Whereabouts]:
         """Give the answers once all have come, or `seconds` have passed, or `wait` has returned True."""
         end = time.monotonic() + seconds
