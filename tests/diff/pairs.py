@@ -194,7 +194,7 @@ def unused_pooler(b):
 # Rounding
 
 
-@pair("rounding", says=["the same up to rounding in steps 0 to 3", "of a typical gradient's size"])
+@pair("rounding", says=["the same up to rounding in steps 0 to 3", "relative to a typical gradient"])
 def fused_projections_and_attention(b):
     data, model = texts(), transformer({"mix": written_attention}, {"mix": written_attention})
     if b:
@@ -218,6 +218,19 @@ def accumulation(b):
 def autocast(b):
     data, model = texts(), transformer()
     train(torch.autocast("cpu", torch.bfloat16, enabled=b)(model), data, torch.optim.AdamW(model.parameters()))
+
+
+@pair("rounding", says=["b's GradScaler has skipped an update", "with autocast off, they have the same bits"])
+def scaler_that_begins_too_high(b):
+    model, data = mlp(), batches(12)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**22, enabled=b)
+    for x, y in data:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16, enabled=b):
+            loss = loss_of(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
 
 @pair("rounding", says="in reduced precision")

@@ -83,6 +83,8 @@ class Step:
     """That of autocast's dtype, or 0."""
     has_loaded: bool
     """Whether the script has called `load_state_dict` since the step before."""
+    skipped_updates: int
+    """How many a GradScaler has left out so far."""
     ranks: int = 1
 
 

@@ -8,6 +8,7 @@ from sapwood.diff.compare.causes import Traced
 from sapwood.diff.compare.graphs import Graph
 from sapwood.diff.compare.limits import MARGIN, SIDES, Side, Yardstick
 from sapwood.diff.compare.steps import CLEAR, Parting, Scan, Stretch
+from sapwood.diff.records import FLOAT32_ROUNDING
 from sapwood.diff.runs import Run
 from sapwood.diff.sides import Script
 
@@ -30,8 +31,8 @@ class Search:
         self._earlier: list[Stretch] = []
         self._twins = [self._twin(1)]
         self.traced: Traced | None = None
-        self.flip: str | None = None
-        """The operator that has turned a rounding error into a real difference, if the search has ended at one."""
+        self.why_unknown: str | None = None
+        """What has made the later steps incomparable, if that is known."""
         self.scan = self._scan_with_restarts()
         self._confirm()
 
@@ -69,6 +70,9 @@ class Search:
         parting = self.scan.parting
         if parting is None or (parting.setting is not None and not parting.over("gradient")):
             return
+        if self._is_after_a_skip(parting):
+            self.scan.parting = None
+            return
         self.traced = self._trace(parting)
         # In a later step, what a trace shows may also be the drift of the steps before.
         is_clear = parting.number == self._first and any(gap.excess > CLEAR for gap in parting.gaps)
@@ -82,6 +86,15 @@ class Search:
         if self.scan.parting is not None and self._is_chance(self.scan.parting):
             self.scan.parting = None
 
+    def _is_after_a_skip(self, parting: Parting) -> bool:
+        """Tell whether only one side's scaler has skipped an update, as it does by design when float16 overflows."""
+        skips = {"a": parting.a.skipped_updates, "b": parting.b.skipped_updates}
+        if skips["a"] == skips["b"] or self._rounding == FLOAT32_ROUNDING:
+            return False
+        side = max(skips, key=skips.__getitem__)
+        self.why_unknown = f"{side}'s GradScaler has skipped an update, so the runs are at other batches"
+        return True
+
     def _has_forward_cause(self) -> bool:
         cause = None if self.traced is None else self.traced.cause
         return cause is not None and cause.flip is None and not cause.leading.first.value.follows_backward
@@ -94,7 +107,8 @@ class Search:
         if traced is None:
             return False
         if traced.cause is not None and traced.cause.flip is not None:
-            self.flip = traced.cause.flip.value.op
+            op = traced.cause.flip.value.op
+            self.why_unknown = f"a rounding error has flipped a result of {op}, after which any two runs drift apart"
             return True
         is_steady = all(script.repeats for script in self._scripts.values())
         return not (is_steady or traced.parts_again or traced.was_compiled)

@@ -41,8 +41,10 @@ class Script:
     def length(self) -> int:
         return self.first.length - self.offset
 
-    def run_further(self, steps: int) -> None:
-        """Make the first run again, with more steps."""
+    def run_at_least(self, steps: int) -> None:
+        """Make the first run again with more steps, unless it has them or has ended by itself."""
+        if not self.first.length == self.first.plan.steps < steps:
+            return
         longer = self._make(dataclasses.replace(self._plan, steps=steps), "hashes, up to the other's checkpoint")
         self._check_start(longer)
         self.first = longer
@@ -91,7 +93,8 @@ class Script:
     def _check_start(self, run: Run) -> None:
         """Raise if the script has resumed from a checkpoint that one of our own runs has written or changed."""
         earlier, now = self.first.step(0), run.step(0)
-        if now.has_loaded and Bits.of(earlier).before != Bits.of(now).before:
+        has_same_seeds = self.first.notes("seed") == run.notes("seed")
+        if now.has_loaded and has_same_seeds and Bits.of(earlier).before != Bits.of(now).before:
             raise DiffError(
                 f"{self._name()} loads weights, and started from other ones than in its first run. It may be reading a "
                 "checkpoint that a run has since written. Have it save to another place than it loads from."

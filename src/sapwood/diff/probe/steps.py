@@ -47,6 +47,7 @@ class StepReader(Listener):
         self._has_loaded = False
         self._has_optimizer = False
         self._loss_scale = 1.0
+        self._skipped_updates = 0
         self._has_failed = False
         self.has_begun = False
         """Whether a backward pass has been seen."""
@@ -68,6 +69,9 @@ class StepReader(Listener):
                     self._before_load()
                 case events.Scaling(method="scale"):
                     self._loss_scale = event.scaler.get_scale()
+                case events.Scaling(method="update") if self._marks_at_update is None:
+                    self._skipped_updates += 1
+                    self._step.losses.clear()
                 case events.Update(optimizer=torch.optim.Optimizer(), outer=None, is_repeat=False):
                     self._before_update(event)
 
@@ -213,6 +217,7 @@ class StepReader(Listener):
             stored_rounding=max(self._rounding, stored_rounding(weights, models)),
             autocast_rounding=self._autocast.rounding,
             has_loaded=self._has_loaded,
+            skipped_updates=self._skipped_updates,
         )
         if self._tracer.is_on and self._number == self._plan.steps - 1:
             self._journal.write_trace(self._tracer.finish(dict(step.names.values())), self._rank)

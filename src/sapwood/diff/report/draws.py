@@ -18,7 +18,7 @@ def add_extra_draws(verdict: Verdict, traces: dict[Side, Trace], step: int) -> N
             side, draw = ("b", theirs[at_b]) if tag == "insert" else ("a", ours[at_a])
             if draw.place is not None:
                 heading = f"before the update of step {step}, only {side} draws from torch's global generator here"
-                verdict.add("because", heading, f"{side}  {quoted(draw.place)}")
+                verdict.add("draws", heading, f"{side}  {quoted(draw.place)}")
                 verdict.places.insert(0, draw.place)
             return
 
