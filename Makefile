@@ -27,7 +27,7 @@ test-slow: .venv/.dev
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python $(PYTEST) -k "not (pretrained or inductor)" --ignore tests/guard/test_page.py \
 		tests/test_torch.py tests/test_random.py tests/finite tests/guard tests/checks tests/integrations tests/watching \
-		tests/loop
+		tests/loop tests/diff
 
 # The watch's tests, and what Sapwood assumes of torch, on the release that `pip install torch` gives.
 test-newest: $(NEWEST)/.ready

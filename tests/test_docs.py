@@ -72,7 +72,8 @@ def test_the_readme_shows_real_output(command, tmp_path):
     prompt = f"$ sapwood {command} train.py\n"
     (shown,) = [block.removeprefix(prompt) for block in blocks(PAGES[0], "text") if block.startswith(prompt)]
     done = subprocess.run([sys.executable, "-m", *prompt.split()[1:]], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1 and shown in done.stdout + done.stderr
+    assert done.returncode == 1
+    assert all(part in done.stdout + done.stderr for part in shown.split("...\n"))
 
 
 COMPARISONS = [block for page in PAGES for block in blocks(page, "text") if block.startswith("$ sapwood diff")]
