@@ -100,6 +100,17 @@ def a_head_that_is_too_narrow():
     return plain(model, loss)
 
 
+@mistake("head takes 4 features, and was given 8", "comes from gru, in module rnn", "in_features=8")
+def a_head_for_one_direction():
+    model = nn.ModuleDict({"rnn": nn.GRU(1, 4, batch_first=True, bidirectional=True), "head": nn.Linear(4, 1)})
+
+    def loss(x):
+        states, _ = model["rnn"](x[..., None])
+        return model["head"](states[:, -1]).sum()  # <- cause
+
+    return plain(model, loss)
+
+
 @mistake("takes 3 channels", "permute(0, 2, 1)")
 def channels_that_are_last():
     model = nn.Conv1d(3, 2, 1)

@@ -111,7 +111,7 @@ def test_a_shape_that_the_compiler_refuses(front):
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(5, 1))
     compiled = torch.compile(model, backend="eager")
     _, (finding,) = train(front, *plain(model, lambda x: compiled(x).sum()))
-    assert finding.because == "module 1 takes 5 features, and was given 3"
+    assert finding.because == "module 1 takes 5 features, and was given 3; that size comes from linear, in module 0"
 
 
 @pytest.fixture

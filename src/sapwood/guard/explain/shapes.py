@@ -194,7 +194,14 @@ def _wrong_features(call: Operation, given: TensorVersion, layer: str, wanted: i
         advice = f"if dimension {dim} holds the features, move it to the end with movedim({dim}, -1)"
     elif wanted == 1 and len(given.shape) == 1:
         advice = "give each sample a row of its own, with unsqueeze(1)"
+    elif (source := first_with(given, lambda each: each.shape[-1:]).maker) is not None and _is_a_layer(source):
+        because += f"; that size comes from {call_at(source.site)}"
+        advice = f"build {layer} with in_features={given.shape[-1]}, or have the layer before it give {wanted}"
     return _Mistake(call_at(call.site), call.site, because, advice)
+
+
+def _is_a_layer(call: Operation) -> bool:
+    return any(value.is_weight for value in call.inputs)
 
 
 def _wrong_channels(call: Operation, given: TensorVersion, layer: str, weight: TensorVersion) -> _Mistake | None:
