@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from sapwood.cli.main import main
 from sapwood.diff.command import Command, DiffError
 
 
@@ -45,3 +46,14 @@ def test_a_folder_and_variables(tmp_path):
 def test_a_command_that_cannot_be_run(text, message):
     with pytest.raises(DiffError, match=message):
         Command.parse(text)
+
+
+def test_a_flag_may_stand_between_the_commands(capsys):
+    assert main(["diff", "train.py", "--steps", "3", "missing.py --lr 1"]) == 2
+    assert "there is no script or program missing.py" in capsys.readouterr().err
+
+
+def test_a_command_without_its_quotes(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["diff", "train.py", "--lr", "3", "train.py"])
+    assert "found --lr 3 train.py besides; put each in quotes" in capsys.readouterr().err

@@ -29,11 +29,19 @@ Some runs have noise added to their weights, so do not keep a checkpoint that th
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--steps", type=script.count_of_steps, default=20, help="how many updates to compare (default: 20)"
+        "--steps", metavar="N", type=script.count_of_steps, default=20, help="how many updates to compare (default: 20)"
     )
     parser.add_argument("--json", action="store_true", help="also print the verdict as JSON, on stdout")
     parser.add_argument("a", metavar="A", help='a command in quotes, such as "train.py --lr 0.1"')
     parser.add_argument("b", metavar="B", nargs="?", help="the command to compare it with (default: A again)")
+
+
+def take_the_rest(args: argparse.Namespace, words: list[str]) -> bool:
+    """Take a second command that follows a flag, which argparse leaves over. Return False for any other words."""
+    if args.b is not None or len(words) > 1 or (words[0].startswith("-") and " " not in words[0]):
+        return False
+    args.b = words[0]
+    return True
 
 
 def run(args: argparse.Namespace) -> int:

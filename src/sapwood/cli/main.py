@@ -64,6 +64,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.configure(commands.add_parser(name, help=summary, description=summary))
+    if words[:1] == ["diff"]:
+        args, rest = parser.parse_known_args(words)
+        if rest and not diff.take_the_rest(args, rest):
+            parser.error(f"diff takes one or two commands, and found {' '.join(rest)} besides; put each in quotes")
+        return args
     if not words or not _LOCAL_RANK.fullmatch(words[0]):
         return parser.parse_args(words)
     args = parser.parse_args(words[1:])
