@@ -27,7 +27,7 @@ def explain(parting: Parting, traced: Traced | None, step: int) -> Verdict:
     elif parting.over("after"):
         _in_the_update(verdict, parting)
     else:
-        _in_a_buffer(verdict, parting, traced)
+        _in_a_buffer(verdict, parting)
     if parting.setting is not None and verdict.kind != "setting":
         verdict.add("also", _setting_text(parting.setting))
     assert verdict.kind is not None
@@ -122,7 +122,7 @@ def _in_the_update(verdict: Verdict, parting: Parting) -> None:
         verdict.add("also", f"a's optimizer state counts {counted(counts[0], 'earlier update')}, and b's {counts[1]}")
 
 
-def _in_a_buffer(verdict: Verdict, parting: Parting, traced: Traced | None) -> None:
+def _in_a_buffer(verdict: Verdict, parting: Parting) -> None:
     gaps = parting.over("buffer")
     verdict.kind, verdict.name = "forward", gaps[0].a[0]
     verdict.add("same", "the weights and their gradients")
