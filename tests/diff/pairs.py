@@ -810,8 +810,6 @@ def one_rank_against_two_shards(b):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        for name in {"record_event", "wait_event"} - set(dir(torch.cpu.Stream)):  # torch 2.6 lacks them
-            setattr(torch.cpu.Stream, name, lambda *_: None)
         return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
     on_ranks(1 + b, _train_rank, texts(), transformer(), shard)

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+import torch
 
 from tests.diff import pairs
 from tests.diff.harness import diff
@@ -34,4 +35,6 @@ def check(name, verdict):
 
 @pytest.mark.parametrize("name", pairs.PAIRS)
 def test_the_verdict(name):
+    if name == "one_rank_against_two_shards" and torch.__version__ < "2.7":
+        pytest.skip("gloo's reduce_scatter sums there when asked for a mean, so FSDP2's gradients do differ")
     check(name, verdict_of(name))
