@@ -270,6 +270,18 @@ def channels_last(b):
     train(model.to(memory_format=layout), data)
 
 
+@pair("rounding", steps=40)
+def relu_flips_after_a_bias_has_drifted(b):
+    """The bias before a BatchNorm drifts apart. With this seed, a ReLU then flips in b and in neither twin."""
+    torch.manual_seed(115)
+    first = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
+    second = [nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU()]
+    model = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(400, 5))
+    data = zip(torch.randn(40, 16, 3, 16, 16), torch.randint(5, (40, 16)), strict=True)
+    model.to(memory_format=torch.channels_last if b else torch.contiguous_format)
+    train(model, data, torch.optim.Adam(model.parameters(), 1e-2))
+
+
 @pair("rounding")
 def rows_in_another_order(b):
     model, data = mlp(nn.ReLU), batches(20)

@@ -136,10 +136,15 @@ def _sure_to_differ(vertices: list[Vertex]) -> list[Vertex]:
     # A bias that has no effect, as before a BatchNorm, drifts apart in any two runs. So does what it is added to.
     drifted: set[Vertex] = set()
     for vertex in vertices:
-        weights = [parent for parent in vertex.parents if parent.value.origin == "weight"]
-        if any(weight.differs for weight in weights) or not drifted.isdisjoint(vertex.parents):
+        if _has_drifted_weight(vertex) or not drifted.isdisjoint(vertex.parents):
             drifted.add(vertex)
     return [each for each in vertices if each not in drifted and (_is_near_miss(each) or _shares_a_weight(each))]
+
+
+def _has_drifted_weight(vertex: Vertex) -> bool:
+    """Tell whether a weight is far enough from the other side's to explain this value's own distance."""
+    weights = [parent for parent in vertex.parents if parent.value.origin == "weight"]
+    return any(weight.differs or weight.distance > vertex.distance / 10 for weight in weights)
 
 
 def _is_near_miss(vertex: Vertex) -> bool:
