@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sapwood.diff.digest import Digest
+from sapwood.diff.digest import Digest, total
 
 FLOAT32_ROUNDING = 2.0**-20
 """The rounding error that is assumed of float32 and float64. It is 16 times that of one operation, as errors add up."""
@@ -87,6 +87,10 @@ class Step:
     """How many a GradScaler has left out so far."""
     ranks: int = 1
 
+    def total_of(self, positions: tuple[int, ...], what: str) -> Digest:
+        """Add up the digests called `what` of some parameters."""
+        return total(getattr(self.parameters[at], what) for at in positions)
+
 
 Origin = Literal["computed", "weight", "data", "constant", "draw", "old gradient"]
 
@@ -124,6 +128,10 @@ class Value:
     dtype: str = "float32"
     number: float | None = None
     """Its value, if it has one element."""
+
+    @property
+    def is_discrete(self) -> bool:
+        return not self.dtype.startswith(("float", "bfloat", "complex"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +172,7 @@ class Trace:
 class Note:
     """Something that any process of a run has met."""
 
-    kind: Literal["unseeded", "first draw", "seed", "stopped", "failure"]
+    kind: Literal["unseeded", "first draw", "seed", "failure"]
     text: str = ""
     place: Place | None = None
 

@@ -230,8 +230,7 @@ def _flips(ours: list[Vertex], theirs: list[Vertex]) -> list[Vertex]:
 def _may_have_jumped(vertex: Vertex) -> bool:
     if not vertex.is_computed or not vertex.differs:
         return False
-    is_discrete = not vertex.value.dtype.startswith(("float", "bfloat", "complex"))
-    return is_discrete or vertex.value.operator.rstrip("_") in _JUMPING
+    return vertex.value.is_discrete or vertex.value.operator.rstrip("_") in _JUMPING
 
 
 def _bits(vertex: Vertex) -> list[int]:

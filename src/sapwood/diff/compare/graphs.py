@@ -1,6 +1,5 @@
 """Makes one graph of each side's traced step, and matches the values of the two graphs."""
 
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sapwood.diff.compare.distance import Sketches, distance
-from sapwood.diff.compare.limits import MARGIN
+from sapwood.diff.compare.limits import MARGIN, median
 from sapwood.diff.digest import Digest, total
 from sapwood.diff.records import Trace, Value
 
@@ -44,7 +43,7 @@ class Vertex:
         """Tell whether it has no rounding, so that only equal bits agree: token ids, masks and random draws."""
         if self.is_computed:
             return False
-        return self.value.origin == "draw" or not self.value.dtype.startswith(("float", "bfloat", "complex"))
+        return self.value.origin == "draw" or self.value.is_discrete
 
     @property
     def differs(self) -> bool:
@@ -92,7 +91,7 @@ class Graph:
         computed = [vertex for vertex in self.vertices if vertex.is_computed]
         for is_backward in (False, True):
             alike = [vertex for vertex in computed if vertex.value.follows_backward == is_backward]
-            typical = statistics.median(vertex.noise for vertex in alike) if alike else 0.0
+            typical = median([vertex.noise for vertex in alike])
             for vertex in alike:
                 vertex.noise = max(vertex.noise, typical)
 
@@ -169,14 +168,18 @@ def _are_alike(one: Vertex, other: Vertex) -> bool:
 
 def _match_numbers(a: Graph, b: Graph, rounding: float) -> None:
     """Match the loss of a whole batch with those of its parts."""
-    ours, theirs = ([(vertex, vertex.numbers()) for vertex in graph.vertices if vertex.numbers()] for graph in (a, b))
-    for one, numbers in ours:
-        for other, others in theirs:
+    ours, theirs = _single_numbers(a), _single_numbers(b)
+    for one, numbers in ours.items():
+        for other, others in theirs.items():
             if len(one.parts) == len(other.parts) == 1 or other in one.equals:
                 continue
             limit = MARGIN * max(one.noise, other.noise) + 2 * rounding
             if any(abs(x - y) <= limit * abs(x) for x in numbers for y in others):
                 _link(one, other)
+
+
+def _single_numbers(graph: Graph) -> dict[Vertex, list[float]]:
+    return {vertex: numbers for vertex in graph.vertices if (numbers := vertex.numbers())}
 
 
 def _link(one: Vertex, other: Vertex) -> None:

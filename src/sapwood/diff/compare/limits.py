@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from sapwood.diff.compare.bits import shared_buffers
 from sapwood.diff.compare.distance import distance
 from sapwood.diff.compare.pairing import Pair, pair_up
-from sapwood.diff.digest import Digest, total
+from sapwood.diff.digest import Digest
 from sapwood.diff.records import FLOAT32_ROUNDING, Step
 
 Side = Literal["a", "b"]
@@ -130,7 +130,7 @@ class Judge:
 
     def gaps(self, a: Step, b: Step, twins: list[Step]) -> list[Gap]:
         pairs = [pair for pair in self.pairs(a, b) if _is_trained(a, pair.a) or _is_trained(b, pair.b)]
-        sizes = [max(_rms(_sum(a, pair.a, "gradient")), _rms(_sum(b, pair.b, "gradient"))) for pair in pairs]
+        sizes = [max(_rms(a.total_of(pair.a, "gradient")), _rms(b.total_of(pair.b, "gradient"))) for pair in pairs]
         typical = median(sizes)
         for pair, size in zip(pairs, sizes, strict=True):
             if 0 < size < _NEGLIGIBLE * typical:
@@ -179,13 +179,13 @@ class Judge:
     def _measure(
         self, what: What, a: Step, b: Step, twins: list[Step], pair: Pair, least_rms: float = 0.0
     ) -> _Measured:
-        ours, theirs = _sum(a, pair.a, what), _sum(b, pair.b, what)
+        ours, theirs = a.total_of(pair.a, what), b.total_of(pair.b, what)
         least_size = least_rms * math.sqrt(max(ours.count, theirs.count))
         step, own, positions = (a, ours, pair.a) if self._yardstick.side == "a" else (b, theirs, pair.b)
         noise = 0.0
         for twin in twins:
             is_alike = len(twin.parameters) == len(step.parameters)
-            noise = max(noise, distance(own, _sum(twin, positions, what), least_size) if is_alike else 1.0)
+            noise = max(noise, distance(own, twin.total_of(positions, what), least_size) if is_alike else 1.0)
         # NaN is left out of a sketch, so it would pass for a small difference.
         apart = distance(ours, theirs, least_size) if bool(ours.left_out) == bool(theirs.left_out) else math.inf
         return _Measured(_names(a, pair.a), _names(b, pair.b), apart, noise, ours.norm)
@@ -240,10 +240,6 @@ class Judge:
         if is_twin_lost and self._yardstick.can_restart and self._number > self._yardstick.start:
             return limit, leap
         return limit, limit
-
-
-def _sum(step: Step, positions: tuple[int, ...], what: What) -> Digest:
-    return total(getattr(step.parameters[at], what) for at in positions)
 
 
 def _names(step: Step, positions: tuple[int, ...]) -> tuple[str, ...]:

@@ -77,7 +77,7 @@ class _Updated(NamedTuple):
 
 
 @dataclass
-class OpenStep:
+class StepReadings:
     """What has been read of the present step. It holds its weights, since they are read again when it ends."""
 
     weights: Weights

@@ -22,10 +22,10 @@ from sapwood.diff.plan import Plan
 from sapwood.diff.probe.journal import Journal, current_place
 from sapwood.diff.probe.models import Models
 from sapwood.diff.probe.precision import Autocast, stored_rounding
-from sapwood.diff.probe.readings import OpenStep, Weights
+from sapwood.diff.probe.readings import StepReadings, Weights
 from sapwood.diff.probe.shaking import Shaker
 from sapwood.diff.probe.tracing import Tracer
-from sapwood.diff.records import FLOAT32_ROUNDING, Clipping, Note, Step
+from sapwood.diff.records import FLOAT32_ROUNDING, Clipping, Step
 
 
 class StepReader(Listener):
@@ -114,7 +114,6 @@ class StepReader(Listener):
         self._find_update_by_hand()
         self._end_step()
         if self._number >= self._plan.steps:
-            self._journal.write_note(Note("stopped"))
             raise SystemExit(0)
         if not self.has_begun:
             self._begin_training(event)
@@ -225,9 +224,9 @@ class StepReader(Listener):
         self._number += 1
         self._step, self._marks_at_update, self._has_loaded = self._new_step(), None, False
 
-    def _new_step(self) -> OpenStep:
+    def _new_step(self) -> StepReadings:
         start = self._plan.sketch_from
-        return OpenStep(self._weights, is_sketched=start is not None and self._number >= start)
+        return StepReadings(self._weights, is_sketched=start is not None and self._number >= start)
 
     def _trace_if_due(self) -> None:
         if self._marks == self._plan.trace_after:

@@ -9,7 +9,6 @@ from sapwood.diff.compare.causes import Cause, Traced
 from sapwood.diff.compare.limits import SIDES, Gap, Side
 from sapwood.diff.compare.settings import Mismatch
 from sapwood.diff.compare.steps import Parting
-from sapwood.diff.digest import total
 from sapwood.diff.records import Place, Setting, Step
 from sapwood.diff.report.values import explain_cause
 from sapwood.diff.report.verdict import Verdict, quoted
@@ -214,10 +213,7 @@ def _common_ratio(parting: Parting) -> float | None:
     """Give the factor between the two sides' gradients, if it is the same for all, as a wrong divisor makes it."""
     ratios = []
     for pair in parting.pairs:
-        ours, theirs = (
-            total(step.parameters[at].gradient for at in own).norm
-            for step, own in zip((parting.a, parting.b), pair, strict=True)
-        )
+        ours, theirs = parting.a.total_of(pair.a, "gradient").norm, parting.b.total_of(pair.b, "gradient").norm
         if ours and theirs:
             ratios.append(theirs / ours)
     if len(ratios) < 2:
